@@ -1,0 +1,1 @@
+"""The typed schema and the checks that need no model. Nothing here imports torch."""

@@ -1,0 +1,19 @@
+"""The error that the command line shows as a message instead of a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(ValueError):
+    """Bad input, or a condition the user can mend. The message names the cause and the cure."""
+
+
+def suggest(given: object, choices: Iterable[str]) -> str:
+    """A sentence naming the valid choice nearest to `given`, and all of them when they are few."""
+    by_folded = {choice.casefold(): choice for choice in choices}
+    wanted = str(given).casefold()
+    nearest = difflib.get_close_matches(wanted, by_folded, n=1, cutoff=0.5)
+    sentences = [f"Did you mean {by_folded[nearest[0]]}?"] if nearest else []
+    if 0 < len(by_folded) <= 14:
+        sentences.append(f"Choices: {', '.join(by_folded.values())}.")
+    return " ".join(sentences)

@@ -1,0 +1,1 @@
+"""What a run shows and leaves: console, TensorBoard, CSV, plots and sweep tables."""

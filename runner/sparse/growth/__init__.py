@@ -1,0 +1,1 @@
+"""Growth in width and depth."""

@@ -1,0 +1,1 @@
+"""Magnitude pruning and lottery tickets."""

@@ -1,0 +1,106 @@
+"""A run is a list of stages. A strategy says what they are and how the state changes between them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+
+Tensors = dict[str, Tensor]
+
+
+@dataclass
+class ModelState:
+    """What is saved about the model: CPU tensors and plain values, under the plain model's key names."""
+
+    weights: Tensors  # an fp32 state_dict, buffers included
+    optimizer: dict[str, dict[str, Any]] = field(default_factory=dict)  # by parameter name; empty is a fresh start
+    ema: Tensors | None = None  # the same keys and shapes as `weights`
+    masks: Tensors = field(default_factory=dict)  # bool; True where a weight survives
+    memory: dict[str, Any] = field(default_factory=dict)  # the strategy's own, such as the rewind snapshot
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A stretch of training on one architecture. It starts on a new epoch; its last epoch may be cut short."""
+
+    name: str
+    steps: int  # optimizer steps
+    batch_size: int
+    image_size: int | None = None  # None: the dataset's
+    lr_scale: float = 1.0
+    architecture: dict[str, Any] = field(default_factory=dict)  # for `apply_architecture`; empty is the plain model
+    restarts_schedule: bool = False  # the learning-rate schedule starts again here
+    inherits: bool = True  # it carries on from the last stage's model, so accuracy is compared across the change
+    is_control: bool = False  # a comparison that follows the real stages: never the run's result
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What a strategy may know about the run."""
+
+    build_model: Callable[[int], nn.Module]  # seed -> the plain model, newly initialised, fp32, on the CPU
+    input_shape: tuple[int, int, int]  # channels, height, width
+    seed: int
+    batch_size: int
+    steps_per_epoch: Callable[[int], int]  # of a batch size
+    epochs: int  # the budget; when `steps` is set, the epochs it reaches into
+    steps: int | None = None
+    from_weights: bool = False  # the run starts from `weights=`
+
+    @property
+    def total_steps(self) -> int:
+        return self.steps if self.steps is not None else self.epochs * self.steps_per_epoch(self.batch_size)
+
+
+@dataclass(frozen=True)
+class LiveWeights:
+    """The tensors being trained, on the device. Change them only in place: some optimizers flatten them."""
+
+    parameters: dict[str, nn.Parameter]  # what the optimizer updates (the fp32 masters, if any); frozen ones too
+    ema: Tensors | None
+    snapshot: Callable[[], Tensors]  # an fp32 CPU copy of the state_dict
+
+
+class StepHook:
+    """What happens in place around each optimizer step. `step` counts the stage's steps, this one included.
+
+    Both calls run under `torch.no_grad()`, on every rank, and for a step skipped on overflow too.
+    """
+
+    def before_step(self, step: int) -> None:
+        """Runs after the backward pass and before unscaling and clipping."""
+
+    def after_step(self, step: int) -> None:
+        """Runs after the optimizer, before the copy to half precision and before the EMA update."""
+
+    def save(self, state: ModelState) -> None:
+        """Writes what changed during the stage into `state.masks` and `state.memory`."""
+
+
+class Strategy:
+    """Dense training, and the base of every other strategy.
+
+    `plan` runs first, once in each process, resumed ones included. Randomness comes from `Setting.seed` alone, so
+    that ranks and resumed runs agree; the global generators are left untouched.
+    """
+
+    def plan(self, setting: Setting) -> list[Stage]:
+        """The stages. Raises UserError for a schedule or a model that cannot work."""
+        return [Stage("dense", setting.total_steps, setting.batch_size)]
+
+    def begin(self, state: ModelState) -> ModelState:
+        """The state of stage 0, from the plain model's starting weights."""
+        return state
+
+    def enter(self, state: ModelState, index: int) -> ModelState:
+        """The state of stage `index`, from the state at the end of the stage before. It may consume `state`."""
+        return state
+
+    def attach(self, state: ModelState, index: int, live: LiveWeights) -> StepHook:
+        """The hook for stage `index`. Runs whenever the live objects are built, so also in mid-stage."""
+        return StepHook()
+
+    def is_target(self, index: int, step: int) -> bool:
+        """Whether, `step` steps into stage `index`, the model has the size and sparsity the user asked for."""
+        return True

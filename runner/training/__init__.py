@@ -1,0 +1,1 @@
+"""The loop, evaluation, the schedule and checkpoints."""

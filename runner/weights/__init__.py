@@ -1,0 +1,1 @@
+"""Weights files: reading, fitting them to a model, and export."""
