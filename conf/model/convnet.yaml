@@ -1,0 +1,3 @@
+kind: convnet
+width: 64
+blocks: 4

@@ -1,0 +1,2 @@
+kind: torchvision
+name: resnet50

@@ -1,0 +1,2 @@
+kind: torchvision
+name: null  # any torchvision classifier

@@ -1,0 +1,98 @@
+"""From the composed YAML to a checked `Config`."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, get_args
+
+from runner.config.schema import GROUPS, Config, UserClass
+from runner.config.typed import alternatives, build, convert_fields, field_types
+from runner.errors import UserError, suggest
+from runner.hardware.options import check_combination
+
+# For a group with a `_target_`: the built-in kind that stands in for it, and the keys that stay the runner's.
+_STAND_INS: dict[str, tuple[str, tuple[str, ...]]] = {
+    "model": ("toy", ()),
+    "dataset": ("custom", tuple(field_types(field_types(Config)["dataset"]))),
+    "optimizer": ("sgd", ("decay_norms", "decay_biases")),
+    "scheduler": ("constant", ("warmup_epochs", "warmup_start", "per_epoch")),
+    "amp": ("custom", ()),
+    "device": ("custom", ()),
+    "sparse": ("none", ()),
+}
+
+
+def option_classes(group: str) -> dict[str, Any]:
+    """A group's options class for each `kind`."""
+    classes = alternatives(field_types(Config)[group])
+    return {kind: options for options in classes for kind in get_args(field_types(options)["kind"])}
+
+
+def load_config(values: Mapping[str, Any]) -> Config:
+    settings = convert_fields(Config, {key: value for key, value in values.items() if key not in GROUPS})
+    user_classes = {}
+    for group in GROUPS:
+        section = values.get(group)
+        if not isinstance(section, Mapping):
+            raise UserError(f"The {group} group is missing. Choose one with {group}=NAME; --help lists them.")
+        if "_target_" in section:
+            section, user_classes[group] = _split_user_class(group, section)
+        settings[group] = _build_group(group, section)
+    config = Config(**settings, user_classes=user_classes)
+    _check_combinations(config)
+    return config
+
+
+def with_absolute_paths(values: Mapping[str, Any], config: Config) -> dict[str, Any]:
+    """`values` with paths that mean the same from any working directory, as a resumed run needs."""
+
+    def absolute(path: str) -> str:
+        return str(Path(path).expanduser().absolute())
+
+    top = {key: absolute(values[key]) for key in ("resume", "weights", "config_dir") if values.get(key)}
+    dataset = {key.removeprefix("dataset."): absolute(path) for key, path in config.dataset.paths().items()}
+    return {**values, **top, "dataset": {**values["dataset"], **dataset}}
+
+
+def _build_group(group: str, section: Mapping[str, Any]) -> Any:
+    classes = option_classes(group)
+    kind = section.get("kind")
+    if not isinstance(kind, str) or kind not in classes:
+        raise UserError(
+            f"The {group} config needs either `_target_: module.Class` or a built-in `kind`. {suggest(kind, classes)}"
+        )
+    return build(classes[kind], section, f"{group}.")
+
+
+def _split_user_class(group: str, section: Mapping[str, Any]) -> tuple[dict[str, Any], UserClass]:
+    stand_in, kept = _STAND_INS[group]
+    # `_target_` may sit on top of a built-in option, whose untouched defaults are not meant for the class.
+    beneath = option_classes(group).get(section.get("kind", ""))
+    defaults = {field.name: field.default for field in dataclasses.fields(beneath)} if beneath else {}
+    arguments = {
+        key: value
+        for key, value in section.items()
+        if key not in ("_target_", "kind", *kept) and not (key in defaults and defaults[key] == value)
+    }
+    options = {key: section[key] for key in kept if key in section}
+    return {**options, "kind": stand_in}, UserClass(str(section["_target_"]), arguments)
+
+
+def _check_combinations(config: Config) -> None:
+    if config.mode in ("eval", "export") and config.weights is None:
+        raise UserError(f"mode={config.mode} needs a file to work on. Add weights=FILE (a run folder will do).")
+    if config.mode in ("train", "plan"):
+        _check_training(config)
+    check_combination(config.device, config.amp, config.optimizer.kind, config.devices)
+
+
+def _check_training(config: Config) -> None:
+    key, budget = ("epochs", config.epochs) if config.steps is None else ("steps", config.steps)
+    if budget == 0:
+        raise UserError(f"{key}=0 leaves nothing to train. Give 1 or more, or use mode=eval or mode=plan.")
+    if config.batch_size < config.accumulate * config.devices:
+        raise UserError(
+            f"batch_size={config.batch_size} is the whole batch, and cannot be split over devices={config.devices} "
+            f"and accumulate={config.accumulate}. Raise batch_size to {config.accumulate * config.devices} or more."
+        )
+    config.sparse.check_budget(config.epochs if config.steps is None else None)

@@ -1,0 +1,110 @@
+"""Makes recipes available to Hydra as `recipe=NAME`.
+
+Hydra would put a recipe's inline values on top of any option chosen on the command line: SGD's rate on Adam, or a
+growth schedule on `sparse=none`. So each group's values are stored apart, once for every option that they suit, and
+conf/config.yaml picks the one named `RECIPE-OPTION`.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra.core.config_store import ConfigStore
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from runner.config.catalog import CONF_DIR, option_files
+from runner.config.schema import GROUPS
+from runner.errors import UserError, suggest
+
+_FAMILIES = (
+    {"sgd", "npu_fused_sgd"},
+    {"adam", "adamw", "npu_fused_adam"},
+    {"cosine", "linear"},
+    {"width", "depth", "compound"},
+)
+_FOR_ANY_OPTION = {
+    "optimizer": {"decay_norms", "decay_biases"},
+    "scheduler": {"warmup_epochs", "warmup_start", "per_epoch"},
+    "amp": {"dtype"},
+}
+_FOR_OWN_OPTION = {
+    "dataset": {"root", "mean", "std", "channels", "num_classes", "train_samples", "val_samples"},
+    "sparse": {"widths", "depths"},
+}
+
+
+def register_recipes(names: list[str], config_dir: Path | None) -> None:
+    store = ConfigStore.instance()
+    for stale in ("recipe", "recipe_values"):
+        store.repo.pop(stale, None)
+    files = option_files("recipe", config_dir)
+    for name in names:
+        choices, values = _read(name, files)
+        if files[name].parent.name == "recipe":
+            if "@package _global_" not in files[name].read_text(encoding="utf-8"):
+                raise UserError(f"Move {files[name]} to a folder named recipes, or start it with '# @package _global_'.")
+            continue  # Hydra reads that folder itself
+        for group in GROUPS:
+            if inline := values.pop(group, None):
+                own = choices.get(group) or _default_option(group)
+                for option in option_files(group, config_dir):
+                    if suited := _suited_values(group, own, option, inline):
+                        store.store(f"{name}-{option}", suited, group=f"recipe_values/{group}")
+        defaults = [{f"override /{group}": option} for group, option in choices.items()]
+        store.store(name, {"defaults": ["_self_", *defaults], **values}, group="recipe", package="_global_")
+
+
+def _suited_values(group: str, own: str, option: str, values: dict[str, Any]) -> dict[str, Any]:
+    if option == own:
+        return values
+    if group in ("dataset", "device") or any({own, option} <= family for family in _FAMILIES):
+        return {key: value for key, value in values.items() if key not in _FOR_OWN_OPTION.get(group, ())}
+    if (group, option) == ("amp", "O0"):
+        return {}
+    return {key: value for key, value in values.items() if key in _FOR_ANY_OPTION.get(group, ())}
+
+
+def _default_option(group: str) -> str:
+    defaults = yaml.safe_load((CONF_DIR / "config.yaml").read_bytes())["defaults"]
+    return next(entry[group] for entry in defaults if isinstance(entry, dict) and group in entry)
+
+
+def _read(name: str, files: dict[str, Path], within: tuple[str, ...] = ()) -> tuple[dict[str, str], dict[str, Any]]:
+    """A recipe's choice for each group and its inline values, on top of those of the recipes it builds on."""
+    if name not in files:
+        raise UserError(f"There is no recipe={name}. {suggest(name, files)}")
+    if name in within:
+        raise UserError(f"{files[name]} builds on itself. Take {name} out of its defaults list.")
+    content = _load_mapping(files[name])
+    choices: dict[str, str] = {}
+    values: dict[str, Any] = {}
+    for entry in content.pop("defaults", None) or []:
+        if isinstance(entry, dict):
+            for key, option in entry.items():
+                group = key.removeprefix("override").strip(" /")
+                if group in values:
+                    values[group] = _suited_values(group, choices.get(group) or _default_option(group), option, values[group])
+                choices[group] = option
+        elif entry != "_self_":
+            base_choices, base_values = _read(str(entry), files, (*within, name))
+            choices, values = choices | base_choices, _merged(values, base_values)
+    for group in GROUPS:
+        if isinstance(content.get(group), str):  # `model: resnet18`, as on the command line
+            choices[group] = content.pop(group)
+    return choices, _merged(values, content)
+
+
+def _merged(base: dict[str, Any], top: dict[str, Any]) -> Any:
+    return OmegaConf.to_container(OmegaConf.merge(base, top))
+
+
+def _load_mapping(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:  # as bytes, so that the YAML reader finds the encoding
+            content: Any = OmegaConf.to_container(OmegaConf.load(file))
+    except (yaml.YAMLError, OmegaConfBaseException, OSError) as error:
+        raise UserError(f"Cannot read the recipe {path}: {' '.join(str(error).split())}") from None
+    if not isinstance(content, dict):
+        raise UserError(f"The recipe {path} must hold `key: value` lines, not a list.")
+    return content

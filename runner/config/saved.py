@@ -1,0 +1,128 @@
+"""Combines the config stored in a checkpoint with what the command line says now."""
+
+import copy
+import logging
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from runner.config.overrides import key_of
+from runner.config.schema import GROUPS
+from runner.config.typed import shown
+from runner.errors import UserError
+
+log = logging.getLogger(__name__)
+Values = dict[str, Any]
+
+# Settings that leave the model, the stages and the position in the data meaningful.
+_MAY_CHANGE = (
+    *("epochs", "steps", "optimizer", "scheduler", "amp", "device", "devices", "workers", "dataset.root"),
+    *("accumulate", "clip_grad_norm", "label_smoothing", "sync_batchnorm", "compile", "checkpoint_every"),
+    *("log_every", "limit_val_batches", "config_dir", "objective", "export", "dataset.skip_unreadable"),
+)
+_SAME_STATE = ({"sgd", "npu_fused_sgd"}, {"adam", "npu_fused_adam"})
+_IDENTITY = ("kind", "name", "_target_")
+
+
+def resumed_values(saved: Values, saved_overrides: list[str], composed: Values, overrides: list[str]) -> Values:
+    """The config of a resumed run. Raises UserError for a change that the checkpoint cannot take."""
+    if any(key_of(override) == "recipe" and override not in saved_overrides for override in overrides):
+        raise UserError("A resumed run keeps its recipe. Leave recipe= out, or start a new run with weights=.")
+    values = _overlay(saved, composed, [override for override in overrides if key_of(override) != "resume"])
+    values["config_dir"] = composed.get("config_dir") or saved.get("config_dir")
+    if any(key_of(override) == "epochs" for override in overrides) and values["epochs"] != saved["epochs"]:
+        if saved["steps"] is not None and values["steps"] is not None:
+            raise UserError(f"This run's budget is steps={saved['steps']}, so epochs has no effect. Change steps.")
+    return values
+
+
+def announce_changes(saved: Values, values: Values) -> None:
+    """Refuses the differences that a resumed run cannot take, and logs the others."""
+    changes = dict(differences(saved, values))
+    for key, (old, new) in changes.items():
+        allowed = any(key == name or key.startswith(f"{name}.") for name in _MAY_CHANGE)
+        if key in ("optimizer.kind", "optimizer._target_"):
+            allowed = {old, new} in _SAME_STATE
+        if not allowed:
+            name = key.removesuffix(".kind")
+            raise UserError(
+                f"This run has {name}={shown(old)} and cannot resume with {name}={shown(new)}. "
+                "Leave that out, or start a new run from its weights with weights=FOLDER."
+            )
+    for key, (old, new) in changes.items():
+        log.info("Resuming with %s=%s (it was %s)", key.removesuffix(".kind"), shown(new), shown(old))
+
+
+def differences(old: Mapping[str, Any], new: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each key whose value differs, with both values; a group's identity comes before its other keys."""
+    for key in sorted(old.keys() | new.keys(), key=lambda name: (name not in _IDENTITY, name != "model", name)):
+        before, after = old.get(key), new.get(key)
+        if isinstance(before, Mapping) and isinstance(after, Mapping):
+            yield from differences(before, after, f"{prefix}{key}.")
+        elif before != after and prefix + key != "resume":
+            yield prefix + key, (before, after)
+
+
+def values_for_weights(saved: Values, composed: Values, overrides: list[str]) -> Values:
+    """`composed`, with the model and data of the run that wrote the weights unless the command names others."""
+    named = {key_of(override) for override in overrides}
+    if "recipe" in named:
+        return composed
+    inherited = _overlay(saved, composed, overrides)
+    scoring = composed["mode"] in ("eval", "export")
+    values = dict(composed)
+    for group in ("model", "dataset"):
+        if group in named and not scoring:
+            continue
+        if "_target_" in inherited[group] and inherited[group]["_target_"] != composed[group].get("_target_"):
+            # Following it would let a weights file choose code to run.
+            if group == "dataset" and composed["mode"] == "export":
+                continue
+            raise UserError(
+                f"These weights come from a run with its own {group} class, {inherited[group]['_target_']}. "
+                f"Name it on the command line: --config-dir FOLDER {group}=NAME."
+            )
+        values[group] = _without_new_targets(inherited[group], composed[group])
+        if group not in named and values[group] != composed[group]:
+            log.info("Using the %s of the run that wrote the weights: %s", group, label(values[group]))
+    if scoring and "seed" not in named:
+        values["seed"] = saved["seed"]  # it decides the validation split
+    return values
+
+
+def label(section: Mapping[str, Any]) -> str:
+    """A group's option in a word."""
+    return str(section.get("_target_") or section.get("name") or section.get("kind"))
+
+
+def targets(values: Any) -> list[str]:
+    """Every `_target_` in a config, at any depth."""
+    if isinstance(values, Mapping):
+        return [str(values["_target_"])] * ("_target_" in values) + targets(list(values.values()))
+    return [target for item in values for target in targets(item)] if isinstance(values, list | tuple) else []
+
+
+def _without_new_targets(inherited: Values, composed: Values) -> Values:
+    # A user's class takes its arguments from the user's YAML, never from the file.
+    return composed if targets(inherited) else inherited
+
+
+def _overlay(saved: Values, composed: Values, overrides: list[str]) -> Values:
+    """`saved` with each key that the command line names set to its composed value."""
+    values = copy.deepcopy(saved)
+    keys = [key_of(override) for override in overrides]
+    for group in GROUPS:
+        if group in keys and any(composed[group].get(key) != saved[group].get(key) for key in _IDENTITY):
+            same_keys = group in ("optimizer", "scheduler")
+            shared = {key: value for key, value in saved[group].items() if same_keys and key in composed[group]}
+            identity = {key: composed[group][key] for key in _IDENTITY if key in composed[group]}
+            values[group] = copy.deepcopy(composed[group]) | shared | identity
+    for key in keys:
+        *parents, leaf = key.split(".")
+        if key in GROUPS or (parents or [leaf])[0] not in composed:
+            continue
+        source, destination = composed, values
+        for parent in parents:
+            source, destination = source[parent], destination.setdefault(parent, {})
+        if leaf in source:
+            destination[leaf] = source[leaf]
+    return values
