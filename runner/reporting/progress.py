@@ -1,0 +1,102 @@
+"""Where the run is: a bar on a terminal, and a plain line now and then elsewhere."""
+
+import logging
+import sys
+from collections.abc import Sequence
+from time import monotonic
+
+from runner.reporting import units
+from runner.reporting.console import Bar
+from runner.reporting.records import EpochRecord, StageOutline
+
+log = logging.getLogger(__name__)
+
+SECONDS_BETWEEN_BARS = 0.2
+SECONDS_BETWEEN_LINES = 30.0
+
+
+def seconds_left(outline: Sequence[StageOutline], stage: int, step: int, seconds_per_step: float) -> float:
+    """This stage's remaining steps at today's pace, and the later stages' in proportion to their FLOPs."""
+    current = outline[stage]
+    steps = float(max(sum(earlier.steps for earlier in outline[: stage + 1]) - step, 0))
+    for later in outline[stage + 1 :]:
+        steps += current.steps * later.flops / current.flops if current.flops and later.flops else later.steps
+    return steps * seconds_per_step
+
+
+class Progress:
+    def __init__(self, outline: Sequence[StageOutline], start_step: int, start_seconds: float) -> None:
+        self._outline = outline
+        self._epochs = sum(stage.epochs for stage in outline)
+        self._on_terminal = sys.stderr.isatty()
+        self._bar: Bar | None = None
+        self._began = monotonic() - start_seconds
+        self._step = start_step
+        self._stage = -1
+        self._stage_began = (0.0, 0)  # time, step
+        self._epoch = self._epoch_steps = self._epoch_first_step = self._images = 0
+        self._epoch_began = self._next_draw = 0.0
+        self.loss: float | None = None
+
+    def begin_epoch(self, epoch: int, stage: int, steps_in_epoch: int, done_in_epoch: int) -> None:
+        now = monotonic()
+        if stage != self._stage:
+            self._stage, self._stage_began = stage, (now, self._step)
+        self._epoch, self._epoch_steps, self._epoch_first_step = epoch, steps_in_epoch, self._step - done_in_epoch
+        self._epoch_began, self._images = now, 0
+        if not self._on_terminal:
+            self._next_draw = now + SECONDS_BETWEEN_LINES
+
+    def advance(self, images: int) -> None:
+        self._step += 1
+        self._images += images
+        if monotonic() >= self._next_draw:
+            self._draw()
+
+    def epoch_line(self, record: EpochRecord) -> str:
+        parts = [self._place(record.epoch, record.stage), f"loss {record.train_loss:.4f}"]
+        parts += [f"val loss {record.val_loss:.4f}", f"val acc {record.val_acc1:.2f}%"]
+        if record.ema_val_acc1 is not None:
+            parts.append(f"EMA {record.ema_val_acc1:.2f}%")
+        if record.sparsity:
+            parts.append(f"sparsity {record.sparsity:.1%}")
+        parts += [f"lr {record.lr:.3g}", f"{record.images_per_second:,.0f} img/s", units.duration(record.train_seconds)]
+        if record.epoch < self._epochs:
+            parts.append(self._time_left())
+        return "  ".join(filter(None, parts))
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None
+
+    def _draw(self) -> None:
+        now = monotonic()
+        place = (
+            f"{self._place(self._epoch, self._stage)}  step {self._step - self._epoch_first_step}/{self._epoch_steps}"
+        )
+        pace = f"{self._images / max(now - self._epoch_began, 1e-9):,.0f} img/s  {self._time_left()}"
+        if not self._on_terminal:
+            self._next_draw = now + SECONDS_BETWEEN_LINES
+            loss = "" if self.loss is None else f"loss {self.loss:.4f}  "
+            log.info("%s  %s%s  (%s so far)", place, loss, pace, units.duration(now - self._began))
+            return
+        self._next_draw = now + SECONDS_BETWEEN_BARS
+        if self._bar is None:
+            total = sum(stage.steps for stage in self._outline)
+            # The bar comes last, so that a narrow terminal cuts it and not the figures.
+            layout = "{desc} {percentage:3.0f}%|{bar}|"
+            self._bar = Bar(total=total, bar_format=layout, file=sys.stderr, leave=False, dynamic_ncols=True)
+        self._bar.n = min(self._step, self._bar.total)
+        self._bar.set_description_str(f"{place}  {pace}")
+
+    def _place(self, epoch: int, stage: int) -> str:
+        place = f"epoch {epoch:>{len(str(self._epochs))}}/{self._epochs}"
+        return f"{place}  stage {stage} ({self._outline[stage].name})" if len(self._outline) > 1 else place
+
+    def _time_left(self) -> str:
+        began, first_step = self._stage_began
+        if self._step == first_step or self._stage < 0:
+            return ""
+        pace = (monotonic() - began) / (self._step - first_step)
+        return f"~{units.duration(seconds_left(self._outline, self._stage, self._step, pace))} left"
