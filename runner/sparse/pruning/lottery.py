@@ -1,0 +1,158 @@
+"""Lottery tickets: train, prune, rewind, repeat."""
+
+import logging
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+
+from runner.errors import UserError
+from runner.sparse.pruning.holding import HoldMasks
+from runner.sparse.pruning.layers import Layers
+from runner.sparse.pruning.options import LotteryOptions
+from runner.sparse.pruning.selection import prune_sparing_layers, shuffled, survivors
+from runner.sparse.stages import LiveWeights, ModelState, Setting, Stage, StepHook, Strategy, Tensors
+
+log = logging.getLogger(__name__)
+
+
+class Lottery(Strategy):
+    """Stage K is round K, and the controls follow.
+
+    `state.memory` holds the `rewind` snapshot and, in `masks_by_round`, the masks that the controls will need.
+    """
+
+    def __init__(self, options: LotteryOptions) -> None:
+        self.options = options
+        self._controls = [
+            *(("reinit", round_) for round_ in sorted(set(options.reinit_rounds))),
+            *(("random", round_) for round_ in sorted(set(options.random_rounds))),
+        ]
+
+    def plan(self, setting: Setting) -> list[Stage]:
+        options, steps = self.options, setting.total_steps
+        if options.rewind_step >= steps:
+            raise UserError(
+                f"sparse.rewind_step={options.rewind_step} must come before the end of a round, which has "
+                f"{steps} steps. Lower it, or train longer."
+            )
+        self._setting = setting
+        self._layers = Layers(setting.build_model(setting.seed), options.exclude)
+        self._groups = self._group_layers()
+        self._refuse_certain_emptying({name: shape.numel() for name, shape in self._layers.shapes.items()})
+        rounds = [("round", round_) for round_ in range(options.rounds + 1)]
+        return [
+            Stage(
+                f"{kind} {round_}",
+                steps,
+                setting.batch_size,
+                restarts_schedule=True,
+                inherits=False,
+                is_control=kind != "round",
+            )
+            for kind, round_ in rounds + self._controls
+        ]
+
+    def begin(self, state: ModelState) -> ModelState:
+        state.masks = self._layers.starting_masks(state)
+        self._refuse_certain_emptying({name: survivors(mask) for name, mask in state.masks.items()})
+        self._layers.zero(state.weights, state.masks)
+        self._layers.zero(state.ema, state.masks)
+        state.memory["masks_by_round"] = {0: dict(state.masks)} if self.options.random_rounds else {}
+        if self.options.rewind == "weights" or self.options.random_rounds:
+            state.memory["rewind"] = _copy(state.weights)
+        return state
+
+    def enter(self, state: ModelState, index: int) -> ModelState:
+        memory = {**state.memory, "masks_by_round": dict(state.memory["masks_by_round"])}
+        if index <= self.options.rounds:
+            masks = self._prune(state.weights, state.masks)
+            source = memory["rewind"] if self.options.rewind == "weights" else state.weights
+            if any(round_ == index for _, round_ in self._controls):
+                memory["masks_by_round"][index] = dict(masks)
+        else:
+            kind, round_ = self._controls[index - self.options.rounds - 1]
+            masks = dict(memory["masks_by_round"][round_])
+            seed = int(np.random.SeedSequence([self._setting.seed, round_, kind == "random"]).generate_state(1)[0])
+            if kind == "reinit":
+                source = self._setting.build_model(seed).state_dict()
+            else:
+                source, generator = memory["rewind"], torch.Generator().manual_seed(seed)
+                start = memory["masks_by_round"][0]
+                masks = {name: shuffled(mask, start[name], generator) for name, mask in masks.items()}
+        weights = _copy(source)
+        self._layers.zero(weights, masks)
+        return ModelState(weights, ema=None if state.ema is None else _copy(weights), masks=masks, memory=memory)
+
+    def attach(self, state: ModelState, index: int, live: LiveWeights) -> StepHook:
+        if index == 0 and self.options.rewind_step:
+            return _TakeSnapshot(state.masks, live, self.options.rewind_step)
+        return HoldMasks(state.masks, live)
+
+    def is_target(self, index: int, step: int) -> bool:
+        return index == self.options.rounds
+
+    def _group_layers(self) -> list[tuple[list[str], float]]:
+        """The sets of layers that share a threshold, each with its rate."""
+        options, names, output = self.options, list(self._layers.shapes), self._layers.output
+        groups = []
+        if options.output_rate is not None:
+            if output not in names:
+                raise UserError(f"sparse.output_rate is for {output}, which sparse.exclude keeps dense; drop one.")
+            names.remove(output)
+            groups.append(([output], options.output_rate))
+        if options.scope == "layer":
+            groups += [([name], options.rate) for name in names]
+        elif names:
+            groups.append((names, options.rate))
+        return groups
+
+    def _prune(self, weights: Tensors, masks: Tensors) -> Tensors:
+        pruned = dict(masks)
+        for names, rate in self._groups:
+            group = {name: masks[name] for name in names}
+            left = _after_pruning(sum(map(survivors, group.values())), rate)
+            group, emptied = prune_sparing_layers(weights, group, sum(map(torch.numel, group.values())) - left)
+            pruned |= group
+            if emptied:
+                log.warning(
+                    f"Pruning would empty {', '.join(emptied)}; only the largest weight is kept. "
+                    "Set sparse.scope=layer, or name the layer in sparse.exclude."
+                )
+        return pruned
+
+    def _refuse_certain_emptying(self, sizes: Mapping[str, int]) -> None:
+        for names, rate in self._groups:
+            left = sum(sizes[name] for name in names)
+            for round_ in range(1, self.options.rounds + 1):
+                left = _after_pruning(left, rate)
+                if left < len(names):
+                    raise UserError(
+                        f"Round {round_} would leave no weight in {min(names, key=sizes.__getitem__)}. "
+                        "Lower sparse.rounds or sparse.rate, or name the layer in sparse.exclude."
+                    )
+
+
+class _TakeSnapshot(HoldMasks):
+    def __init__(self, masks: Tensors, live: LiveWeights, step: int) -> None:
+        super().__init__(masks, live)
+        self._step = step
+        self._snapshot: Tensors | None = None
+
+    def after_step(self, step: int) -> None:
+        super().after_step(step)
+        if step == self._step:
+            self._snapshot = self.live.snapshot()
+
+    def save(self, state: ModelState) -> None:
+        super().save(state)
+        if self._snapshot is not None:
+            state.memory["rewind"] = self._snapshot
+
+
+def _after_pruning(left: int, rate: float) -> int:
+    return left - round(rate * left)
+
+
+def _copy(tensors: Mapping[str, torch.Tensor]) -> Tensors:
+    return {name: tensor.clone() for name, tensor in tensors.items()}

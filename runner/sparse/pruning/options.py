@@ -1,0 +1,89 @@
+"""The settings of `sparse=prune` and `sparse=lottery`."""
+
+import math
+import re
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from runner.bounds import Bounds, Count, NonNegative, PositiveInt, Share
+from runner.errors import UserError
+
+Scope = Literal["global", "layer"]
+Rate = Annotated[float, Bounds(above=0, below=1)]
+
+_DEFAULT_SPARSITY = 0.9
+
+
+@dataclass(frozen=True)
+class PruneOptions:
+    kind: Literal["prune"] = "prune"
+    sparsity: Share = _DEFAULT_SPARSITY
+    schedule: Literal["gradual", "one_shot"] = "gradual"
+    start_epoch: NonNegative | None = None
+    end_epoch: NonNegative | None = None
+    updates: PositiveInt = 100
+    scope: Scope = "global"
+    pattern: str | None = None
+    exclude: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.schedule == "one_shot" and self.end_epoch is not None:
+            raise UserError("sparse.end_epoch does not apply to sparse.schedule=one_shot; set sparse.start_epoch.")
+        if self.start_epoch is not None and self.end_epoch is not None and self.start_epoch > self.end_epoch:
+            raise UserError(f"sparse.start_epoch={self.start_epoch:g} is after sparse.end_epoch={self.end_epoch:g}.")
+        agrees = math.isclose(self.sparsity, self.final_sparsity, abs_tol=1e-3)
+        if not agrees and self.sparsity != _DEFAULT_SPARSITY:
+            raise UserError(
+                f"sparse.pattern={self.pattern} fixes the sparsity at {self.final_sparsity:g}; "
+                f"leave out sparse.sparsity={self.sparsity:g}."
+            )
+
+    @property
+    def n_of_m(self) -> tuple[int, int] | None:
+        if self.pattern is None:
+            return None
+        match = re.fullmatch(r"([0-9]{1,4}):([0-9]{1,4})", self.pattern)
+        if not match or not 0 < int(match[1]) < int(match[2]):
+            raise UserError(f"sparse.pattern={self.pattern} must be N:M, N weights kept of every M, such as 2:4.")
+        return int(match[1]), int(match[2])
+
+    @property
+    def final_sparsity(self) -> float:
+        pattern = self.n_of_m
+        return self.sparsity if pattern is None else 1 - pattern[0] / pattern[1]
+
+    def check_budget(self, epochs: int | None) -> None:
+        for key, epoch in (("end_epoch", self.end_epoch), ("start_epoch", self.start_epoch)):
+            if epochs is not None and epoch is not None and epoch > epochs:
+                raise UserError(
+                    f"sparse.{key}={epoch:g} is past the end of the run (epochs={epochs}). "
+                    f"Raise epochs, or set sparse.{key}=null to fit the schedule to the run."
+                )
+
+
+@dataclass(frozen=True)
+class LotteryOptions:
+    kind: Literal["lottery"] = "lottery"
+    rounds: PositiveInt = 3
+    rate: Rate = 0.2
+    output_rate: Share | None = None
+    scope: Scope = "global"
+    exclude: tuple[str, ...] = ()
+    rewind: Literal["weights", "lr"] = "weights"
+    rewind_step: Count = 0
+    reinit_rounds: tuple[PositiveInt, ...] = ()
+    random_rounds: tuple[PositiveInt, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.rewind == "lr" and self.rewind_step:
+            raise UserError("sparse.rewind=lr keeps the trained weights, so leave out sparse.rewind_step.")
+        for key, chosen in (("reinit_rounds", self.reinit_rounds), ("random_rounds", self.random_rounds)):
+            if chosen and max(chosen) > self.rounds:
+                raise UserError(
+                    f"sparse.{key} names round {max(chosen)}, but sparse.rounds={self.rounds}. "
+                    f"Choose rounds up to {self.rounds}, or none with 'sparse.{key}=[]'."
+                )
+
+    def check_budget(self, epochs: int | None) -> None:
+        if epochs == 0:
+            raise UserError("sparse=lottery trains before each pruning, so epochs must be at least 1.")

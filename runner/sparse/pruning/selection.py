@@ -1,0 +1,78 @@
+"""Chooses the weights to prune. It works on the CPU in fp32 and draws no random numbers, so ranks agree."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from runner.sparse.stages import Tensors
+
+_LARGEST = torch.finfo(torch.float32).max
+
+
+def prune_smallest(
+    weights: Mapping[str, Tensor], masks: Tensors, zeros: int, protected: Tensors | None = None
+) -> Tensors:
+    """New masks, inside `masks`, with `zeros` weights pruned in all. They are the smallest that are not protected."""
+    wanted = zeros - sum(mask.numel() - survivors(mask) for mask in masks.values())
+    candidates = {name: mask & ~protected[name] if protected else mask for name, mask in masks.items()}
+    sizes = [survivors(mask) for mask in candidates.values()]
+    wanted = min(wanted, sum(sizes))
+    if wanted <= 0:
+        return dict(masks)
+
+    scores = np.concatenate([_magnitudes(weights[name]).numpy()[mask.numpy()] for name, mask in candidates.items()])
+    threshold = np.partition(scores, wanted - 1)[wanted - 1]
+    keep = scores >= threshold
+    ties = np.flatnonzero(scores == threshold)
+    tied_losers = wanted - int(np.count_nonzero(~keep))
+    # Evenly spaced, so that equal weights (common in half precision) do not all leave the first layer.
+    keep[ties[np.arange(tied_losers) * len(ties) // tied_losers]] = False
+
+    pruned = {}
+    for (name, mask), kept in zip(candidates.items(), np.split(keep, np.cumsum(sizes)[:-1]), strict=True):
+        pruned[name] = masks[name].clone(memory_format=torch.contiguous_format)
+        pruned[name].numpy()[mask.numpy()] = kept
+    return pruned
+
+
+def prune_sparing_layers(weights: Mapping[str, Tensor], masks: Tensors, zeros: int) -> tuple[Tensors, list[str]]:
+    """As `prune_smallest`, but each layer keeps its largest weight. Also names the layers that would be empty."""
+    pruned = prune_smallest(weights, masks, zeros)
+    emptied = [name for name, mask in pruned.items() if masks[name].any() and not mask.any()]
+    if emptied:
+        protected = {name: _largest(weights[name], mask) for name, mask in masks.items()}
+        pruned = prune_smallest(weights, masks, zeros, protected)
+    return pruned, emptied
+
+
+def n_of_m_mask(weight: Tensor, mask: Tensor, kept: int, group: int) -> Tensor:
+    """The `kept` largest survivors of every `group` consecutive input channels."""
+    scores = _magnitudes(weight).masked_fill(~mask, -1).movedim(1, -1)
+    groups = scores.reshape(-1, group)
+    winners = groups.argsort(dim=1, descending=True, stable=True)[:, :kept]
+    keep = torch.zeros(groups.shape, dtype=torch.bool).scatter_(1, winners, True)
+    return (keep.view(scores.shape).movedim(-1, 1) & mask).contiguous()
+
+
+def shuffled(mask: Tensor, within: Tensor, generator: torch.Generator) -> Tensor:
+    """As many survivors as `mask` has, at random places where `within` is True."""
+    result = torch.zeros(mask.shape, dtype=torch.bool)
+    result[within] = torch.randperm(survivors(within), generator=generator) < survivors(mask)
+    return result
+
+
+def survivors(mask: Tensor) -> int:
+    return int(torch.count_nonzero(mask))
+
+
+def _magnitudes(weight: Tensor) -> Tensor:
+    # NaN counts as largest: pruning it would hide a diverged run.
+    return weight.detach().cpu().float().abs().nan_to_num_(nan=_LARGEST, posinf=_LARGEST)
+
+
+def _largest(weight: Tensor, mask: Tensor) -> Tensor:
+    keep = torch.zeros(mask.numel(), dtype=torch.bool)
+    keep[_magnitudes(weight).masked_fill(~mask, -1).flatten().argmax()] = True
+    return keep.view(mask.shape)

@@ -1,0 +1,83 @@
+"""Writes a model for use outside the runner."""
+
+import json
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from runner.errors import UserError
+from runner.weights import compact, onnx_file
+from runner.weights.options import ExportOptions, Format
+from runner.weights.read import FORMAT_VERSION, METADATA_KEY, WeightsFile
+
+log = logging.getLogger(__name__)
+
+FILE_NAMES = {"safetensors": "model.safetensors", "compact": "model.compact.safetensors", "onnx": "model.onnx"}
+_INSTALL_ONNX = "pip install 'runner[onnx]'"
+
+
+def export_model(
+    model: nn.Module, source: WeightsFile, input_shape: tuple[int, int, int], folder: Path, options: ExportOptions
+) -> list[Path]:
+    """`model` is fp32, on the CPU, with the weights of `source` loaded. Returns the files written."""
+    formats = _choose_formats(options, is_pruned=any(not mask.all() for mask in source.masks.values()))
+    folder.mkdir(parents=True, exist_ok=True)
+    paths = [folder / FILE_NAMES[format_] for format_ in formats]
+    for format_, path in zip(formats, paths, strict=True):
+        with _write_then_rename(path) as partial:
+            if format_ == "onnx":
+                onnx_file.write_checked(model, input_shape, partial, options.opset, source.classes)
+            else:
+                partial.write_bytes(_serialise(model, source, source.masks if format_ == "compact" else {}))
+    return paths
+
+
+def _choose_formats(options: ExportOptions, is_pruned: bool) -> list[Format]:
+    if options.formats is not None:
+        if "onnx" in options.formats and not onnx_file.is_installed():
+            raise UserError(f"export.formats asks for onnx, which needs the onnx extra: {_INSTALL_ONNX}")
+        if "compact" in options.formats and not is_pruned:
+            raise UserError("export.formats asks for compact, which is for pruned models; these weights have no masks.")
+        return list(dict.fromkeys(options.formats))
+    formats: list[Format] = ["safetensors", "compact"] if is_pruned else ["safetensors"]
+    if onnx_file.is_installed():
+        return [*formats, "onnx"]
+    log.info(f"Not writing ONNX, which needs the onnx extra: {_INSTALL_ONNX}")
+    return formats
+
+
+def _serialise(model: nn.Module, source: WeightsFile, masks: dict[str, Tensor]) -> bytes:
+    # safetensors takes neither channels_last nor tensors that share memory.
+    tensors = {name: value.clone(memory_format=torch.contiguous_format) for name, value in model.state_dict().items()}
+    for name, mask in masks.items():
+        if tensors[name][~mask].any():
+            raise UserError(
+                f"{name} is not zero where its mask says it is pruned, so a compact file would lose weights."
+            )
+    about = {
+        "format_version": FORMAT_VERSION,
+        "architecture": source.architecture,
+        "classes": source.classes,
+        "image_size": source.image_size,
+        "config": source.config,
+        "packed_shapes": {name: list(mask.shape) for name, mask in masks.items()},
+    }
+    metadata = {"format": "pt", METADATA_KEY: json.dumps(about, separators=(",", ":"), default=str)}
+    return safetensors.torch.save(compact.pack(tensors, masks), metadata)
+
+
+@contextmanager
+def _write_then_rename(path: Path) -> Iterator[Path]:
+    partial = path.with_name(f"{path.name}.partial")
+    try:
+        yield partial
+        partial.replace(path)
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {error.strerror}.") from error
+    finally:
+        partial.unlink(missing_ok=True)

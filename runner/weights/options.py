@@ -1,0 +1,19 @@
+"""The settings of `mode=export`."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from runner.bounds import Bounds
+from runner.errors import UserError
+
+Format = Literal["safetensors", "compact", "onnx"]
+
+
+@dataclass(frozen=True)
+class ExportOptions:
+    formats: tuple[Format, ...] | None = None  # None: each format that suits the model and is installed
+    opset: Annotated[int, Bounds(at_least=9)] = 14  # the first with attention; Ascend's ATC takes 11 to 15
+
+    def __post_init__(self) -> None:
+        if self.formats is not None and not self.formats:
+            raise UserError("export.formats is empty. Choose from safetensors, compact and onnx, or leave it out.")

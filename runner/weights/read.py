@@ -1,0 +1,166 @@
+"""Reads weights from our own files and from other tools'."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import torch
+from torch import Tensor
+
+from runner.errors import UserError
+from runner.weights import compact
+from runner.weights.unpickle import load_without_code
+
+FORMAT_VERSION = 1
+METADATA_KEY = "runner"  # of the JSON that our safetensors files carry
+WRAPPER_NAMES = ("module", "_orig_mod")  # what DistributedDataParallel and torch.compile add to keys
+
+_RUN_FILES = ("model_best.pth.tar", "checkpoint.pth.tar", "model.compact.safetensors", "model.safetensors")
+_WEIGHT_KEYS = ("state_dict", "model", "model_state_dict", "model_state", "net")
+_EMA_KEYS = ("ema", "state_dict_ema", "model_ema")
+
+
+@dataclass(frozen=True)
+class WeightsFile:
+    tensors: dict[str, Tensor]  # floating-point ones as fp32
+    masks: dict[str, Tensor] = field(default_factory=dict)
+    ema: dict[str, Tensor] | None = None
+    architecture: dict[str, Any] = field(default_factory=dict)
+    classes: tuple[str, ...] | None = None
+    image_size: int | None = None
+    config: dict[str, Any] | None = None
+
+
+def read_weights(path: Path) -> WeightsFile:
+    """Reads a checkpoint, a state_dict, a safetensors file, or the best checkpoint of a run folder."""
+    path = _find(path.expanduser())
+    content = _read_safetensors(path) if _is_safetensors(path) else read_torch_file(path)
+    tensors = _first_state_dict(content, _WEIGHT_KEYS) or _state_dict(content)
+    if tensors is None:
+        found = f"the keys {', '.join(map(str, list(content)[:8]))}" if isinstance(content, dict) else "no dictionary"
+        raise UserError(f"{path} holds no model weights: it has {found}. Expected a state_dict or a checkpoint.")
+    ema = _first_state_dict(content, _EMA_KEYS)
+    if "format_version" in content:
+        return _our_file(path, content, tensors, ema)
+    if ema is not None:
+        ema = _strip_wrappers({name: tensor for name, tensor in ema.items() if name != "n_averaged"})
+    return WeightsFile(*_fold_torch_pruning(_strip_wrappers(tensors)), ema=ema)
+
+
+def read_torch_file(path: Path) -> Any:
+    """What `torch.save` wrote, on the CPU. No code in the file runs."""
+    _require_file(path)
+    if _is_safetensors(path):
+        raise UserError(f"{path} is a safetensors file, which holds only weights; pass it as weights=.")
+    content = load_without_code(path)
+    if isinstance(content, dict) and "format_version" in content:
+        _check_version(path, content["format_version"])
+    return content
+
+
+def _find(path: Path) -> Path:
+    if not path.is_dir():
+        _require_file(path)
+        return path
+    for name in _RUN_FILES:
+        if (path / name).is_file():
+            return path / name
+    raise UserError(f"The folder {path} has no model_best.pth.tar or checkpoint.pth.tar; name the file itself.")
+
+
+def _require_file(path: Path) -> None:
+    if not path.exists():
+        raise UserError(f"{path} does not exist.")
+    if not path.is_file():
+        raise UserError(f"{path} is not a file.")
+
+
+def _check_version(path: Path, version: object) -> None:
+    if not isinstance(version, int) or version > FORMAT_VERSION:
+        raise UserError(
+            f"{path} has format_version {version}, newer than the {FORMAT_VERSION} that this runner reads. "
+            "Upgrade runner."
+        )
+
+
+def _is_safetensors(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            start = file.read(9)
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+    return start[4:] == b"\0\0\0\0{" and not start.startswith(b"PK\x03\x04")
+
+
+def _read_safetensors(path: Path) -> dict[str, Any]:
+    """The file in the shape of a checkpoint."""
+    try:
+        with safetensors.safe_open(path, framework="pt") as file:
+            # Copied, so that the tensors do not depend on the mapped file staying as it is.
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+            content = dict(json.loads((file.metadata() or {}).get(METADATA_KEY, "{}")))
+        _check_version(path, content.get("format_version", FORMAT_VERSION))
+        content["state_dict"], content["masks"] = compact.unpack(tensors, content.get("packed_shapes", {}))
+    except UserError:
+        raise
+    except (safetensors.SafetensorError, AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        raise UserError(f"{path} is truncated or damaged ({error}). Copy or export it again.") from error
+    return content
+
+
+def _our_file(
+    path: Path, content: Mapping[str, Any], tensors: dict[str, Tensor], ema: dict[str, Tensor] | None
+) -> WeightsFile:
+    expected = {"masks": dict, "architecture": dict, "classes": list | tuple, "image_size": int, "config": dict}
+    for key, kind in expected.items():
+        if not isinstance(content.get(key), kind | None):  # type: ignore[operator]
+            raise UserError(f"{path} is damaged: its {key} cannot be read.")
+    masks = content.get("masks") or {}
+    for name, mask in masks.items():
+        is_mask = isinstance(mask, Tensor) and mask.dtype == torch.bool
+        if not is_mask or name not in tensors or mask.shape != tensors[name].shape:
+            raise UserError(f"{path} is damaged: the mask of {name} does not fit the weights.")
+    classes = content.get("classes")
+    return WeightsFile(
+        tensors,
+        masks,
+        ema,
+        content.get("architecture") or {},
+        tuple(map(str, classes)) if classes else None,
+        content.get("image_size"),
+        content.get("config"),
+    )
+
+
+def _first_state_dict(content: object, keys: tuple[str, ...]) -> dict[str, Tensor] | None:
+    if not isinstance(content, dict):
+        return None
+    return next(filter(None, (_state_dict(content.get(key)) for key in keys)), None)
+
+
+def _state_dict(value: object) -> dict[str, Tensor] | None:
+    if not isinstance(value, dict) or not value:
+        return None
+    if not all(isinstance(name, str) and isinstance(tensor, Tensor) for name, tensor in value.items()):
+        return None
+    return {name: tensor.detach().float() if tensor.is_floating_point() else tensor for name, tensor in value.items()}
+
+
+def _strip_wrappers(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    while tensors and all("." in name and name.partition(".")[0] in WRAPPER_NAMES for name in tensors):
+        tensors = {name.partition(".")[2]: tensor for name, tensor in tensors.items()}
+    return tensors
+
+
+def _fold_torch_pruning(tensors: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Turns the `weight_orig` and `weight_mask` pairs of torch.nn.utils.prune into weights and masks."""
+    masks = {}
+    for name in [key.removesuffix("_orig") for key in tensors if key.endswith("_orig")]:
+        mask = tensors.get(f"{name}_mask")
+        if mask is not None and mask.shape == tensors[f"{name}_orig"].shape:
+            masks[name] = tensors.pop(f"{name}_mask").bool()
+            tensors[name] = tensors.pop(f"{name}_orig").masked_fill(~masks[name], 0)
+    return tensors, masks
