@@ -1,1 +1,1 @@
-"""Growth in width and depth."""
+"""Growth: train a narrower or shallower model first, then widen or deepen it to the real one."""

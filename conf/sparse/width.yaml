@@ -1,0 +1,12 @@
+# Train with fewer channels first.
+kind: width
+epochs_each_stage: null # [10,20,-1]: quarter scale, half scale, then full for the rest. null: fitted to epochs
+widths: null # a fraction of the channels for each stage, ending at 1. null: doubling
+depths: null # a fraction of the repeated blocks for each stage, ending at 1. null: all
+image_sizes: null # pixels for each stage. null: the dataset's
+batch_sizes: null # one for each stage. null: batch_size
+lr_scales: null # a factor on the learning rate for each stage. null: 1
+width_multiple: auto # channels round up to a multiple of this. auto: only when epochs_each_stage is null
+init: preserve # how new units start: preserve (outputs unchanged), copy, or pairs (that cancel)
+rescale: false # rescale old weights for their new fan-in, where a BatchNorm undoes it
+cohort_lr: false # a learning rate for each stage's new weights, in proportion to their norm

@@ -1,0 +1,90 @@
+"""Gives a plain model the shape of a growth stage.
+
+An architecture is plain values, stored in checkpoints, so its form may only ever be added to:
+
+    shapes      tensor name -> its smaller shape
+    attributes  "module.attribute" -> an integer, or a list of them
+    absent      block name -> what its stand-in returns, "input" or "zeros"
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from runner.errors import UserError
+
+
+class AbsentBlock(nn.Module):
+    """Holds the place of a block that has yet to be grown, so that its siblings keep their names."""
+
+    def __init__(self, returns: str) -> None:
+        super().__init__()
+        self.returns = returns  # "zeros" where the parent, not the block, adds the skip connection
+
+    def forward(self, features: Tensor, *_: Any, **__: Any) -> Tensor:
+        return features if self.returns == "input" else torch.zeros_like(features)
+
+
+def apply_architecture(model: nn.Module, architecture: dict[str, Any]) -> None:
+    """Shrinks a plain model in place. The values left in it mean nothing: load a state_dict next."""
+    try:
+        if unknown := set(architecture) - {"shapes", "attributes", "absent"}:
+            raise ValueError(f"{', '.join(sorted(unknown))} is unknown to this release")
+        _shrink_tensors(model, architecture.get("shapes", {}))
+        for name, value in architecture.get("attributes", {}).items():
+            set_size_attribute(model, name, value)
+        for name, returns in architecture.get("absent", {}).items():
+            if returns not in ("input", "zeros"):
+                raise ValueError(f"{name} has a stand-in unknown to this release")
+            parent, key = owner_of(model, name)
+            setattr(parent, key, AbsentBlock(returns).train(model.get_submodule(name).training))
+    except (AttributeError, TypeError, ValueError) as error:
+        raise UserError(
+            f"The saved growth stage does not fit this {type(model).__name__}: {error}. "
+            "Use the model that it was trained with."
+        ) from error
+
+
+def owner_of(model: nn.Module, name: str) -> tuple[nn.Module, str]:
+    """The module that holds a dotted name, and the name's last part."""
+    path, _, key = name.rpartition(".")
+    return model.get_submodule(path), key
+
+
+def saved_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """The parameters and persistent buffers themselves; a tied one comes under each of its names."""
+    for path, module in model.named_modules(remove_duplicate=False):
+        for key, tensor in (*module._parameters.items(), *module._buffers.items()):
+            if tensor is not None and key not in module._non_persistent_buffers_set:
+                yield f"{path}.{key}" if path else key, tensor
+
+
+def is_size(value: object) -> bool:
+    """Whether a value is an integer or a flat sequence of them."""
+    entries = value if type(value) in (list, tuple, torch.Size) else [value]
+    return all(type(entry) is int for entry in entries)  # type: ignore[attr-defined]
+
+
+def set_size_attribute(model: nn.Module, name: str, value: Any) -> None:
+    module, key = owner_of(model, name)
+    current = vars(module).get(key)
+    if not (is_size(current) and is_size(value) and isinstance(current, int) == isinstance(value, int)):
+        raise ValueError(f"{name} is not an integer attribute")
+    setattr(module, key, type(current)(value))  # type: ignore[misc]
+
+
+def _shrink_tensors(model: nn.Module, shapes: dict[str, list[int]]) -> None:
+    tensors = dict(saved_tensors(model)) if shapes else {}
+    smaller: dict[int, Tensor] = {}  # by identity, so that tied tensors stay tied
+    for name, shape in shapes.items():
+        if name not in tensors:
+            raise ValueError(f"it has no tensor {name}")
+        whole = tensors[name]
+        if len(shape) != whole.ndim or not all(0 < new <= old for new, old in zip(shape, whole.shape, strict=True)):
+            raise ValueError(f"{name} of shape {list(whole.shape)} cannot shrink to {shape}")
+        if id(whole) not in smaller:
+            part = whole.detach()[tuple(slice(size) for size in shape)].clone(memory_format=torch.contiguous_format)
+            smaller[id(whole)] = nn.Parameter(part, whole.requires_grad) if isinstance(whole, nn.Parameter) else part
+        setattr(*owner_of(model, name), smaller[id(whole)])

@@ -1,0 +1,86 @@
+"""The options of `sparse=width`, `sparse=depth` and `sparse=compound`."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from runner.bounds import Positive, PositiveInt, Scale
+from runner.errors import UserError
+
+Init = Literal["preserve", "copy", "pairs"]
+
+# Each stage's part of the budget when `epochs_each_stage` is unset. With another number of stages, the last keeps
+# its part and the others split the rest evenly.
+DEFAULT_SHARES = (0.4, 0.35, 0.25)
+AUTO_WIDTH_MULTIPLE = 8
+
+_PER_STAGE = ("epochs_each_stage", "widths", "depths", "image_sizes", "batch_sizes", "lr_scales")
+
+
+@dataclass(frozen=True)
+class GrowthOptions:
+    kind: Literal["width", "depth", "compound"] = "width"
+    epochs_each_stage: tuple[int, ...] | None = None
+    widths: tuple[Scale, ...] | None = None
+    depths: tuple[Scale, ...] | None = None
+    image_sizes: tuple[PositiveInt, ...] | None = None
+    batch_sizes: tuple[PositiveInt, ...] | None = None
+    lr_scales: tuple[Positive, ...] | None = None
+    width_multiple: PositiveInt | Literal["auto"] = "auto"
+    init: Init = "preserve"
+    rescale: bool = False
+    cohort_lr: bool = False
+
+    def __post_init__(self) -> None:
+        lengths = self._list_lengths()
+        for key, length in lengths.items():
+            if length < 2:
+                raise UserError(f"sparse.{key} needs an entry for each of two or more stages; sparse=none has one.")
+        if len(set(lengths.values())) > 1:
+            found = ", ".join(f"sparse.{key} has {length}" for key, length in lengths.items())
+            raise UserError(f"Each list needs one entry a stage, but {found}.")
+        if self.epochs_each_stage is not None:
+            *early, last = self.epochs_each_stage
+            if min(early) < 1 or (last < 1 and last != -1):
+                raise UserError(
+                    f"sparse.epochs_each_stage={list(self.epochs_each_stage)}: each entry must be 1 or more, "
+                    "except that the last may be -1 for the remaining epochs."
+                )
+        for key, scales in (("widths", self.widths), ("depths", self.depths)):
+            if scales is not None and (scales[-1] != 1 or list(scales) != sorted(scales)):
+                raise UserError(f"sparse.{key}={list(scales)} must never fall and must end at 1, the full model.")
+
+    def _list_lengths(self) -> dict[str, int]:
+        return {key: len(getattr(self, key)) for key in _PER_STAGE if getattr(self, key) is not None}
+
+    @property
+    def stage_count(self) -> int | None:
+        """The number of stages the user's lists ask for; None when it is ours to choose."""
+        return next(iter(self._list_lengths().values()), None)
+
+    @property
+    def multiple(self) -> int:
+        """What channel counts round up to."""
+        if self.width_multiple != "auto":
+            return self.width_multiple
+        return AUTO_WIDTH_MULTIPLE if self.epochs_each_stage is None else 1
+
+    def check_budget(self, epochs: int | None) -> None:
+        """Raises UserError if the stages do not fit `epochs`, which is None when the budget is in steps."""
+        if epochs is None:
+            return
+        if self.epochs_each_stage is None:
+            if self.stage_count is not None and epochs < self.stage_count:
+                raise UserError(f"epochs={epochs} is too few for the {self.stage_count} stages that sparse lists.")
+            return
+        *early, last = self.epochs_each_stage
+        given = f"sparse.epochs_each_stage={list(self.epochs_each_stage)}"
+        if last == -1 and sum(early) >= epochs:
+            raise UserError(
+                f"{given} leaves none of epochs={epochs} for the full model. "
+                f"Set epochs to {sum(early) + 1} or more, or shorten the stages."
+            )
+        if last != -1 and sum(early) + last != epochs:
+            raise UserError(
+                f"{given} sums to {sum(early) + last}, but epochs={epochs}. "
+                "Make them equal, or end the list with -1 for the remaining epochs."
+            )
