@@ -1,0 +1,2 @@
+# Everything in half precision, with no loss scale.
+kind: O3

@@ -1,0 +1,2 @@
+# The first that is present of npu, cuda, mps and cpu.
+kind: auto

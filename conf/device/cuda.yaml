@@ -1,0 +1,2 @@
+# An NVIDIA GPU.
+kind: cuda

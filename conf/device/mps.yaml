@@ -1,0 +1,2 @@
+# The GPU of Apple silicon.
+kind: mps

@@ -1,0 +1,2 @@
+# An Ascend NPU, through torch_npu. DEVICE_ID in the environment or device.index chooses the card.
+kind: npu

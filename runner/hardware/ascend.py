@@ -1,0 +1,75 @@
+"""Imports torch_npu, and turns each way in which that fails into a message with its cure."""
+
+import functools
+import importlib
+import importlib.metadata
+import importlib.util
+import sys
+from types import ModuleType
+
+import torch
+
+from runner.errors import UserError
+
+_CANN_SIGNS = ("libhccl", "libascend", "libacl", "libge_", "libgraph", "ascend_home_path", "ascend_opp_path", "cann ")
+
+
+def is_installed() -> bool:
+    return "torch_npu" in sys.modules or importlib.util.find_spec("torch_npu") is not None
+
+
+def load_torch_npu() -> ModuleType:
+    """torch_npu, with at least one card behind it."""
+    if not is_installed():
+        raise UserError(
+            "device=npu needs the torch_npu package, which is not installed. "
+            "Install CANN, then run `pip install -e '.[npu]'`; docs/precision-and-devices.md has the steps."
+        )
+    if problem := import_problem():
+        raise UserError(problem)
+    module = sys.modules["torch_npu"]
+    if not module.npu.is_available():
+        raise UserError(
+            "torch_npu loaded but sees no NPU. Check that `npu-smi info` lists a card, that "
+            "ASCEND_RT_VISIBLE_DEVICES does not hide it, and that a container was given /dev/davinci*."
+        )
+    return module
+
+
+@functools.cache  # a second attempt would trip over the half-imported package and hide the cause
+def import_problem() -> str | None:
+    """Imports torch_npu. Returns None, or why it cannot be used."""
+    ours, theirs = _release(torch.__version__), _release(_installed_version() or torch.__version__)
+    mismatch = (
+        f"torch_npu {theirs} is built for torch {theirs}, and torch {ours} is installed. "
+        f"Install a matching pair: `pip install torch=={theirs} 'torch-npu=={theirs}.*' torchvision`."
+    )
+    if ours.split(".")[:2] != theirs.split(".")[:2]:
+        return mismatch
+    try:
+        importlib.import_module("torch_npu")
+    except Exception as error:  # torch_npu raises a bare Exception for some of these
+        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+        if any(sign in str(error).lower() for sign in _CANN_SIGNS):
+            return (
+                f"torch_npu cannot find CANN ({cause}). Install the CANN toolkit and run "
+                "`source /usr/local/Ascend/ascend-toolkit/set_env.sh` in this shell."
+            )
+        if "Two accelerators" in cause:
+            return f"torch_npu cannot load beside a CUDA build of torch. Install the CPU build of torch {theirs}."
+        if ours != theirs:
+            return f"torch_npu failed to load ({cause}). {mismatch}"
+        return f"torch_npu failed to load ({cause}). Reinstall it, with the CANN release that it names."
+    return None
+
+
+def _installed_version() -> str | None:
+    try:
+        return importlib.metadata.version("torch_npu")
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _release(version: str) -> str:
+    """2.9.0 for 2.9.0.post1 and for 2.9.0+cpu."""
+    return ".".join(version.partition("+")[0].split(".")[:3])

@@ -1,0 +1,202 @@
+"""The accelerators, and the choice among them."""
+
+import importlib
+import logging
+import os
+import platform
+from typing import Any
+
+import torch
+
+from runner.errors import UserError
+from runner.hardware import ascend, startup
+from runner.hardware.base import Device
+from runner.hardware.options import DeviceOptions
+
+__all__ = ["Accelerator", "CudaDevice", "Device", "MpsDevice", "NpuDevice", "open_device"]
+
+log = logging.getLogger(__name__)
+
+
+class Accelerator(Device):
+    """A device whose module, `torch.<kind>`, mirrors `torch.cuda`."""
+
+    @property
+    def api(self) -> Any:
+        return getattr(torch, self.kind)
+
+    def _first_index(self) -> int:
+        return self.options.index or 0
+
+    def _claim(self, local_rank: int, local_world_size: int) -> torch.device:
+        first, count = self._first_index(), self.api.device_count()
+        last = first + max(local_world_size - 1, local_rank)
+        if last >= count:
+            wanted = f"{self.kind}:{first}" + (f" to {self.kind}:{last}" if last > first else "")
+            raise UserError(
+                f"This run needs {wanted}, and the machine has {count}, numbered from 0. "
+                f"Lower devices or device.index{' (or DEVICE_ID)' if self.kind == 'npu' else ''}."
+            )
+        device = torch.device(self.kind, first + local_rank)
+        self.api.set_device(device)
+        self.api.reset_peak_memory_stats()
+        return device
+
+    @property
+    def description(self) -> str:
+        return f"{self.torch_device} ({self.api.get_device_name(self.torch_device.index)})"
+
+    def seed(self, seed: int) -> None:
+        super().seed(seed)
+        self.api.manual_seed(seed)
+
+    def rng_state(self) -> dict[str, Any]:
+        return {**super().rng_state(), self.kind: self.api.get_rng_state().cpu()}
+
+    def set_rng_state(self, state: dict[str, Any]) -> None:
+        super().set_rng_state(state)
+        if self.kind in state:
+            self.api.set_rng_state(state[self.kind])
+
+    def synchronize(self) -> None:
+        self.api.synchronize()
+
+    def peak_memory(self) -> int | None:
+        return int(self.api.max_memory_allocated())
+
+    def close(self) -> None:
+        super().close()
+        self.api.empty_cache()
+
+
+class CudaDevice(Accelerator):
+    kind = "cuda"
+    backend = "nccl"
+
+    def __init__(self, options: DeviceOptions | None = None, **placement: int) -> None:
+        if not torch.cuda.is_available():
+            if torch.backends.cuda.is_built():
+                raise UserError("device=cuda sees no GPU. Check `nvidia-smi` and CUDA_VISIBLE_DEVICES.")
+            raise UserError(f"device=cuda needs a CUDA build of torch, and {torch.__version__} is not one.")
+        if options and options.deterministic:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        super().__init__(options, **placement)
+        self._undo.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
+        torch.backends.cudnn.benchmark = not self.options.deterministic
+
+    def runs(self, dtype: torch.dtype) -> bool:
+        return dtype == torch.float16 or torch.cuda.is_bf16_supported()
+
+    def accelerates(self, dtype: torch.dtype) -> bool:
+        # Tensor cores came with Volta (7), and took bfloat16 from Ampere (8).
+        return torch.cuda.get_device_capability()[0] >= (8 if dtype == torch.bfloat16 else 7)
+
+    @property
+    def prefers_channels_last(self) -> bool:
+        return self.accelerates(torch.float16)
+
+    def versions(self) -> dict[str, str]:
+        return {**super().versions(), "cuda": str(torch.version.cuda), "cudnn": str(torch.backends.cudnn.version())}
+
+
+class NpuDevice(Accelerator):
+    kind = "npu"
+    backend = "hccl"
+    has_fused_optimizers = False
+
+    def __init__(self, options: DeviceOptions | None = None, **placement: int) -> None:
+        self._torch_npu = ascend.load_torch_npu()
+        if options and options.channels_last is True:
+            raise UserError("An NPU has no channels_last layout. Leave device.channels_last at auto.")
+        super().__init__(options, **placement)
+        # Prebuilt kernels, so that a new stage's shapes compile nothing; and plain layouts, because the
+        # private ones break writes through slices.
+        self.api.set_compile_mode(jit_compile=False)
+        self.api.config.allow_internal_format = False
+        self.flags_overflow = not self.api.utils.is_support_inf_nan()
+        if self.options.transfer_to_npu:
+            importlib.import_module("torch_npu.contrib.transfer_to_npu")
+
+    def _first_index(self) -> int:
+        if self.options.index is not None:
+            return self.options.index
+        given = os.environ.get("DEVICE_ID", "").strip() or "0"
+        if not given.isdecimal():
+            raise UserError(f"DEVICE_ID={given} is not a card's number. Set it to one, such as 0, or unset it.")
+        return int(given)
+
+    def runs(self, dtype: torch.dtype) -> bool:
+        return dtype == torch.float16 or self.api.is_bf16_supported()
+
+    def accelerates(self, dtype: torch.dtype) -> bool:
+        return self.runs(dtype)
+
+    @property
+    def prefers_channels_last(self) -> bool:
+        return False
+
+    def clear_overflow_flag(self) -> None:
+        self.api.amp.GradScaler.clear_npu_overflow_flag()
+
+    def read_overflow_flag(self) -> bool:
+        return self.api.amp.GradScaler.get_npu_overflow_flag()
+
+    def versions(self) -> dict[str, str]:
+        return {**super().versions(), "torch_npu": str(self._torch_npu.__version__)}
+
+
+class MpsDevice(Accelerator):
+    kind = "mps"
+    has_fused_optimizers = False
+
+    def _claim(self, local_rank: int, local_world_size: int) -> torch.device:
+        if not torch.backends.mps.is_available():
+            raise UserError("device=mps needs a Mac with Apple silicon and a torch built for it. Try device=cpu.")
+        if local_world_size > 1:
+            raise UserError("device=mps is a single device. Use devices=1, or device=cpu.")
+        return torch.device("mps", 0)
+
+    @property
+    def description(self) -> str:
+        return f"mps ({platform.machine()})"
+
+    def runs(self, dtype: torch.dtype) -> bool:
+        return dtype == torch.float16 or torch.backends.mps.is_macos_or_newer(14, 0)
+
+    def accelerates(self, dtype: torch.dtype) -> bool:
+        return False
+
+    @property
+    def prefers_channels_last(self) -> bool:
+        return False
+
+    def peak_memory(self) -> int | None:
+        return None
+
+
+_BY_KIND: dict[str, type[Device]] = {"cpu": Device, "cuda": CudaDevice, "npu": NpuDevice, "mps": MpsDevice}
+
+
+def open_device(options: DeviceOptions, *, local_rank: int = 0, local_world_size: int = 1) -> Device:
+    if startup.npu_may_follow() and ascend.is_installed():
+        ascend.import_problem()  # the job that needs the NPU reports a failure
+    kind = _best_kind(options) if options.kind == "auto" else options.kind
+    if kind == "cpu" and options.index:
+        raise UserError(f"device.index={options.index} chooses a card, and this machine has none. Remove it.")
+    return _BY_KIND[kind](options, local_rank=local_rank, local_world_size=local_world_size)
+
+
+def _best_kind(options: DeviceOptions) -> str:
+    if options.transfer_to_npu:
+        return "npu"
+    # The NPU comes first because, once transfer_to_npu is on, CUDA claims to be available too.
+    if ascend.is_installed():
+        try:
+            ascend.load_torch_npu()
+        except UserError as problem:
+            log.warning("device=auto is not using an NPU: %s", problem)
+        else:
+            return "npu"
+    if torch.cuda.is_available():
+        return "cuda"
+    return "mps" if torch.backends.mps.is_available() else "cpu"

@@ -1,0 +1,201 @@
+"""The live objects of a stage: the model on its device, masters, optimizer, scaler, DDP and compiled code.
+
+An engine is built anew from saved state at the start, at each stage change and on resume, so none of them can
+hold a stale tensor.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from runner.errors import UserError
+from runner.hardware.base import Device
+from runner.hardware.casting import MasterWeights
+from runner.hardware.optimizers import NamedOptimizer, NamedState, OptimizerFactory, portable, undecayed_names
+from runner.hardware.precision import Precision
+from runner.hardware.ranks import Ranks
+from runner.hardware.scaling import DynamicScaler, StaticScaler
+from runner.hardware.sync_batchnorm import synchronize_batchnorm
+
+
+class Engine:
+    """Takes over `model`, an fp32 CPU module. Without `make_optimizer` it only evaluates.
+
+    Every rank must build it, and enter `evaluating`, at the same point.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        *,
+        device: Device,
+        precision: Precision,
+        ranks: Ranks,
+        make_optimizer: OptimizerFactory | None = None,
+        decay_norms: bool = True,
+        decay_biases: bool = True,
+        optimizer_state: NamedState | None = None,
+        scaler_state: dict[str, Any] | None = None,
+        clip_norm: float | None = None,
+        sync_batchnorm: bool = False,
+        compile: bool = False,
+    ) -> None:
+        self._ranks, self._clip_norm = ranks, clip_norm
+        self._is_last_micro_batch = True
+        self._is_compiled = compile and make_optimizer is not None
+        self.channels_last = device.wants_channels_last(model)
+        if sync_batchnorm and ranks.world_size > 1:
+            model = synchronize_batchnorm(model, device.torch_device)
+        self._model = _place(model, device.torch_device, self.channels_last)
+        ranks.copy_from_main([*model.parameters(), *model.buffers()])
+        self._masters = MasterWeights(model, precision)
+        self.parameters = {
+            name: cast(nn.Parameter, self._masters.behind(own)) for name, own in model.named_parameters()
+        }
+
+        self._scaler: StaticScaler | DynamicScaler
+        if precision.loss_scale == "dynamic":
+            self._scaler = DynamicScaler(device, ranks, scaler_state or {})
+        else:
+            self._scaler = StaticScaler(precision.loss_scale, scaler_state or {})
+
+        self._logits = _Logits(model, device.torch_device, precision, self.channels_last)
+        self._training_logits: Callable[[Tensor], Tensor] = self._logits
+        self._parallel: DistributedDataParallel | None = None
+        if make_optimizer is not None:
+            undecayed = undecayed_names(model, decay_norms=decay_norms, decay_biases=decay_biases)
+            self._optimizer = NamedOptimizer(make_optimizer, self.parameters, undecayed, optimizer_state or {})
+            if ranks.world_size > 1:
+                # The search lets a model leave a head unused. It also stops DDP from reordering its buckets after
+                # the first step, which would make a resumed run add gradients in another order.
+                self._parallel = DistributedDataParallel(self._logits, find_unused_parameters=True)
+                self._training_logits = self._parallel
+            if compile:
+                self._training_logits = torch.compile(self._training_logits)
+        self.state_tensors = self._state_tensors()
+
+    def train(self) -> None:
+        self._logits.train()
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self._training_logits(images)
+
+    def micro_batch(self, last: bool) -> contextlib.AbstractContextManager[None]:
+        """Wraps a forward and backward pass. Ranks exchange gradients only in a step's last one."""
+        self._is_last_micro_batch = last
+        return contextlib.nullcontext() if last or self._parallel is None else self._parallel.no_sync()
+
+    def backward(self, loss: Tensor) -> None:
+        """After a step's last micro-batch, `parameters` hold its gradients, still scaled."""
+        self._scaler.scaled(loss).backward()
+        if self._is_last_micro_batch:
+            self._masters.take_gradients()
+
+    def step(self, lr_factor: float) -> None:
+        overflowed = self._scaler.unscale(self._optimizer.trained)
+        if self._clip_norm is not None:
+            nn.utils.clip_grad_norm_(self._optimizer.trained, self._clip_norm)
+        self._optimizer.step(lr_factor, overflowed)
+
+    def publish(self) -> None:
+        """Copies the master weights into the half-precision model."""
+        self._masters.publish()
+
+    @contextlib.contextmanager
+    def evaluating(self, weights: Mapping[str, Tensor] | None = None) -> Iterator[Callable[[Tensor], Tensor]]:
+        """Yields images -> logits, for `weights` if given. Every rank scores rank 0's model, the one that is saved."""
+        own = self._model.state_dict()
+        was_training = self._model.training
+        with torch.no_grad():
+            set_aside = {name: tensor.clone() for name, tensor in own.items()} if weights is not None else None
+            try:
+                if weights is not None:
+                    _copy_into(own, weights)
+                self._ranks.copy_from_main(list(self._model.buffers()))
+                self._logits.eval()
+                yield self._logits
+            finally:
+                self._logits.train(was_training)
+                if set_aside is not None:
+                    _copy_into(own, set_aside)
+
+    @property
+    def base_lr(self) -> float:
+        return self._optimizer.base_lr
+
+    @property
+    def loss_scale(self) -> float:
+        return self._scaler.state()["scale"]
+
+    @property
+    def skipped_steps(self) -> int:
+        return self._scaler.state()["skipped_steps"]
+
+    def weights(self) -> dict[str, Tensor]:
+        return {name: portable(tensor) for name, tensor in self._state_tensors().items()}
+
+    def optimizer_state(self) -> dict[str, Any]:
+        return self._optimizer.state_dict()
+
+    def scaler_state(self) -> dict[str, Any]:
+        return self._scaler.state()
+
+    def close(self) -> None:
+        """Frees the device's memory for the next stage. Read the weights first."""
+        if vars(self).get("_is_compiled"):
+            torch.compiler.reset()  # or each stage would count against the limit on recompilations
+        vars(self).clear()
+
+    def _state_tensors(self) -> dict[str, Tensor]:
+        own = self._model.state_dict(keep_vars=True)
+        return {name: self._masters.behind(tensor).detach() for name, tensor in own.items()}
+
+
+class _Logits(nn.Module):
+    """fp32 images in and fp32 logits out, at any level. DDP wraps this, so it sees only the output that is used."""
+
+    def __init__(self, model: nn.Module, device: torch.device, precision: Precision, channels_last: bool) -> None:
+        super().__init__()
+        self.model = model
+        self._device = device
+        self._input_dtype = precision.dtype if precision.casts_model else torch.float32
+        self._autocast_dtype = precision.dtype if precision.autocasts else None
+        self._layout = torch.channels_last if channels_last else torch.contiguous_format
+
+    def forward(self, images: Tensor) -> Tensor:
+        images = images.to(self._device, self._input_dtype).contiguous(memory_format=self._layout)
+        try:
+            if self._autocast_dtype is None:
+                output = self.model(images)
+            else:
+                with torch.autocast(self._device.type, self._autocast_dtype):
+                    output = self.model(images)
+        except RuntimeError as error:
+            if self._layout == torch.channels_last and "view size is not compatible" in str(error):
+                raise UserError(
+                    "The model calls .view() on a channels_last tensor. "
+                    "Change that call to .reshape(), or set device.channels_last=false."
+                ) from error
+            raise
+        while not isinstance(output, Tensor):
+            output = next(iter(output.values() if isinstance(output, Mapping) else output))
+        return output.float()
+
+
+def _place(model: nn.Module, device: torch.device, channels_last: bool) -> nn.Module:
+    model.zero_grad()
+    model.to(device)
+    for parameter in model.parameters():
+        # The layout must not depend on where the weights came from, or a resumed run would use other kernels.
+        layout = torch.channels_last if channels_last and parameter.dim() == 4 else torch.contiguous_format
+        parameter.data = torch.empty_like(parameter, memory_format=layout).copy_(parameter.data)
+    return model
+
+
+def _copy_into(targets: Mapping[str, Tensor], sources: Mapping[str, Tensor]) -> None:
+    for name, target in targets.items():
+        target.copy_(sources[name])

@@ -1,0 +1,170 @@
+"""Builds optimizers, and moves their state in and out by parameter name."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from runner.errors import UserError
+from runner.hardware import ascend
+from runner.hardware.base import Device
+from runner.hardware.options import NPU_FUSED_KINDS, AdamOptions, SgdOptions, needs_npu
+
+OptimizerFactory = Callable[[list[dict[str, Any]]], Optimizer]
+NamedState = dict[str, dict[str, Any]]
+
+_NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
+
+
+def optimizer_factory(options: SgdOptions | AdamOptions, device: Device) -> OptimizerFactory:
+    settings: dict[str, Any] = {"lr": options.lr, "weight_decay": options.weight_decay}
+    if isinstance(options, SgdOptions):
+        settings.update(momentum=options.momentum, nesterov=options.nesterov)
+    else:
+        settings.update(betas=tuple(options.betas), eps=options.eps)
+
+    if options.kind in NPU_FUSED_KINDS:
+        if device.kind != "npu":
+            raise needs_npu(options.kind, device.kind)
+        optim = ascend.load_torch_npu().optim
+        flattening = optim.NpuFusedSGD if options.kind == "npu_fused_sgd" else optim.NpuFusedAdam
+        return lambda groups: flattening(groups, **settings)
+
+    def build(groups: list[dict[str, Any]]) -> Optimizer:
+        plain = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[options.kind]
+        all_fp32 = all(parameter.dtype == torch.float32 for group in groups for parameter in group["params"])
+        # Without `fused`, torch takes the foreach kernels wherever the device has them.
+        return plain(groups, **settings, fused=(device.has_fused_optimizers and all_fp32) or None)
+
+    return build
+
+
+def undecayed_names(model: nn.Module, *, decay_norms: bool, decay_biases: bool) -> set[str]:
+    names = set()
+    for prefix, module in model.named_modules():
+        for name, _ in module.named_parameters(prefix, recurse=False):
+            if (not decay_norms and isinstance(module, _NORMS)) or (not decay_biases and name.endswith("bias")):
+                names.add(name)
+    return names
+
+
+class NamedOptimizer:
+    """An optimizer whose state is keyed by parameter name, so that it outlives the tensors it was built on."""
+
+    def __init__(
+        self, make: OptimizerFactory, parameters: dict[str, nn.Parameter], undecayed: set[str], state: NamedState
+    ) -> None:
+        self._parameters = {name: parameter for name, parameter in parameters.items() if parameter.requires_grad}
+        if not self._parameters:
+            raise UserError("Every parameter of the model is frozen, so there is nothing to train.")
+        self.trained: list[Tensor] = list(self._parameters.values())
+        self._optimizer = make(self._groups(undecayed, {}))
+        # torch_npu's optimizers lay parameters, gradients and state out in flat buffers once, and never look again.
+        self._flattens = getattr(self._optimizer, "is_fused_optimizer", False)
+        if self._flattens:
+            # They also count steps by group, while layers added by growth are younger than the rest.
+            ages = {name: int(values.get("step", 0)) for name, values in state.items()}
+            self._optimizer = make(self._groups(undecayed, ages))
+        self._refuse_vanishing_eps()
+        self._restore(state)
+        self._base_lrs = [float(group["lr"]) for group in self._optimizer.param_groups]
+        self._skips_on_device = bool(self._optimizer.defaults.get("fused")) and isinstance(
+            self._optimizer, torch.optim.SGD | torch.optim.Adam
+        )
+        if self._flattens:
+            # Flatten now: a parameter that had no gradient in the first step would be left out for good.
+            for parameter in self.trained:
+                parameter.grad = torch.zeros_like(parameter)
+            self._optimizer.zero_grad()
+
+    @property
+    def base_lr(self) -> float:
+        return self._base_lrs[0]
+
+    def step(self, lr_factor: float, overflowed: Tensor | None) -> None:
+        """Updates the weights unless `overflowed` holds 1, then clears the gradients."""
+        optimizer = self._optimizer
+        for group, base_lr in zip(optimizer.param_groups, self._base_lrs, strict=True):
+            group["lr"] = base_lr * lr_factor
+        if self._skips_on_device:
+            optimizer.found_inf = overflowed  # type: ignore[attr-defined]  # as torch's GradScaler passes it
+            optimizer.step()
+        elif overflowed is None or not overflowed.item():
+            optimizer.step()
+        if self._flattens:
+            optimizer.zero_grad()
+        else:
+            for parameter in self.trained:
+                parameter.grad = None
+
+    def state_dict(self) -> dict[str, Any]:
+        """torch's form with names for ids. It is the same for an optimizer and its NPU twin."""
+        names = {parameter: name for name, parameter in self._parameters.items()}
+        state = {}
+        for name, parameter in self._parameters.items():
+            if values := self._optimizer.state.get(parameter):
+                state[name] = {key: portable(value) for key, value in values.items()}
+                if self._flattens and "step" in values:
+                    state[name]["step"] = torch.tensor(float(values["step"]))
+        groups = [
+            {key: portable(value) for key, value in group.items() if key != "params"}
+            | {"initial_lr": base_lr, "params": [names[parameter] for parameter in group["params"]]}
+            for group, base_lr in zip(self._optimizer.param_groups, self._base_lrs, strict=True)
+        ]
+        return {"state": state, "param_groups": groups}
+
+    def _groups(self, undecayed: set[str], ages: dict[str, int]) -> list[dict[str, Any]]:
+        groups: dict[tuple[bool, int], dict[str, Any]] = {}
+        for name, parameter in self._parameters.items():
+            new = {"params": [], "weight_decay": 0.0} if name in undecayed else {"params": []}
+            groups.setdefault((name in undecayed, ages.get(name, 0)), new)["params"].append(parameter)
+        return [groups[key] for key in sorted(groups)]
+
+    def _refuse_vanishing_eps(self) -> None:
+        eps = self._optimizer.defaults.get("eps")
+        in_float16 = any(parameter.dtype == torch.float16 for parameter in self.trained)
+        if in_float16 and isinstance(eps, float) and eps < torch.finfo(torch.float16).tiny:
+            raise UserError(
+                f"{type(self._optimizer).__name__} cannot update float16 weights: its eps of {eps:g} rounds away "
+                "and the weights become NaN. Set amp.master_weights=true or amp.dtype=bfloat16."
+            )
+
+    def _restore(self, state: NamedState) -> None:
+        optimizer = self._optimizer
+        names = {parameter: name for name, parameter in self._parameters.items()}
+        is_sgd = isinstance(optimizer, torch.optim.SGD) or type(optimizer).__name__ == "NpuFusedSGD"
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                saved = state.get(names[parameter], {})
+                values = {key: self._placed(key, value, parameter, group) for key, value in saved.items()}
+                if is_sgd and group["momentum"] and not group["dampening"] and values.get("momentum_buffer") is None:
+                    # Zeros give the same first update. Fused kernels need a buffer for every parameter or for
+                    # none, and leave new ones uninitialised when the first step is skipped.
+                    values["momentum_buffer"] = torch.zeros_like(parameter)
+                if values:
+                    optimizer.state[parameter].update(values)
+
+    def _placed(self, key: str, value: Any, parameter: Tensor, group: dict[str, Any]) -> Any:
+        """A copy of a saved value, in the form that this optimizer keeps it."""
+        if key == "step" and self._flattens:
+            return int(value)
+        if key == "step" and (isinstance(value, Tensor) or isinstance(self._optimizer, torch.optim.Adam)):
+            on_device = group.get("fused") or group.get("capturable")
+            return torch.tensor(float(value)).to(parameter.device if on_device else "cpu")
+        if not isinstance(value, Tensor):
+            return value
+        if value.shape == parameter.shape and value.is_floating_point():
+            # Fused kernels walk memory in order, so the state needs its parameter's layout too.
+            return torch.empty_like(parameter).copy_(value)
+        return value.to(parameter.device if value.dim() else "cpu", copy=True)
+
+
+def portable(value: Any) -> Any:
+    """A tensor as a contiguous CPU copy, in fp32 if it was half. Any other value as it is."""
+    if not isinstance(value, Tensor):
+        return value
+    host = value.detach().cpu()
+    dtype = torch.float32 if host.dtype in (torch.float16, torch.bfloat16) else host.dtype
+    return torch.empty(host.shape, dtype=dtype).copy_(host)

@@ -1,0 +1,87 @@
+"""What an amp level means on a given device, and the fixed rule behind `amp=auto`."""
+
+import logging
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import nn
+
+from runner.errors import UserError
+from runner.hardware.base import Device
+from runner.hardware.options import AmpOptions, half_dtypes_for, needs_masters
+
+log = logging.getLogger(__name__)
+
+# Without convolutions, a model smaller than this spends more on casting than half precision saves.
+_LEAST_PARAMETERS_FOR_HALF = 1_000_000
+
+
+@dataclass(frozen=True)
+class Precision:
+    level: Literal["O0", "O1", "O2", "O3"] = "O0"
+    dtype: torch.dtype = torch.float32  # of most of the arithmetic
+    keep_batchnorm_fp32: bool = False
+    master_weights: bool = False
+    loss_scale: Literal["dynamic"] | float = 1.0
+    reason: str = "as configured"
+
+    @property
+    def dtype_name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+    @property
+    def autocasts(self) -> bool:
+        return self.level == "O1"
+
+    @property
+    def casts_model(self) -> bool:
+        return self.level in ("O2", "O3")
+
+
+def choose_precision(options: AmpOptions, device: Device, model: nn.Module, optimizer_kind: str) -> Precision:
+    level, reason = _choose_level(options, device, model)
+    dtype = torch.float32 if level == "O0" else _choose_dtype(options, device, optimizer_kind)
+    loss_scale = options.loss_scale
+    if loss_scale == "auto":
+        # bfloat16 has fp32's range and needs no scale. A level asked for by name keeps its Apex meaning anyway.
+        scaled = level in ("O1", "O2") and not (options.kind == "auto" and dtype == torch.bfloat16)
+        loss_scale = "dynamic" if scaled else 1.0
+    return Precision(
+        level=level,
+        dtype=dtype,
+        keep_batchnorm_fp32=level == "O2" if options.keep_batchnorm_fp32 == "auto" else options.keep_batchnorm_fp32,
+        master_weights=level == "O2" if options.master_weights == "auto" else options.master_weights,
+        loss_scale=loss_scale,
+        reason=reason,
+    )
+
+
+def _choose_level(options: AmpOptions, device: Device, model: nn.Module) -> tuple[Literal["O0", "O1", "O2", "O3"], str]:
+    if options.kind != "auto" and options.kind != "custom":
+        return options.kind, "as asked"
+    if options.dtype != "auto":
+        return "O1", f"amp.dtype asks for {options.dtype}"
+    if not (device.accelerates(torch.bfloat16) or device.accelerates(torch.float16)):
+        return "O0", f"half precision is no faster on this {device.kind.upper()}"
+    has_convolutions = any(isinstance(module, nn.modules.conv._ConvNd) for module in model.modules())
+    if not has_convolutions and sum(weight.numel() for weight in model.parameters()) < _LEAST_PARAMETERS_FOR_HALF:
+        return "O0", "the model is too small to gain from half precision"
+    return "O1", f"this {device.kind.upper()} has half-precision instructions"
+
+
+def _choose_dtype(options: AmpOptions, device: Device, optimizer_kind: str) -> torch.dtype:
+    if options.dtype != "auto" and not device.runs(getattr(torch, options.dtype)):
+        raise UserError(f"{device.description} cannot compute in {options.dtype}. Use amp.dtype=auto.")
+    names = (name for name in half_dtypes_for(options, optimizer_kind) if options.dtype in ("auto", name))
+    usable = [dtype for dtype in (getattr(torch, name) for name in names) if device.runs(dtype)]
+    if not usable:
+        raise needs_masters(options, optimizer_kind)
+    dtype = max(usable, key=device.accelerates)  # the first of equals, which is bfloat16
+    if not device.accelerates(dtype) and device.kind != "mps":
+        log.warning(
+            "This %s has no fast %s instructions, so the type is emulated and can be many times slower than amp=O0.",
+            device.kind.upper(),
+            str(dtype).removeprefix("torch."),
+        )
+    return dtype
