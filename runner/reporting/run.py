@@ -9,11 +9,11 @@ from runner.reporting.board import Board
 from runner.reporting.metrics import append_metrics, rewrite_metrics
 from runner.reporting.progress import Progress
 from runner.reporting.records import EpochRecord, StageOutline, StepRecord, Summary
+from runner.reporting.results import SWEEP_FILE, read_overrides, settings_of
 from runner.reporting.tables import MASKS_NOTE, sparsity_table, stage_table
 
 log = logging.getLogger(__name__)
 
-SWEEP_FILE = "sweep.json"
 SECONDS_BETWEEN_PICTURES = 120.0
 
 
@@ -38,7 +38,8 @@ class RunReporter:
         rewrite_metrics(folder, history)
         in_sweep = (folder.parent / SWEEP_FILE).is_file()
         self._board = Board(folder, outline, history, start_step, by_stage=not in_sweep)
-        self._board.add_hparams(folder.name, hparams)
+        swept = settings_of(read_overrides(folder)) if in_sweep else {}  # every job has the same keys
+        self._board.add_hparams(folder.absolute().name, swept | hparams)
 
     def begin_epoch(self, epoch: int, stage: int, steps_in_epoch: int, done_in_epoch: int) -> None:
         self._progress.begin_epoch(epoch, stage, steps_in_epoch, done_in_epoch)

@@ -1,0 +1,115 @@
+"""Compares runs: a table, results.csv and results.png."""
+
+import re
+import shlex
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from runner.reporting import units
+from runner.reporting.files import write_atomically
+from runner.reporting.groups import Group, objective_of, ranked_groups
+from runner.reporting.metrics import csv_text
+from runner.reporting.results import RunResult
+from runner.reporting.tables import MASKS_NOTE, format_table, printable
+
+RESULTS_FILE = "results.csv"
+PLOT_FILE = "results.png"
+
+_SUMMARY_COLUMNS = (
+    *("status", "val_acc1", "val_acc5", "val_loss", "best_acc1", "ema_val_acc1", "test_acc1", "val_samples", "params"),
+    *("sparsity", "epochs", "steps", "train_seconds", "train_flops", "skipped_steps", "peak_memory_bytes"),
+    *("device", "amp", "amp_dtype", "world_size", "error"),
+)
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.ASCII | re.IGNORECASE)
+
+
+def compare(runs: Sequence[RunResult], folder: Path) -> str:
+    """Writes results.csv and results.png into `folder`, and returns the text to show."""
+    groups = ranked_groups(runs)
+    folder.mkdir(parents=True, exist_ok=True)
+    write_atomically(folder / RESULTS_FILE, results_csv(runs, folder))
+    files = [folder / RESULTS_FILE]
+    if any(run.metrics for run in runs):
+        from runner.reporting.tradeoff import draw_tradeoff  # matplotlib is slow to load
+
+        draw_tradeoff(folder / PLOT_FILE, groups)
+        files.append(folder / PLOT_FILE)
+
+    lines = [results_table(groups, objective_of(runs)), ""]
+    if any(len(group.runs) > 1 for group in groups):
+        lines.append("Figures are the mean +- the standard deviation over seeds. Time is training time.")
+    if any(run.figure("sparsity") for run in runs):
+        lines.append(MASKS_NOTE)
+    for run in runs:
+        if run.status == "failed":
+            lines.append(printable(f"Failed: {run.folder.name}: {' '.join(str(run.summary.get('error')).split())}"))
+    if len(groups) > 1 and groups[0].status == "completed":
+        lines.append(f"Best: {_command(groups[0])}")
+    lines += [f"Wrote {printable(str(path))}" for path in files]
+    return "\n".join(lines)
+
+
+def results_table(groups: Sequence[Group], objective: str) -> str:
+    columns = {key: [group.labels[key] for group in groups] for key in groups[0].labels}
+    columns["seeds"] = [_seeds(group) for group in groups]
+    if any(group.status != "completed" for group in groups):
+        columns["status"] = [group.status for group in groups]
+    figures: dict[str, tuple[str, Callable[[float, float | None], str]]] = {
+        objective: (objective, _decimals(4 if objective == "val_loss" else 2)),
+        "val_acc1": ("val acc", _decimals(2)),
+        "test_acc1": ("test acc", _decimals(2)),
+        "train_seconds": ("time", lambda mean, spread: _with_spread(units.duration, mean, spread)),
+        "train_flops": ("FLOPs", lambda mean, spread: _with_spread(units.si, mean, spread or None)),
+        "sparsity": ("sparsity", lambda mean, spread: _with_spread("{:.1%}".format, mean, spread or None)),
+        "params": ("params", lambda mean, _: f"{mean:,.0f}"),
+    }
+    for name, (title, show) in figures.items():
+        statistics = [group.statistic(name) for group in groups]
+        if any(statistics):
+            columns[title] = [show(*statistic) if statistic else units.MISSING for statistic in statistics]
+    return format_table(list(columns), list(zip(*columns.values(), strict=True)))
+
+
+def results_csv(runs: Sequence[RunResult], folder: Path) -> str:
+    keys = list(dict.fromkeys(key for run in runs for key in run.settings))
+    figures = [f"summary.{name}" if name in keys else name for name in _SUMMARY_COLUMNS]
+    rows: list[list[object]] = [["folder", *keys, *figures, "overrides"]]
+    for run in runs:
+        path, base = run.folder.resolve(), folder.resolve()
+        rows.append(
+            [
+                path.relative_to(base) if path.is_relative_to(base) else path,
+                *(run.settings.get(key) for key in keys),
+                *(run.summary.get(name) for name in _SUMMARY_COLUMNS),
+                shlex.join(run.overrides),
+            ]
+        )
+    return csv_text([as_text(cell) for cell in row] for row in rows)
+
+
+def as_text(cell: object) -> str:
+    """A CSV cell that a spreadsheet will not run as a formula."""
+    text = "" if cell is None else str(cell)
+    risky = text.startswith(("\t", "\r", "\n")) or text.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{text}" if risky and not _NUMBER.fullmatch(text) else text
+
+
+def _command(group: Group) -> str:
+    run = group.runs[0]
+    # A search's config is not on its jobs' command lines, so `search=` stays; without -m it makes one run.
+    overrides = [override for override in run.overrides if len(group.runs) == 1 or not override.startswith("seed=")]
+    flags = ["--config-dir", str(run.config["config_dir"])] if run.config.get("config_dir") else []
+    return printable(shlex.join(["python", "-m", "runner", *flags, *overrides]))
+
+
+def _seeds(group: Group) -> str:
+    seeds = [units.MISSING if run.seed is None else str(run.seed) for run in group.runs]
+    return ",".join(seeds) if len(seeds) <= 5 else f"{len(seeds)} runs"
+
+
+def _with_spread(show: Callable[[float], str], mean: float, spread: float | None) -> str:
+    return show(mean) if spread is None else f"{show(mean)} +- {show(spread)}"
+
+
+def _decimals(places: int) -> Callable[[float, float | None], str]:
+    return lambda mean, spread: _with_spread(lambda value: f"{value:.{places}f}", mean, spread)

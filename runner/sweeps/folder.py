@@ -1,0 +1,115 @@
+"""A sweep's folder: sweep.json, which says how to continue it, and a folder a job."""
+
+import fcntl
+import json
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from hydra.core.utils import setup_globals
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from runner.config.overrides import key_of, quote, split_arguments, value_of
+from runner.errors import UserError
+from runner.reporting.files import write_atomically
+from runner.reporting.results import SWEEP_FILE, find_runs, is_run
+
+FOLDER_KEYS = ("hydra.sweep.dir", "hydra.run.dir")
+_LOCK_FILE = ".sweep.lock"
+
+
+@dataclass(frozen=True)
+class Command:
+    """What started a sweep, without its folder, so that the folder can be moved."""
+
+    flags: list[str]
+    overrides: list[str]
+    cwd: str  # what relative paths in the overrides start from
+
+    @classmethod
+    def parse(cls, arguments: list[str]) -> "Command":
+        flags, overrides = split_arguments(arguments)
+        latest = {key_of(override): override for override in overrides}
+        return cls(flags, [latest[key] for key in latest if key not in FOLDER_KEYS], str(Path.cwd()))
+
+    @classmethod
+    def read(cls, folder: Path) -> "Command | None":
+        path = folder / SWEEP_FILE
+        if not path.is_file():
+            return None
+        try:
+            return cls(**json.loads(path.read_text(encoding="utf-8")))
+        except (OSError, TypeError, ValueError) as error:
+            raise UserError(f"Cannot read {path} ({error}). Resume the sweep's jobs one at a time instead.") from None
+
+    def arguments(self, folder: Path) -> list[str]:
+        literal = str(folder.absolute()).replace("${", r"\${")
+        return [*self.flags, *self.overrides, f"hydra.sweep.dir={quote(literal)}"]
+
+    @property
+    def job_overrides(self) -> list[str]:
+        """Those that say what the jobs are. The others only say how they are launched."""
+        return [override for override in self.overrides if not key_of(override).startswith(("hydra.", "hydra/"))]
+
+
+def choose_folder(arguments: list[str]) -> Path:
+    """The folder that the command names, or a new one under outputs/."""
+    _, overrides = split_arguments(arguments)
+    named = next(filter(None, (value_of(overrides, key) for key in FOLDER_KEYS)), None)
+    try:
+        if named is not None:
+            setup_globals()  # for ${now:...}
+            folder = Path(OmegaConf.create({"folder": named}).folder).absolute()
+            folder.mkdir(parents=True, exist_ok=True)
+            return folder
+        name = time.strftime("sweep_%Y-%m-%d_%H-%M-%S")
+        folder, attempt = Path("outputs", name).absolute(), 1
+        folder.parent.mkdir(exist_ok=True)
+        while True:
+            try:
+                folder.mkdir()
+                return folder
+            except FileExistsError:
+                attempt += 1
+                folder = folder.with_name(f"{name}_{attempt}")
+    except (OSError, OmegaConfBaseException) as error:
+        reason = str(error).partition("\n")[0]
+        raise UserError(f"Cannot make the sweep's folder: {reason}. Name another with hydra.sweep.dir=.") from None
+
+
+@contextmanager
+def claim(folder: Path, command: Command) -> Iterator[Command]:
+    """Holds the folder for this sweep. Yields the command to run, which keeps the first start's directory."""
+    saved = Command.read(folder)
+    if is_run(folder) or (saved is None and find_runs([folder])):
+        raise UserError(f"{folder} already holds other runs. Give the sweep a new folder with hydra.sweep.dir=.")
+    with (folder / _LOCK_FILE).open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(f"A sweep is running in {folder}. Wait for it, or stop it first.") from None
+        except OSError:
+            pass  # some network file systems have no locks
+        if saved is not None and find_runs([folder]):
+            if saved.job_overrides != command.job_overrides:
+                raise UserError(
+                    f"{folder} holds another sweep ({' '.join(saved.job_overrides)}). "
+                    "Continue it with resume= alone, or give this one a new folder with hydra.sweep.dir=."
+                )
+            command = Command(command.flags, command.overrides, saved.cwd if Path(saved.cwd).is_dir() else command.cwd)
+        write_atomically(folder / SWEEP_FILE, json.dumps(asdict(command), indent=2) + "\n")
+        try:
+            yield command
+        finally:
+            _remove_if_unused(folder)
+
+
+def _remove_if_unused(folder: Path) -> None:
+    """Leaves no trace of a sweep that was refused before its first job."""
+    ours = {SWEEP_FILE, _LOCK_FILE, "multirun.yaml", ".jobs"}
+    if folder.is_dir() and folder != Path.cwd() and {path.name for path in folder.iterdir()} <= ours:
+        shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,72 @@
+"""Fits Hydra's sweeper and launcher plugins to the runner."""
+
+import math
+import os
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from hydra.experimental.callback import Callback
+from omegaconf import DictConfig, read_write
+
+from runner.config.overrides import key_of, value_of
+from runner.errors import UserError
+from runner.reporting.results import SMALLER_IS_BETTER, find_runs
+from runner.reporting.summary import read_summary
+from runner.sweeps.mailbox import Launch, Mailbox
+from runner.sweeps.names import grid_size
+
+# The extra that installs a plugin: its module, and the choices that need it.
+_EXTRAS = {
+    "optuna": ("hydra_optuna_sweeper", ("hydra/sweeper=optuna", "search=lr_growth")),
+    "joblib": ("hydra_joblib_launcher", ("hydra/launcher=joblib", "hydra/launcher=parallel")),
+    "slurm": (
+        "hydra_submitit_launcher",
+        ("hydra/launcher=submitit_local", "hydra/launcher=submitit_slurm", "hydra/launcher=slurm"),
+    ),
+}
+
+
+def require_plugins(overrides: list[str]) -> None:
+    for extra, (module, choices) in _EXTRAS.items():
+        for choice in choices:
+            chosen = choice == f"{key_of(choice)}={value_of(overrides, key_of(choice))}"
+            if chosen and not (find_spec("hydra_plugins") and find_spec(f"hydra_plugins.{module}")):
+                raise UserError(f"{choice} needs the {extra} extra. In the checkout, run: pip install '.[{extra}]'")
+
+
+def uses(section: DictConfig, plugin: str) -> bool:
+    """Whether `hydra.sweeper` or `hydra.launcher` is the named plugin's."""
+    return f"hydra_{plugin}_" in section._target_
+
+
+class FitPlugins(Callback):
+    """Runs once the config is composed, before Hydra builds the sweeper and the launcher from it."""
+
+    def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        hydra = config.hydra
+        folder = Path(hydra.sweep.dir)
+        with read_write(hydra):
+            if uses(hydra.sweeper, "optuna"):
+                _fit_search(hydra.sweeper, config.objective)
+                jobs, at_once = hydra.sweeper.n_trials, hydra.sweeper.n_jobs
+            else:
+                from_config = [f"{key}={values}" for key, values in (hydra.sweeper.get("params") or {}).items()]
+                jobs = at_once = grid_size([*from_config, *hydra.overrides.task])
+            workers = 1
+            if uses(hydra.launcher, "joblib"):
+                from joblib import effective_n_jobs
+
+                workers = int(max(1, min(effective_n_jobs(hydra.launcher.n_jobs), at_once)))
+                # A worker that never gets a job dies of Ctrl-C, and joblib then kills the others before they save.
+                done = sum((read_summary(run) or {}).get("status") == "completed" for run in find_runs([folder]))
+                hydra.launcher.n_jobs = int(max(1, min(workers, jobs - done)))
+                hydra.launcher.batch_size = "1"  # skipped jobs are quick, and `auto` would hand out the rest in heaps
+        Mailbox(folder).post_launch(Launch(int(jobs) if math.isfinite(jobs) else None, workers, os.getpid()))
+
+
+def _fit_search(sweeper: DictConfig, objective: str) -> None:
+    sweeper.direction = "minimize" if objective in SMALLER_IS_BETTER else "maximize"
+    # A seeded sampler that is told the same results asks for the same jobs, which is how a search continues.
+    if sweeper.sampler.get("seed", 0) is None:
+        sweeper.sampler.seed = 0
