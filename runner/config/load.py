@@ -28,7 +28,8 @@ def option_classes(group: str) -> dict[str, Any]:
     return {kind: options for options in classes for kind in get_args(field_types(options)["kind"])}
 
 
-def load_config(values: Mapping[str, Any]) -> Config:
+def load_config(values: Mapping[str, Any], *, resumed: bool = False) -> Config:
+    """A `resumed` run's stages are fixed already, so they are not checked against its budget."""
     settings = convert_fields(Config, {key: value for key, value in values.items() if key not in GROUPS})
     user_classes = {}
     for group in GROUPS:
@@ -40,6 +41,8 @@ def load_config(values: Mapping[str, Any]) -> Config:
         settings[group] = _build_group(group, section)
     config = Config(**settings, user_classes=user_classes)
     _check_combinations(config)
+    if config.mode in ("train", "plan") and not resumed:
+        config.sparse.check_budget(config.epochs if config.steps is None else None)
     return config
 
 
@@ -95,4 +98,3 @@ def _check_training(config: Config) -> None:
             f"batch_size={config.batch_size} is the whole batch, and cannot be split over devices={config.devices} "
             f"and accumulate={config.accumulate}. Raise batch_size to {config.accumulate * config.devices} or more."
         )
-    config.sparse.check_budget(config.epochs if config.steps is None else None)

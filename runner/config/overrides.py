@@ -8,7 +8,10 @@ from hydra.errors import HydraException
 
 from runner.errors import UserError, suggest
 
-_PATH_KEYS = ("resume", "weights", "config_dir", "dataset.root", "hydra.run.dir", "hydra.sweep.dir")
+_PATH_KEYS = (
+    *("resume", "weights", "config_dir", "dataset.root", "dataset.val_labels"),
+    *("hydra.run.dir", "hydra.sweep.dir"),
+)
 _VALUE_FLAGS = ("--cfg", "-c", "--package", "-p", "--config-path", "-cp", "--config-name", "-cn", "--config-dir", "-cd")
 _PLAIN_FLAGS = (
     *("--multirun", "-m", "--run", "-r", "--resolve", "--help", "-h", "--hydra-help"),

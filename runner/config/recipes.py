@@ -43,11 +43,13 @@ def register_recipes(names: list[str], config_dir: Path | None) -> None:
         choices, values = _read(name, files)
         if files[name].parent.name == "recipe":
             if "@package _global_" not in files[name].read_text(encoding="utf-8"):
-                raise UserError(f"Move {files[name]} to a folder named recipes, or start it with '# @package _global_'.")
+                raise UserError(
+                    f"Move {files[name]} to a folder named recipes, or start it with '# @package _global_'."
+                )
             continue  # Hydra reads that folder itself
         for group in GROUPS:
             if inline := values.pop(group, None):
-                own = choices.get(group) or _default_option(group)
+                own = choices.get(group) or default_option(group)
                 for option in option_files(group, config_dir):
                     if suited := _suited_values(group, own, option, inline):
                         store.store(f"{name}-{option}", suited, group=f"recipe_values/{group}")
@@ -65,7 +67,7 @@ def _suited_values(group: str, own: str, option: str, values: dict[str, Any]) ->
     return {key: value for key, value in values.items() if key in _FOR_ANY_OPTION.get(group, ())}
 
 
-def _default_option(group: str) -> str:
+def default_option(group: str) -> str:
     defaults = yaml.safe_load((CONF_DIR / "config.yaml").read_bytes())["defaults"]
     return next(entry[group] for entry in defaults if isinstance(entry, dict) and group in entry)
 
@@ -84,7 +86,9 @@ def _read(name: str, files: dict[str, Path], within: tuple[str, ...] = ()) -> tu
             for key, option in entry.items():
                 group = key.removeprefix("override").strip(" /")
                 if group in values:
-                    values[group] = _suited_values(group, choices.get(group) or _default_option(group), option, values[group])
+                    values[group] = _suited_values(
+                        group, choices.get(group) or default_option(group), option, values[group]
+                    )
                 choices[group] = option
         elif entry != "_self_":
             base_choices, base_values = _read(str(entry), files, (*within, name))

@@ -29,9 +29,8 @@ def resumed_values(saved: Values, saved_overrides: list[str], composed: Values, 
         raise UserError("A resumed run keeps its recipe. Leave recipe= out, or start a new run with weights=.")
     values = _overlay(saved, composed, [override for override in overrides if key_of(override) != "resume"])
     values["config_dir"] = composed.get("config_dir") or saved.get("config_dir")
-    if any(key_of(override) == "epochs" for override in overrides) and values["epochs"] != saved["epochs"]:
-        if saved["steps"] is not None and values["steps"] is not None:
-            raise UserError(f"This run's budget is steps={saved['steps']}, so epochs has no effect. Change steps.")
+    if values["epochs"] != saved["epochs"] and values["steps"] is not None:
+        raise UserError(f"This run's budget is steps={values['steps']}, so epochs has no effect. Change steps.")
     return values
 
 

@@ -92,6 +92,8 @@ class Summary:
     skipped_steps: int = 0
     peak_memory_bytes: int | None = None
     stages: list[StageSummary] = field(default_factory=list)
+    plan: list[dict[str, Any]] | None = None  # mode=plan: each stage's projection, and a dense run's
+    dense_plan: dict[str, Any] | None = None
     device: str | None = None
     amp: str | None = None
     amp_dtype: str | None = None

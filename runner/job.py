@@ -1,0 +1,143 @@
+"""One job, from its composed config to its summary: checks, the folder, then the ranks."""
+
+import logging
+import os
+import traceback
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from runner import run_folder
+from runner.config import saved
+from runner.config.load import load_config, with_absolute_paths
+from runner.errors import UserError
+from runner.hardware.launch import run_on_ranks
+from runner.logs import append_to_log, logging_to
+from runner.modes.request import Request
+from runner.reporting.summary import read_summary
+from runner.training.files import LATEST
+
+log = logging.getLogger(__name__)
+
+
+def is_first_rank() -> bool:
+    """False for all but one of the processes that torchrun starts."""
+    return os.environ.get("RANK", "0") == "0" or "WORLD_SIZE" not in os.environ
+
+
+def run_job(cfg: DictConfig, folder: Path, overrides: list[str], *, continue_existing: bool) -> dict[str, Any]:
+    """Returns summary.json's content.
+
+    With `continue_existing`, a folder that holds this same job is resumed, or skipped if it has completed.
+    """
+    values, writes = _plain_values(cfg), is_first_rank()
+    with logging_to(quiet=not writes):
+        request = (
+            _resume_request(values, overrides, folder) if values["resume"] else _request(values, overrides, folder)
+        )
+        carries_on = continue_existing or request.checkpoint is not None
+        with run_folder.locked(folder, patient=carries_on) if writes else nullcontext():
+            if continue_existing and request.checkpoint is None and run_folder.holds_results(folder):
+                _check_same_job(request)
+                if (summary := read_summary(folder)) and summary["status"] == "completed":
+                    log.info("Already completed: %s", folder)
+                    return summary
+                request = _resume_request(request.values | {"resume": str(folder)}, [], folder)
+            if writes and (request.checkpoint is None or request.checkpoint.parent != folder):
+                run_folder.refuse_if_used(folder)
+            return _run(request, writes)
+
+
+def _run(request: Request, writes: bool) -> dict[str, Any]:
+    folder = request.folder
+    if writes:
+        if not (folder / LATEST).exists():
+            run_folder.record_config(folder, request.values, request.overrides)
+        log.info("Run folder: %s", folder)
+    try:
+        summary = run_on_ranks(partial(_run_rank, request), request.config.devices)
+    except Exception as error:
+        if writes:
+            append_to_log(folder, f"Error: {error}" if isinstance(error, UserError) else traceback.format_exc())
+        raise
+    if writes and request.checkpoint is not None:
+        run_folder.record_config(folder, request.values, request.overrides)
+    if summary["status"] == "interrupted" and (folder / LATEST).exists():
+        with logging_to(folder, quiet=not writes):
+            log.info("Stopped and saved. To continue:\n%s", run_folder.resume_command(folder))
+    return summary
+
+
+def _run_rank(request: Request) -> dict[str, Any]:
+    # Imported late, so that a wrong config is refused without waiting for torch.
+    from runner.hardware.startup import prepare_process
+
+    prepare_process([request.config.device.kind])
+    from runner.modes.dispatch import run_rank
+
+    return run_rank(request)
+
+
+def _plain_values(cfg: DictConfig) -> dict[str, Any]:
+    try:
+        values: Any = OmegaConf.to_container(cfg, resolve=True, throw_on_missing=True)
+    except OmegaConfBaseException as error:
+        raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
+    if HydraConfig.initialized():
+        for source in HydraConfig.get().runtime.config_sources:
+            if source.provider == "command-line":
+                values["config_dir"] = values["config_dir"] or source.path
+    for key in ("resume", "weights"):
+        if values[key] == "" or not isinstance(values[key], str | None):
+            raise UserError(f"{key}= needs a path.")
+    return values
+
+
+def _request(values: dict[str, Any], overrides: list[str], folder: Path) -> Request:
+    if values["weights"] is not None:
+        path = Path(values["weights"]).expanduser()
+        if not path.exists():
+            raise UserError(f"weights={path} does not exist. Give a checkpoint, a weights file or a run's folder.")
+        from runner.weights.read import read_weights
+
+        if (stored := read_weights(path).config) is not None:
+            values = saved.values_for_weights(stored, values, overrides)
+    config = load_config(values)
+    values = with_absolute_paths(values, config)
+    return Request(load_config(values), values, overrides, folder)
+
+
+def _resume_request(composed: dict[str, Any], overrides: list[str], folder: Path) -> Request:
+    if composed["mode"] != "train":
+        raise UserError(f"resume= continues training. For mode={composed['mode']}, give the run as weights= instead.")
+    checkpoint = run_folder.find_checkpoint(composed["resume"])
+    from runner.training.checkpoint import read_checkpoint
+
+    earlier, _ = read_checkpoint(checkpoint)
+    values = saved.resumed_values(earlier.config, earlier.overrides, composed, overrides)
+    # A checkpoint alone never chooses code to run: the run's own YAML, or the command line, must name it too.
+    recorded = run_folder.recorded_config(checkpoint.parent)
+    if unvouched := set(saved.targets(values)) - set(saved.targets([recorded, composed])):
+        raise UserError(
+            f"This checkpoint uses the class {min(unvouched)}. Keep it in its run folder, or name the class on the "
+            "command line with --config-dir."
+        )
+    config = load_config(values, resumed=True)
+    values = with_absolute_paths(values, config)
+    saved.announce_changes(earlier.config, values)
+    return Request(load_config(values, resumed=True), values, earlier.overrides, folder, checkpoint)
+
+
+def _check_same_job(request: Request) -> None:
+    # Where a job runs is its launcher's choice, and may differ from one attempt to the next.
+    placement = ("device.index", "device.threads", "workers")
+    for key, (old, new) in saved.differences(run_folder.recorded_config(request.folder), request.values):
+        if key not in placement:
+            raise UserError(
+                f"{request.folder} holds a run with {key}={old}, not {new}. Choose another folder for this one."
+            )

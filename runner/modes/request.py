@@ -1,0 +1,16 @@
+"""What a job asks of its ranks."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from runner.config.schema import Config
+
+
+@dataclass(frozen=True)
+class Request:
+    config: Config
+    values: dict[str, Any]  # the config as plain values, for checkpoints
+    overrides: list[str]
+    folder: Path
+    checkpoint: Path | None = None  # to resume from

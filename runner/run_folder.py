@@ -1,0 +1,82 @@
+"""Guards a run's folder, and records the config in it."""
+
+import shlex
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import OmegaConf
+
+from runner.config.overrides import quote
+from runner.errors import UserError
+from runner.reporting.summary import read_summary
+from runner.training.files import BEST, LATEST, stage_file
+
+# The data workers of a killed run hold its lock until they notice that it is gone.
+_ORPHAN_SECONDS = 7
+
+
+@contextmanager
+def locked(folder: Path, *, patient: bool) -> Iterator[None]:
+    import filelock
+
+    lock = filelock.FileLock(folder / ".lock")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire(timeout=_ORPHAN_SECONDS if patient else 0)
+    except filelock.Timeout:
+        raise UserError(f"Another run is using {folder}. Stop it, or choose another hydra.run.dir.") from None
+    except OSError as error:
+        raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another hydra.run.dir.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def holds_results(folder: Path) -> bool:
+    """A run that was refused leaves only a log and a failed summary, and its folder may be used again."""
+    summary = read_summary(folder)
+    checkpoints = any(any(folder.glob(pattern)) for pattern in (LATEST, BEST, stage_file("*")))
+    return checkpoints or (summary is not None and summary.get("status") == "completed")
+
+
+def refuse_if_used(folder: Path) -> None:
+    if holds_results(folder):
+        cure = f", or continue it with: {resume_command(folder)}" if (folder / LATEST).exists() else "."
+        raise UserError(f"{folder} already holds a run. Choose another hydra.run.dir{cure}")
+
+
+def find_checkpoint(resume: str) -> Path:
+    path = Path(resume).expanduser().absolute()
+    if not path.exists():
+        raise UserError(f"Cannot resume: {path} does not exist. Give a run's folder, or a checkpoint in it.")
+    if path.is_dir() and not (path / LATEST).is_file():
+        others = sorted(file.name for file in path.glob("*.pth.tar"))
+        cure = f"Name one of its files instead: {', '.join(others)}." if others else "Start the run again."
+        raise UserError(f"Cannot resume: there is no {LATEST} in {path}. {cure}")
+    return path / LATEST if path.is_dir() else path
+
+
+def resume_command(folder: Path) -> str:
+    """Works from any directory, and without the virtual environment activated."""
+    return shlex.join([sys.executable, "-m", "runner", f"resume={quote(str(folder))}"])
+
+
+def record_config(folder: Path, values: dict[str, Any], overrides: list[str]) -> None:
+    """Writes the files that Hydra would."""
+    hydra_folder = folder / ".hydra"
+    hydra_folder.mkdir(exist_ok=True)
+    OmegaConf.save(OmegaConf.create(values), hydra_folder / "config.yaml")
+    OmegaConf.save(OmegaConf.create(overrides), hydra_folder / "overrides.yaml")
+    if HydraConfig.initialized():
+        OmegaConf.save(HydraConfig.instance().cfg, hydra_folder / "hydra.yaml")
+
+
+def recorded_config(folder: Path) -> dict[str, Any]:
+    path = folder / ".hydra" / "config.yaml"
+    values: Any = OmegaConf.to_container(OmegaConf.load(path)) if path.is_file() else {}
+    return values

@@ -1,0 +1,150 @@
+"""The checkpoint format, and writing it so that no failure can cost the previous one."""
+
+import dataclasses
+import logging
+import os
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import torch
+
+from runner.errors import UserError
+from runner.reporting.records import EpochRecord
+from runner.sparse.stages import ModelState, Stage
+from runner.training.files import BEST, LATEST, stage_file
+from runner.training.state import EpochTally, Progress, RunState
+from runner.weights.read import FORMAT_VERSION, read_torch_file
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class RunIdentity:
+    """What stays the same in every checkpoint of a run."""
+
+    arch: str
+    config: dict[str, Any]
+    overrides: list[str]
+    classes: tuple[str, ...]
+    train_samples: int
+    stages: list[Stage]
+    planned_budget: dict[str, int | None]  # the epochs and steps that the stages were first fitted to
+
+
+def read_checkpoint(path: Path) -> tuple[RunIdentity, RunState]:
+    content = read_torch_file(path)
+    if not isinstance(content, dict) or "progress" not in content or "format_version" not in content:
+        raise UserError(f"{path} is not a checkpoint of this runner, so it cannot resume. Start from it with weights=.")
+    identity = RunIdentity(
+        arch=content["arch"],
+        config=content["config"],
+        overrides=content["overrides"],
+        classes=tuple(content["classes"]),
+        train_samples=content["train_samples"],
+        stages=[Stage(**stage) for stage in content["stages"]],
+        planned_budget=content["planned_budget"],
+    )
+    saved = content["progress"]
+    history = [EpochRecord(**record) for record in saved["history"]]
+    progress = Progress(**saved | {"tally": EpochTally(**saved["tally"]), "history": history})
+    optimizer = content["optimizer"]
+    model = ModelState(content["state_dict"], optimizer["state"], content["ema"], content["masks"], content["memory"])
+    return identity, RunState(model, progress, optimizer["param_groups"], content["scaler"], content["rng"])
+
+
+class CheckpointWriter:
+    def __init__(self, folder: Path, identity: RunIdentity) -> None:
+        self.folder = folder
+        self.identity = identity
+
+    def save(self, state: RunState, *, is_best: bool = False, ends_stage: bool = False) -> None:
+        """The latest checkpoint goes last: once it records a best score or a finished stage, those files exist."""
+        names = [*[BEST] * is_best, *[stage_file(state.progress.stage)] * ends_stage, LATEST]
+        content = self._content(state)
+        first = self.folder / names[0]
+        _write_atomically(first, lambda file: torch.save(content, file))
+        for name in names[1:]:
+            _copy_atomically(first, self.folder / name)
+
+    def end_on_stage(self, stage: int, progress: Progress) -> None:
+        """Puts an earlier stage's model back as the latest, so that a control never passes for the result."""
+        _, state = read_checkpoint(self.folder / stage_file(stage))
+        state.progress = progress
+        self.save(state)
+
+    def _content(self, state: RunState) -> dict[str, Any]:
+        identity, progress, model = self.identity, state.progress, state.model
+        stage = identity.stages[progress.stage]
+        return {
+            "format_version": FORMAT_VERSION,
+            # The keys of PyTorch's ImageNet example.
+            "epoch": progress.epoch,
+            "arch": identity.arch,
+            "state_dict": model.weights,
+            "best_acc1": progress.best_acc1 or 0.0,
+            "optimizer": {"state": model.optimizer, "param_groups": state.param_groups},
+            "scheduler": {"last_epoch": progress.epoch, **identity.config["scheduler"]},
+            # What a reader of the weights needs.
+            "step": progress.step,
+            "stage": progress.stage,
+            "architecture": stage.architecture,
+            "image_size": stage.image_size,
+            "classes": list(identity.classes),
+            "masks": model.masks,
+            "ema": model.ema,
+            "config": identity.config,
+            # What only a resumed run needs.
+            "overrides": identity.overrides,
+            "train_samples": identity.train_samples,
+            "stages": [vars(stage) for stage in identity.stages],
+            "planned_budget": identity.planned_budget,
+            "memory": model.memory,
+            "scaler": state.scaler,
+            "rng": state.rng,
+            "progress": vars(progress)
+            | {"tally": dataclasses.asdict(progress.tally), "history": [vars(row) for row in progress.history]},
+        }
+
+
+def set_later_files_aside(folder: Path, progress: Progress) -> None:
+    """Keeps what a run resumed from an earlier file is about to write over."""
+    if not (folder / LATEST).exists():
+        return
+    shelf = next(path for count in range(1, 10_000) if not (path := folder / f"superseded_{count}").exists())
+    shelf.mkdir()
+    later_stages = [path for path in folder.glob(stage_file("*")) if _stage_of(path) > progress.stage]
+    for path in (folder / LATEST, folder / BEST, folder / "metrics.csv", folder / "summary.json", *later_stages):
+        if path.exists():
+            shutil.copy2(path, shelf)
+    log.info("Resuming from an earlier point; the later files are kept in %s", shelf)
+
+
+def _stage_of(path: Path) -> int:
+    number = path.name.removeprefix("stage_").partition(".")[0]
+    return int(number) if number.isdigit() else -1
+
+
+def _copy_atomically(source: Path, destination: Path) -> None:
+    with source.open("rb") as original:
+        _write_atomically(destination, lambda file: shutil.copyfileobj(original, file))
+
+
+def _write_atomically(path: Path, write: Callable[[BinaryIO], object]) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            write(file)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except (OSError, RuntimeError) as error:  # torch reports a failed write as RuntimeError
+        cause = error.__context__ if isinstance(error.__context__, OSError) else error
+        raise UserError(
+            f"Could not write {path}: {getattr(cause, 'strerror', None) or cause}. "
+            "The previous checkpoint is intact; make room on the disk, then resume."
+        ) from error
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,126 @@
+"""`mode=plan`: what each stage will cost on this device, from a few timed steps on random images."""
+
+import dataclasses
+import time
+from dataclasses import dataclass
+
+import torch
+
+from runner.data.source import Batch
+from runner.reporting.tables import format_table
+from runner.sparse.stages import ModelState, Stage, Strategy
+from runner.training.cost import Cost
+from runner.training.live import LiveStage, Workbench
+from runner.training.results import stage_samples
+from runner.training.state import RunState
+from runner.training.timeline import Span
+
+_FIRST_PROBE = 4
+_LONGEST_PROBE_SECONDS = 0.8
+_SECONDS_PER_PROBE = 0.25
+
+
+@dataclass(frozen=True)
+class Forecast:
+    span: Span
+    cost: Cost
+    image_size: int
+    samples: int
+    step_seconds: float
+    timed_batch: int  # below the stage's batch size where the step time is extrapolated
+
+    @property
+    def seconds(self) -> float:
+        return self.step_seconds * self.samples / self.span.stage.batch_size
+
+    @property
+    def flops(self) -> float:
+        return self.cost.train_flops * self.samples
+
+    def figures(self) -> dict[str, str | float]:
+        return {
+            "name": self.span.stage.name,
+            "epochs": self.span.epochs,
+            "params": self.cost.params,
+            "train_flops": self.flops,
+            "step_seconds": self.step_seconds,
+            "train_seconds": self.seconds,
+        }
+
+
+def forecast(bench: Workbench, spans: list[Span], costs: list[Cost]) -> list[Forecast]:
+    timings: dict[str, tuple[float, int]] = {}
+    forecasts = []
+    for span, cost in zip(spans, costs, strict=True):
+        stage = span.stage
+        shape = repr((stage.architecture, stage.image_size, stage.batch_size))
+        if shape not in timings:
+            timings[shape] = _time_step(bench, stage)
+        samples = stage_samples(span, bench.info.train_samples)
+        forecasts.append(Forecast(span, cost, bench.input_shape(stage)[1], samples, *timings[shape]))
+    return forecasts
+
+
+def forecast_table(stages: list[Forecast], dense: Forecast) -> str:
+    def row(name: str, item: Forecast) -> list[str]:
+        batch_size = item.span.stage.batch_size
+        step = f"{'~' * (item.timed_batch < batch_size)}{1000 * item.step_seconds:,.1f} ms"
+        sizes = (item.span.epochs, item.image_size, batch_size, item.cost.params)
+        return [name, *(f"{size:,}" for size in sizes), f"{item.flops:.3g}", step, _duration(item.seconds)]
+
+    seconds, flops = sum(item.seconds for item in stages), sum(item.flops for item in stages)
+    epochs = sum(item.span.epochs for item in stages)
+    rows = [row(f"{index} {item.span.stage.name}", item) for index, item in enumerate(stages)]
+    rows += [["total", f"{epochs:,}", "", "", "", f"{flops:.3g}", "", _duration(seconds)], row("dense run", dense)]
+    lines = [
+        format_table(["stage", "epochs", "image", "batch", "parameters", "FLOPs", "step", "time"], rows),
+        f"This schedule takes {seconds / dense.seconds:.0%} of the dense run's time and "
+        f"{flops / max(dense.flops, 1):.0%} of its FLOPs: as long as {dense.span.epochs * seconds / dense.seconds:.1f} "
+        "dense epochs. Data loading and validation come on top.",
+    ]
+    if any(item.timed_batch < item.span.stage.batch_size for item in (*stages, dense)):
+        lines.append("~ extrapolated from smaller batches, since a whole one is slow here.")
+    return "\n".join(lines)
+
+
+def _time_step(bench: Workbench, stage: Stage) -> tuple[float, int]:
+    """Doubles the batch while steps stay quick, then extends the line through the last two timings."""
+    bench = dataclasses.replace(bench, strategy=Strategy())
+    live = LiveStage(bench, stage, RunState(ModelState(bench.stage_model(stage).state_dict())))
+    live.engine.train()
+    size = min(stage.batch_size, _FIRST_PROBE * bench.ranks.world_size)
+    timings = [(size, _time_batch(bench, live, stage, size))]
+    while size < stage.batch_size and (len(timings) == 1 or timings[-1][1] < _LONGEST_PROBE_SECONDS / 2):
+        fits = timings[-1][1] * stage.batch_size / size < _LONGEST_PROBE_SECONDS
+        size = stage.batch_size if fits else min(stage.batch_size, 2 * size)
+        timings.append((size, _time_batch(bench, live, stage, size)))
+    live.engine.close()
+    seconds = timings[-1][1]
+    if size < stage.batch_size:
+        smaller, quicker = timings[-2]
+        # Noise must not make extra samples look free, or dearer than the average so far.
+        per_sample = min(max((seconds - quicker) / (size - smaller), seconds / size / 4), seconds / size)
+        seconds += per_sample * (stage.batch_size - size)
+    return seconds, size
+
+
+def _time_batch(bench: Workbench, live: LiveStage, stage: Stage, size: int) -> float:
+    share, device = size // bench.ranks.world_size, bench.device.torch_device
+    layout = torch.channels_last if live.engine.channels_last else torch.contiguous_format
+    images = torch.randn(share, *bench.input_shape(stage)).to(device, memory_format=layout)
+    batch = Batch(images, torch.randint(len(bench.info.classes), (share,)).to(device), size)
+    times: list[float] = []
+    # The first step pays for kernel selection and the optimizer's buffers.
+    while bench.ranks.any(len(times) < 2 or sum(times[1:]) < _SECONDS_PER_PROBE):
+        start = time.perf_counter()
+        live.train_step(batch, 0.0, 1)
+        bench.device.synchronize()
+        times.append(time.perf_counter() - start)
+    return bench.ranks.broadcast(sorted(times[1:])[(len(times) - 1) // 2])
+
+
+def _duration(seconds: float) -> str:
+    for unit, length in (("days", 86_400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:,.1f} {unit}"
+    return f"{seconds:.1f} s"

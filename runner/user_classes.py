@@ -1,0 +1,51 @@
+"""Imports a user's `_target_` and binds its YAML arguments."""
+
+import inspect
+import sys
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+from hydra.errors import HydraException
+from hydra.utils import instantiate
+
+from runner.config.schema import UserClass
+from runner.errors import UserError, suggest
+
+
+def bind(group: str, user_class: UserClass, config_dir: str | None) -> partial[Any]:
+    if config_dir is not None and config_dir not in sys.path:
+        sys.path.append(config_dir)
+    try:
+        bound = instantiate({"_target_": user_class.target, **user_class.arguments}, _partial_=True, _convert_="all")
+    except HydraException as error:
+        cause: BaseException = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        raise UserError(
+            f"Cannot load {group}._target_={user_class.target}: {str(cause).splitlines()[0].rstrip('.')}. "
+            "Its module must be installed, or lie in the folder given with --config-dir."
+        ) from error
+    parameters = inspect.signature(bound.func).parameters
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        for name in bound.keywords.keys() - parameters.keys():
+            raise UserError(f"{user_class.target} takes no argument {name}. {suggest(name, parameters)}")
+    return bound
+
+
+def require_arguments(group: str, bound: partial[Any], supplied: Iterable[str] = (), positional: int = 0) -> None:
+    """Refuses a class that would lack an argument after the runner has given its own."""
+    try:
+        inspect.signature(bound).bind(*[None] * positional, **dict.fromkeys(supplied))
+    except TypeError as error:
+        raise UserError(f"The {group} class cannot be built: {error}. Add it to the {group}'s YAML file.") from None
+
+
+def accepted(function: Any, offered: dict[str, Any]) -> dict[str, Any]:
+    """The `offered` arguments that `function` names and that are not bound already."""
+    bound = getattr(function, "keywords", {})
+    return {
+        name: value
+        for name, value in offered.items()
+        if name in inspect.signature(function).parameters and name not in bound
+    }

@@ -1,0 +1,62 @@
+import itertools
+import os
+from pathlib import Path
+
+import pytest
+
+from runner.hardware.startup import prepare_process
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--device", default="cpu", choices=["cpu", "cuda", "npu", "mps"], help="run the device tests on it"
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "device: runs on the hardware chosen with --device")
+    config.addinivalue_line("markers", "pictures: draws curves.png, which other in-process runs skip for speed")
+    # The models here are tiny, and the tests run side by side.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    prepare_process([config.getoption("--device")])
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--device") != "cpu":
+        items[:] = [item for item in items if "device" in item.fixturenames or item.get_closest_marker("device")]
+
+
+@pytest.fixture
+def device(request):
+    return request.config.getoption("--device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    os.environ["RUNNER_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def run_cli(tmp_path, capfd):
+    """Runs the real command line in this process, in a new folder unless it resumes."""
+    from runner.cli import main
+    from runner.config.overrides import split_arguments, value_of
+    from tests.support import Run
+
+    numbers = itertools.count()
+
+    def run(*arguments, folder=None):
+        arguments = [str(argument) for argument in arguments]
+        resume = next((argument for argument in arguments if argument.startswith("resume=")), None)
+        if resume and folder is None:
+            path = Path(value_of(split_arguments([resume])[1], "resume") or "")
+            folder = path.parent if path.is_file() else path
+        else:
+            folder = Path(folder or tmp_path / f"run{next(numbers)}")
+            arguments.append(f"hydra.{'sweep' if '-m' in arguments else 'run'}.dir={folder}")
+        capfd.readouterr()
+        code = main(arguments)
+        captured = capfd.readouterr()
+        return Run(code, captured.out + captured.err, folder)
+
+    return run

@@ -1,0 +1,56 @@
+"""Running the real command line from tests."""
+
+import csv
+import json
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+ROOT = Path(__file__).resolve().parents[1]
+
+# Four steps an epoch. Later overrides of the same keys win.
+TINY = (
+    "dataset=synthetic",
+    "dataset.image_size=8",
+    "dataset.train_samples=64",
+    "dataset.val_samples=20",
+    "model.width=16",
+    "batch_size=16",
+    "epochs=3",
+    "workers=0",
+    "device=cpu",
+    "amp=O0",
+)
+
+
+@dataclass
+class Run:
+    code: int
+    output: str
+    folder: Path
+
+    @property
+    def summary(self):
+        return json.loads((self.folder / "summary.json").read_text())
+
+    @property
+    def metrics(self):
+        with (self.folder / "metrics.csv").open(newline="") as file:
+            return list(csv.DictReader(file))
+
+    def checkpoint(self, name="checkpoint.pth.tar"):
+        return torch.load(self.folder / name, weights_only=True)
+
+
+def start_process(*arguments, cwd=None):
+    command = [sys.executable, "-m", "runner", *map(str, arguments)]
+    return subprocess.Popen(command, cwd=cwd or ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+
+
+def assert_same_tensors(first, second):
+    assert first.keys() == second.keys()
+    for name, tensor in first.items():
+        assert torch.equal(tensor, second[name]), name
