@@ -12,7 +12,7 @@ Format = Literal["safetensors", "compact", "onnx"]
 @dataclass(frozen=True)
 class ExportOptions:
     formats: tuple[Format, ...] | None = None  # None: each format that suits the model and is installed
-    opset: Annotated[int, Bounds(at_least=9)] = 14  # the first with attention; Ascend's ATC takes 11 to 15
+    opset: Annotated[int, Bounds(at_least=9)] = 14  # the first with attention, and within what Ascend's ATC takes
 
     def __post_init__(self) -> None:
         if self.formats is not None and not self.formats:

@@ -24,10 +24,12 @@ class Lottery(Strategy):
 
     def __init__(self, options: LotteryOptions) -> None:
         self.options = options
-        self._controls = [
+        asked = [
             *(("reinit", round_) for round_ in sorted(set(options.reinit_rounds))),
             *(("random", round_) for round_ in sorted(set(options.random_rounds))),
         ]
+        self._controls = [(kind, round_) for kind, round_ in asked if round_ <= options.rounds]
+        self._unreached = [f"{kind} {round_}" for kind, round_ in asked if round_ > options.rounds]
 
     def plan(self, setting: Setting) -> list[Stage]:
         options, steps = self.options, setting.total_steps
@@ -54,6 +56,8 @@ class Lottery(Strategy):
         ]
 
     def begin(self, state: ModelState) -> ModelState:
+        if self._unreached:
+            log.warning(f"Skipping the controls {', '.join(self._unreached)}: sparse.rounds is {self.options.rounds}.")
         state.masks = self._layers.starting_masks(state)
         self._refuse_certain_emptying({name: survivors(mask) for name, mask in state.masks.items()})
         self._layers.zero(state.weights, state.masks)

@@ -77,12 +77,6 @@ class LotteryOptions:
     def __post_init__(self) -> None:
         if self.rewind == "lr" and self.rewind_step:
             raise UserError("sparse.rewind=lr keeps the trained weights, so leave out sparse.rewind_step.")
-        for key, chosen in (("reinit_rounds", self.reinit_rounds), ("random_rounds", self.random_rounds)):
-            if chosen and max(chosen) > self.rounds:
-                raise UserError(
-                    f"sparse.{key} names round {max(chosen)}, but sparse.rounds={self.rounds}. "
-                    f"Choose rounds up to {self.rounds}, or none with 'sparse.{key}=[]'."
-                )
 
     def check_budget(self, epochs: int | None) -> None:
         if epochs == 0:
