@@ -1,0 +1,156 @@
+"""Serves a dataset's splits a batch at a time."""
+
+import math
+import weakref
+from collections.abc import Generator, Iterable
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+
+from runner.data.augment import BatchAugment, Delivery, SampleAugment, mirror, shift
+from runner.data.framing import Framing
+from runner.data.images import ArrayImages, Images, Size, Split
+from runner.data.options import DatasetOptions
+from runner.data.sampling import batch_positions, derive, epoch_order, generator, share
+from runner.data.source import Batch, DataInfo, Feed, HeldOut
+from runner.data.workers import Job, Rendered, Renderer, render_here, render_in_workers
+
+
+class Batches:
+    """The `Data` protocol, for every kind of dataset.
+
+    Images in memory are framed once for each size and then indexed, cropped and flipped a batch at a time. Files, and
+    augmentations that differ in kind from image to image, go through workers.
+    """
+
+    def __init__(self, info: DataInfo, splits: dict[str, Split], options: DatasetOptions, seed: int, workers: int):
+        self.info = info
+        self._splits = splits
+        self._options = options
+        self._seed = seed
+        self._workers = workers
+        self._framed: dict[str, tuple[Framing, np.ndarray]] = {}
+        self._streams: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def train_batches(self, feed: Feed, epoch: int, start: int, stop: int) -> Generator[Batch, None, None]:
+        split, augment = self._splits["train"], self._options.augment
+        seed = derive(self._seed, epoch)
+        count = len(split)
+        framing = self._framing(feed, self._options.train_size)
+        order = split.indices[epoch_order(count, self._seed, epoch, augment.repeats)]
+        numbers = range(start, min(stop, math.ceil(count / feed.batch_size)))
+        mixes = augment.mixup > 0 or augment.cutmix > 0
+        # Mixing pairs each image with the one before it in the global batch, so a rank renders that one as well.
+        borrowed = int(mixes and feed.world_size > 1)
+
+        def positions(number: int) -> np.ndarray:
+            everyone = batch_positions(number, feed.batch_size, count, augment.repeats)
+            if feed.world_size == 1:
+                return everyone
+            own = share(len(everyone), feed.rank, feed.world_size)
+            return everyone[np.arange(own.start - borrowed, own.stop)]
+
+        jobs = ((order[at], at) for at in map(positions, numbers))
+        rendered = self._augmented(jobs, framing, self._largest(feed, split) + borrowed, seed)
+        deliver = self._delivery(feed, framing, split.images)
+        finish = BatchAugment(augment, len(self.info.classes), count, seed) if mixes or augment.erasing else None
+        with closing(rendered):
+            for number, (pixels, labels) in zip(numbers, rendered, strict=False):
+                images, targets = deliver(pixels, labels)
+                if finish is not None:
+                    images, targets = finish(images, targets, positions(number), number)
+                    images, targets = images[borrowed:].contiguous(memory_format=deliver.layout), targets[borrowed:]
+                yield Batch(images, targets, min(feed.batch_size, count - number * feed.batch_size))
+
+    def eval_batches(self, feed: Feed, split: HeldOut, limit: int | None) -> Generator[Batch, None, None]:
+        images, indices = self._splits[split].images, self._splits[split].indices
+        framing = self._framing(feed)
+        batches = [indices[first : first + feed.batch_size] for first in range(0, len(indices), feed.batch_size)]
+        shares = [(batch[share(len(batch), feed.rank, feed.world_size)], len(batch)) for batch in batches[:limit]]
+        shares = [(own, global_size) for own, global_size in shares if len(own)]
+        if not shares:
+            return
+        if (held := self._held(split, framing)) is not None:
+            rendered: Rendered = ((held.take(own, axis=0), images.labels[own]) for own, _ in shares)
+        else:
+            renderer = Renderer(images, framing.centre, (*framing.size, framing.channels), seed=0)
+            rendered = self._stream(renderer, ((own, own) for own, _ in shares), len(shares[0][0]))
+        deliver = self._delivery(feed, framing, images)
+        with closing(rendered):
+            for (_, global_size), (pixels, labels) in zip(shares, rendered, strict=False):
+                yield Batch(*deliver(pixels, labels), global_size)
+
+    def close(self) -> None:
+        for stream in list(self._streams):
+            stream.close()
+        self._framed.clear()
+
+    def _augmented(self, jobs: Iterable[Job], framing: Framing, largest: int, seed: int) -> Rendered:
+        split, augment = self._splits["train"], self._options.augment
+        padding = 0
+        if augment.crop == "padded" and augment.padding:
+            padding = max(1, round(augment.padding * framing.size[0] / self.info.input_shape[1]))
+        held = None if augment.crop == "resized" or augment.trivial_augment else self._held("train", framing)
+        if held is None:
+            transform = SampleAugment(augment, framing, padding)
+            renderer = Renderer(split.images, transform, (*framing.size, framing.channels), seed)
+            yield from self._stream(renderer, jobs, largest)
+            return
+        offsets = generator(seed, "shift").integers(2 * padding + 1, size=(len(split), 2))
+        flipped = generator(seed, "flip").random(len(split)) < 0.5
+        for indices, positions in jobs:
+            pixels = held.take(indices, axis=0)
+            if padding:
+                pixels = shift(pixels, padding, offsets[positions])
+            if augment.flip and (chosen := flipped[positions]).any():
+                pixels[chosen] = mirror(pixels[chosen])
+            yield pixels, split.images.labels[indices]
+
+    def _stream(self, renderer: Renderer, jobs: Iterable[Job], largest: int) -> Rendered:
+        if self._workers == 0:
+            return render_here(renderer, jobs)
+        stream = render_in_workers(renderer, jobs, largest, self._workers)
+        self._streams.add(stream)
+        return stream
+
+    def _held(self, name: str, framing: Framing) -> np.ndarray | None:
+        """All the images behind a split at this framing, or None when they are not to be kept in memory."""
+        split = self._splits[name]
+        images, shape = split.images, (*framing.size, framing.channels)
+        if isinstance(images, ArrayImages) and images.array.shape[1:] == shape and framing.size == framing.cover:
+            return images.array
+        if not images.in_memory or len(images) * math.prod(shape) > self._options.hold_mb * 2**20:
+            return None
+        if name not in self._framed or self._framed[name][0] != framing:
+            framed = np.zeros((len(images), *shape), np.uint8)
+            if name == "train" and isinstance(images, ArrayImages) and images.channels == framing.channels:
+                for first in range(0, len(images), 1024):
+                    resized = framing.resize(images.array[first : first + 1024], framing.covering(images.size))
+                    framed[first : first + 1024] = framing.cut(resized)
+            else:
+                for index in split.indices.tolist():
+                    with images.open(index, 0) as (picture, _):
+                        framed[index] = framing.centre(picture)
+            self._framed[name] = framing, framed
+        return self._framed[name][1]
+
+    def _framing(self, feed: Feed, side: int | None = None) -> Framing:
+        """For images `side` high at full size (by default the evaluation size), scaled as the feed asks."""
+        channels, height, width = self.info.input_shape
+        scale = (feed.image_size or height) / height * (side or height) / height
+
+        def scaled(factor: float) -> Size:
+            return max(1, round(height * factor)), max(1, round(width * factor))
+
+        margin = self._options.resize_for(height) / height
+        return Framing(scaled(scale), scaled(scale * margin), channels, self._options.interpolation)
+
+    def _delivery(self, feed: Feed, framing: Framing, images: Images) -> Delivery:
+        mean, std = np.array(self._options.mean), np.array(self._options.std)
+        full_scale = 255 if images.dtype is np.uint8 else 1
+        return Delivery(framing, full_scale, mean, std, feed.device, feed.channels_last)
+
+    @staticmethod
+    def _largest(feed: Feed, split: Split) -> int:
+        return math.ceil(min(feed.batch_size, len(split)) / feed.world_size)

@@ -1,0 +1,192 @@
+"""From the `dataset` options to data."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from runner.data.batches import Batches
+from runner.data.cifar import CIFAR10, CIFAR10_CLASSES, CIFAR100, read_cifar
+from runner.data.custom import read_custom
+from runner.data.folders.reader import read_folders
+from runner.data.images import Corpus, Images, Split
+from runner.data.mnist import FASHION_MNIST, MNIST, SAMPLE_FOLDER, read_mnist
+from runner.data.options import DatasetOptions
+from runner.data.sampling import hold_out
+from runner.data.source import Data, DataInfo
+from runner.data.synthetic import generate
+from runner.errors import UserError
+
+log = logging.getLogger(__name__)
+
+_UNSPLIT_FRACTION = 0.1
+
+
+def _numbered(count: int) -> tuple[str, ...]:
+    return tuple(map(str, range(count)))
+
+
+_USUAL = {
+    "sample": DataInfo((1, 28, 28), FASHION_MNIST.classes, 6_000, 2_000),
+    "mnist": DataInfo((1, 28, 28), MNIST.classes, 60_000, 10_000),
+    "fashion_mnist": DataInfo((1, 28, 28), FASHION_MNIST.classes, 60_000, 10_000),
+    "cifar10": DataInfo((3, 32, 32), CIFAR10_CLASSES, 50_000, 10_000),
+    "cifar100": DataInfo((3, 32, 32), _numbered(100), 50_000, 10_000),
+    "imagenet": DataInfo((3, 224, 224), _numbered(1000), 1_281_167, 50_000),
+    "synthetic": DataInfo((3, 32, 32), _numbered(10), 1_280, 256),
+    "folder": DataInfo((3, 224, 224), (), 0, 0),
+    "custom": DataInfo((0, 0, 0), (), 0, 0),
+}
+
+
+def describe(options: DatasetOptions) -> DataInfo | None:
+    """From the config alone, with numbers for class names that only the disk knows. None when it says too little."""
+    info = _declared(options)
+    if not (all(info.input_shape) and info.classes and info.train_samples):
+        return None
+    if options.val_fraction == 0:
+        return info
+    count = _held_out_count(info.train_samples, options.val_fraction)
+    return replace(info, train_samples=info.train_samples - count, val_samples=count, test_samples=info.val_samples)
+
+
+def open_data(
+    options: DatasetOptions,
+    *,
+    seed: int,
+    workers: int,
+    classes: tuple[str, ...] | None = None,
+    train: bool = True,
+    factory: Callable[..., Any] | None = None,
+) -> Data:
+    """`classes` is a checkpoint's class map: evaluation labels by it, and training must find the same."""
+    need_train = train or options.val_fraction > 0
+    corpus = _read(options, need_train, None if train else classes, workers, factory)
+    _check_declared(options, corpus)
+    if classes is not None and tuple(classes) != corpus.classes:
+        corpus = _relabelled(corpus, tuple(classes), train)
+    splits = _split(corpus, options.val_fraction, seed)
+    if not train:
+        splits.pop("train", None)
+    sizes = [len(splits.get(name, ())) for name in ("train", "val", "test")]
+    shape = _input_shape(options, splits["val"].images)
+    return Batches(DataInfo(shape, corpus.classes, *sizes), splits, options, seed, workers)
+
+
+def _declared(options: DatasetOptions) -> DataInfo:
+    usual = _USUAL[options.kind]
+    side = options.image_size or usual.input_shape[1]
+    return DataInfo(
+        (options.channels or usual.input_shape[0], side, side),
+        _numbered(options.num_classes) if options.num_classes not in (None, len(usual.classes)) else usual.classes,
+        options.train_samples or usual.train_samples,
+        options.val_samples or usual.val_samples,
+    )
+
+
+def _read(
+    options: DatasetOptions,
+    need_train: bool,
+    classes: tuple[str, ...] | None,
+    workers: int,
+    factory: Callable[..., Any] | None,
+) -> Corpus:
+    if options.kind == "sample":
+        return read_mnist(FASHION_MNIST, SAMPLE_FOLDER, need_train, download=False)
+    if options.kind == "synthetic":
+        return generate(_declared(options), need_train)
+    if options.kind == "custom":
+        if factory is None:
+            raise UserError("dataset.kind=custom needs dataset._target_, the class or function that makes the data.")
+        return read_custom(factory, options, need_train, classes)
+    if options.root is None and options.kind in ("folder", "imagenet"):
+        raise UserError(f"dataset={options.kind} needs dataset.root=FOLDER, the folder that holds the images.")
+    root = Path(options.root or "data").expanduser()
+    try:
+        if options.kind in ("folder", "imagenet"):
+            return read_folders(root, options, need_train, classes, workers)
+        if root.is_file():
+            raise UserError(f"dataset.root is the file {root}. Set it to the folder that holds the data.")
+        if options.kind in ("mnist", "fashion_mnist"):
+            return read_mnist(MNIST if options.kind == "mnist" else FASHION_MNIST, root, need_train, options.download)
+        edition = CIFAR10 if options.kind == "cifar10" else CIFAR100
+        return read_cifar(edition, root, options, need_train, classes, workers)
+    except OSError as error:
+        raise UserError(f"Cannot read {error.filename or root}: {error.strerror or error}.") from None
+
+
+def _check_declared(options: DatasetOptions, corpus: Corpus) -> None:
+    found = {
+        "num_classes": len(corpus.classes),
+        "train_samples": len(corpus.train or ()),
+        "val_samples": len(corpus.held_out or ()),
+    }
+    for key, count in found.items():
+        if count and getattr(options, key) not in (None, count):
+            raise UserError(
+                f"dataset.{key} is {getattr(options, key):,}, but the data has {count:,}. Set it to null: it describes "
+                "the data and does not select from it (limit_train_batches and limit_val_batches do)."
+            )
+
+
+def _relabelled(corpus: Corpus, classes: tuple[str, ...], train: bool) -> Corpus:
+    new = [name for name in corpus.classes if name not in classes]
+    if train or new:
+        gone = [name for name in classes if name not in corpus.classes]
+        causes = [f"{words} {', '.join(names[:5])}" for words, names in (("has", new), ("lacks", gone)) if names]
+        raise UserError(
+            f"The data's {len(corpus.classes)} classes differ from the checkpoint's {len(classes)}: the data "
+            f"{' and '.join(causes) or 'has them in another order'}. Use the dataset that the checkpoint was trained on."
+        )
+    mapping = np.array([classes.index(name) for name in corpus.classes])
+    for images in (corpus.train, corpus.held_out):
+        if images is not None:
+            images.relabel(mapping)
+    return replace(corpus, classes=classes)
+
+
+def _split(corpus: Corpus, fraction: float, seed: int) -> dict[str, Split]:
+    parts = {"train": corpus.train, "test" if fraction else "val": corpus.held_out}
+    splits = {name: Split(images, np.arange(len(images))) for name, images in parts.items() if images is not None}
+    if corpus.train is None or "val" in splits:
+        return splits
+    count = _held_out_count(len(corpus.train), fraction or _UNSPLIT_FRACTION)
+    # Without val_fraction this part stands in for the dataset's own split, so no run's seed may move it.
+    kept, held = hold_out(corpus.train.labels, count, seed if fraction else 0)
+    if corpus.held_out is None:
+        log.info(
+            "The data has no validation split, so %s of its %s images are held out (dataset.val_fraction sets the part).",
+            f"{count:,}",
+            f"{len(corpus.train):,}",
+        )
+    return {**splits, "train": Split(corpus.train, kept), "val": Split(corpus.train, held)}
+
+
+def _held_out_count(samples: int, fraction: float) -> int:
+    count = max(1, round(samples * fraction))
+    if count >= samples:
+        raise UserError(f"Holding out {fraction:g} of {samples} images (dataset.val_fraction) leaves none to train on.")
+    return count
+
+
+def _input_shape(options: DatasetOptions, images: Images) -> tuple[int, int, int]:
+    side = _declared(options).input_shape[1]
+    height, width = (side, side) if side else images.size
+    channels = options.channels or images.channels
+    colour = images.dtype is np.uint8 and {channels, images.channels} <= {1, 3}
+    if channels != images.channels and not colour:
+        raise UserError(f"dataset.channels is {channels}, but the dataset's images have {images.channels}.")
+    if options.augment.trivial_augment and not colour:
+        raise UserError("dataset.augment.trivial_augment needs 8-bit images with 1 or 3 channels.")
+    for key, values in (("mean", options.mean), ("std", options.std)):
+        if np.size(values) not in (1, channels):
+            raise UserError(
+                f"dataset.{key} has {np.size(values)} values for images with {channels} channel(s). "
+                f"Give one value, or one for each channel."
+            )
+    if options.resize is not None and options.resize < height:
+        raise UserError(f"dataset.resize={options.resize} is smaller than the {height} pixels cropped from it.")
+    return channels, height, width

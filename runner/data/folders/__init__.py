@@ -1,0 +1,1 @@
+"""Images in folders, read where they lie."""

@@ -1,0 +1,105 @@
+"""Where the splits are under `dataset.root`."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from runner.data.folders.index import has_images, listing
+from runner.errors import UserError
+
+_WORDS = {
+    "train": {"train", "training"},
+    "val": {"val", "valid", "validation", "eval"},
+    "test": {"test", "testing"},
+}
+# A split's name may carry these, as in ILSVRC2012_img_val or train_set. Any other word may belong to a class, such as
+# test_tube, so such a folder counts as a split only if it has folders inside.
+_FILLERS = {"ilsvrc", "imagenet", "img", "imgs", "image", "images", "set", "data", "split"}
+_KAGGLE = ("ILSVRC", "Data", "CLS-LOC")
+
+
+@dataclass(frozen=True)
+class Layout:
+    base: Path  # holds the splits, or the class folders when there are none
+    train: Path | None = None
+    held_out: Path | None = None
+
+    @property
+    def has_splits(self) -> bool:
+        return self.train is not None or self.held_out is not None
+
+    def surroundings(self, root: Path) -> list[Path]:
+        """Where label files may lie, nearest first."""
+        top = self.base.parents[2] if self.base.parts[-3:] == _KAGGLE else root
+        inner = self.held_out or self.base
+        return [inner, *(folder for folder in inner.parents if folder.is_relative_to(top) or folder == self.base)]
+
+
+def role_of(folder: Path) -> str | None:
+    """`train`, `val` or `test` if the name plainly says so."""
+    words = _words(folder) - _FILLERS
+    return next((role for role, names in _WORDS.items() if len(words) == 1 and words <= names), None)
+
+
+def find_layout(root: Path) -> Layout:
+    base = root
+    for _ in range(8):
+        kaggle = [base.joinpath(*_KAGGLE[skipped:]) for skipped in range(3)]
+        base = next((folder for folder in kaggle if folder.is_dir()), base)
+        folders = [base / name for name in listing(base)[0]]
+        train, val, test = (_split_folder(folders, role) for role in _WORDS)
+        held_out = val or test
+        # Among other class folders, a lone `train` or `test` without folders inside is a class.
+        lone = (train is None) != (held_out is None) and len(folders) > 1
+        if lone and not _has_folders(train or held_out) and _are_classes(folders, train or held_out):
+            return Layout(base)
+        if train or held_out:
+            return Layout(base, train, held_out)
+        # An archive unpacked into a folder of its own.
+        if len(folders) != 1 or not _has_folders(folders[0]):
+            break
+        base = folders[0]
+    return Layout(base)
+
+
+def unwrapped(split: Path) -> Path:
+    """Past a doubled folder, as in train/train/CLASS, or the `images` of val/images/FILE."""
+    folders, images = listing(split)
+    if len(folders) == 1 and not images:
+        inner = split / folders[0]
+        if inner.name.casefold() == split.name.casefold() or _words(inner) and _words(inner) <= _FILLERS:
+            return inner
+    return split
+
+
+def _words(folder: Path) -> set[str]:
+    return set(re.findall(r"[^\W\d_]+", folder.name.casefold()))
+
+
+def _has_folders(folder: Path | None) -> bool:
+    return folder is not None and bool(listing(folder)[0])
+
+
+def _are_classes(folders: list[Path], candidate: Path | None) -> bool:
+    return any(folder != candidate and not role_of(folder) and listing(folder)[1] for folder in folders)
+
+
+def _split_folder(folders: list[Path], role: str) -> Path | None:
+    exact = [folder for folder in folders if folder.name.casefold() in _WORDS[role]]
+    plain = [folder for folder in folders if role_of(folder) == role]
+    loose = [folder for folder in folders if _words(folder) & _WORDS[role] and len(folders) <= 4]
+    for named in (exact, plain, [folder for folder in loose if _has_folders(folder)]):
+        found = {folder.resolve(): folder for folder in named if has_images(folder)}
+        if len(found) > 1:
+            raise UserError(
+                f"{named[0].parent} has more than one {role} folder: "
+                f"{', '.join(folder.name for folder in found.values())}. Rename all but the one to use."
+            )
+        if found:
+            return next(iter(found.values()))
+    if empty := exact and role != "test" and exact[0]:
+        if any(empty.glob("*.tar")):
+            raise UserError(f"{empty} holds .tar archives and no images. Unpack each into a folder of its own name.")
+        if role == "val":
+            raise UserError(f"{empty} holds no images. Fill it, or remove it to validate on other images.")
+    return None

@@ -1,0 +1,81 @@
+"""Labelled images, whichever way they are stored."""
+
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image
+
+# A PIL image, perhaps not yet decoded, or an array of height x width x channels.
+Picture = Image.Image | np.ndarray
+Size = tuple[int, int]  # height, width
+
+
+class Images(ABC):
+    labels: np.ndarray  # int64
+    channels: int
+    size: Size  # of the first image
+    dtype: type = np.uint8
+    in_memory: bool = False
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def relabel(self, mapping: np.ndarray) -> None:
+        self.labels = mapping[self.labels]
+
+    @abstractmethod
+    def open(self, index: int, seed: int) -> AbstractContextManager[tuple[Picture, int]]:
+        """An image and its label. A failure to decode it inside the block names the image."""
+
+
+class ArrayImages(Images):
+    """Images of one size, as one array of count x height x width x channels."""
+
+    in_memory = True
+
+    def __init__(self, array: np.ndarray, labels: np.ndarray) -> None:
+        self.array = array
+        self.labels = labels.astype(np.int64)
+        self.size = array.shape[1], array.shape[2]
+        self.channels = array.shape[3]
+
+    def open(self, index: int, seed: int) -> AbstractContextManager[tuple[Picture, int]]:
+        return nullcontext((self.array[index], int(self.labels[index])))
+
+
+class PackedImages(Images):
+    """Decoded images of several sizes, end to end in one array."""
+
+    in_memory = True
+
+    def __init__(self, pixels: np.ndarray, shapes: np.ndarray, labels: np.ndarray) -> None:
+        self.labels = labels
+        self.size = int(shapes[0, 0]), int(shapes[0, 1])
+        self.channels = int(shapes[0, 2])
+        self._pixels = pixels
+        self._shapes = shapes
+        self._starts = np.concatenate([[0], shapes.prod(axis=1).cumsum()])
+
+    def open(self, index: int, seed: int) -> AbstractContextManager[tuple[Picture, int]]:
+        pixels = self._pixels[self._starts[index] : self._starts[index + 1]]
+        return nullcontext((pixels.reshape(self._shapes[index]), int(self.labels[index])))
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """A dataset as it was found. A part is None when it does not exist or was not asked for."""
+
+    classes: tuple[str, ...]
+    train: Images | None
+    held_out: Images | None
+
+
+@dataclass(frozen=True)
+class Split:
+    images: Images
+    indices: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.indices)

@@ -1,0 +1,87 @@
+"""MNIST, Fashion-MNIST and the sample of it that ships in the package."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+from runner.data.download import fetch
+from runner.data.idx import read_idx
+from runner.data.images import ArrayImages, Corpus
+from runner.errors import UserError
+
+log = logging.getLogger(__name__)
+
+SAMPLE_FOLDER = Path(__file__).parent / "sample"
+_TRAIN = ("train-images-idx3-ubyte", "train-labels-idx1-ubyte")
+_TEST = ("t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte")
+
+
+@dataclass(frozen=True)
+class Edition:
+    kind: str
+    folder: str  # as torchvision names it
+    classes: tuple[str, ...]
+    first_test_labels: tuple[int, ...]  # the editions' files have the same names and sizes
+    site: str
+    md5: tuple[str, str, str, str]
+
+
+MNIST = Edition(
+    "mnist",
+    "MNIST",
+    tuple("0123456789"),
+    (7, 2, 1, 0, 4, 1, 4, 9, 5, 9),
+    "https://ossci-datasets.s3.amazonaws.com/mnist/",
+    (
+        "f68b3c2dcbeaaa9fbdd348bbdeb94873",
+        "d53e105ee54ea40749a09fcbcd1e9432",
+        "9fb629c4189551a2d022fa330f9573f3",
+        "ec29112dd5afa0611ce80d1b7f02629c",
+    ),
+)
+FASHION_MNIST = Edition(
+    "fashion_mnist",
+    "FashionMNIST",
+    ("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
+    (9, 2, 1, 1, 6, 1, 4, 6, 5, 7),
+    "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/",
+    (
+        "8d4fb7e6c68d591d4c3dfef9ec88bf0d",
+        "25c81989df183df01b3e8a0aad5dffbe",
+        "bef4ecab320f06d8554ea6380940ec79",
+        "bb300cfdad3c16e7a12a480ee83cd310",
+    ),
+)
+
+
+def read_mnist(edition: Edition, root: Path, need_train: bool, download: bool) -> Corpus:
+    names = (*_TRAIN, *_TEST) if need_train else _TEST
+    own = (edition.folder, edition.kind, edition.kind.replace("_", "-"))
+    places = [root / edition.folder / "raw", *(root / name for name in own), root / "raw", root]
+    folder = max(places, key=lambda place: sum(_find(place, name) is not None for name in names))
+    md5 = dict(zip((*_TRAIN, *_TEST), edition.md5, strict=True))
+    if missing := {f"{name}.gz": md5[name] for name in names if _find(folder, name) is None}:
+        fetch(edition.site, missing, folder, download)
+
+    held_out = _read_split(folder, *_TEST)
+    for other in (MNIST, FASHION_MNIST):
+        if other.kind != edition.kind and tuple(held_out.labels[:10]) == other.first_test_labels:
+            log.warning("The files in %s are those of dataset=%s, not dataset=%s.", folder, other.kind, edition.kind)
+    return Corpus(edition.classes, _read_split(folder, *_TRAIN) if need_train else None, held_out)
+
+
+def _find(folder: Path, name: str) -> Path | None:
+    # Some archivers turn the last dash into a dot, and some unpack each file into a folder of its own name.
+    spellings = (name, name.replace("-idx", ".idx"))
+    paths = [folder / f"{spelling}{suffix}" for suffix in ("", ".gz") for spelling in spellings]
+    return next((path for path in [*paths, *(folder / name / inner for inner in spellings)] if path.is_file()), None)
+
+
+def _read_split(folder: Path, images_name: str, labels_name: str) -> ArrayImages:
+    images_path, labels_path = (_find(folder, name) or folder / name for name in (images_name, labels_name))
+    images, labels = read_idx(images_path, dimensions=3), read_idx(labels_path, dimensions=1)
+    if len(images) != len(labels):
+        raise UserError(f"{images_path} has {len(images):,} images, but {labels_path} has {len(labels):,} labels.")
+    if labels.max() > 9:
+        raise UserError(f"{labels_path} holds the label {labels.max()}, but this dataset's labels are 0 to 9.")
+    return ArrayImages(images[..., None], labels)

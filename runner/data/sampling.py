@@ -1,0 +1,44 @@
+"""Which samples go where. All randomness here is a function of the seed, never of a generator's history."""
+
+import hashlib
+
+import numpy as np
+
+
+def derive(*parts: int | str) -> int:
+    """A 32-bit seed that depends on every part."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=4).digest())
+
+
+def generator(*parts: int | str) -> np.random.Generator:
+    return np.random.default_rng(derive(*parts))
+
+
+def epoch_order(count: int, seed: int, epoch: int, repeats: int) -> np.ndarray:
+    """The sample at each position. Repeats keep the epoch's length, so it sees 1/repeats of the samples."""
+    order = generator(seed, epoch, "order").permutation(count)
+    return order if repeats == 1 else order[np.arange(count) // repeats]
+
+
+def batch_positions(number: int, batch_size: int, count: int, repeats: int = 1) -> np.ndarray:
+    positions = np.arange(number * batch_size, min((number + 1) * batch_size, count))
+    # Mixup and cutmix pair neighbours, so copies of one image are dealt apart.
+    return positions if repeats == 1 else positions[np.argsort(positions % repeats, kind="stable")]
+
+
+def share(count: int, rank: int, world_size: int) -> slice:
+    """One rank's consecutive part of `count` samples. The first ranks take the remainder."""
+    each, remainder = divmod(count, world_size)
+    start = rank * each + min(rank, remainder)
+    return slice(start, start + each + (rank < remainder))
+
+
+def hold_out(labels: np.ndarray, count: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """Positions kept and positions held out: exactly `count` of the latter, in each class's proportion."""
+    shuffled = generator(seed, "hold out").permutation(len(labels))
+    grouped = shuffled[np.argsort(labels[shuffled], kind="stable")]
+    _, starts, sizes = np.unique(labels[grouped], return_index=True, return_counts=True)
+    quantile = np.empty(len(labels))
+    quantile[grouped] = (np.arange(len(labels)) - np.repeat(starts, sizes) + 0.5) / np.repeat(sizes, sizes)
+    ranked = shuffled[np.argsort(quantile[shuffled], kind="stable")]
+    return np.sort(ranked[count:]), np.sort(ranked[:count])
