@@ -75,9 +75,6 @@ def _run(request: Request, writes: bool) -> dict[str, Any]:
 
 def _run_rank(request: Request) -> dict[str, Any]:
     # Imported late, so that a wrong config is refused without waiting for torch.
-    from runner.hardware.startup import prepare_process
-
-    prepare_process([request.config.device.kind])
     from runner.modes.dispatch import run_rank
 
     return run_rank(request)

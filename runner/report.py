@@ -21,7 +21,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(report(options.folders, options.out))
     except UserError as error:
         print(f"Error: {error}", file=sys.stderr)
-        return 2
+        return 1
     return 0
 
 

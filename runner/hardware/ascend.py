@@ -11,7 +11,7 @@ import torch
 
 from runner.errors import UserError
 
-_CANN_SIGNS = ("libhccl", "libascend", "libacl", "libge_", "libgraph", "ascend_home_path", "ascend_opp_path", "cann ")
+_CANN_SIGNS = ("libhccl", "libascend", "libacl", "libge_", "libgraph", "set_env.sh", "cann ")
 
 
 def is_installed() -> bool:

@@ -90,13 +90,12 @@ def results_csv(runs: Sequence[RunResult], folder: Path) -> str:
 def as_text(cell: object) -> str:
     """A CSV cell that a spreadsheet will not run as a formula."""
     text = "" if cell is None else str(cell)
-    risky = text.startswith(("\t", "\r", "\n")) or text.lstrip().startswith(("=", "+", "-", "@"))
+    risky = text.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r", "\n"))
     return f"'{text}" if risky and not _NUMBER.fullmatch(text) else text
 
 
 def _command(group: Group) -> str:
     run = group.runs[0]
-    # A search's config is not on its jobs' command lines, so `search=` stays; without -m it makes one run.
     overrides = [override for override in run.overrides if len(group.runs) == 1 or not override.startswith("seed=")]
     flags = ["--config-dir", str(run.config["config_dir"])] if run.config.get("config_dir") else []
     return printable(shlex.join(["python", "-m", "runner", *flags, *overrides]))

@@ -4,6 +4,7 @@ import gc
 import logging
 import math
 import os
+import traceback
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from runner.errors import UserError
+from runner.job import run_job
+from runner.logs import logging_to
 from runner.reporting.records import Summary
 from runner.reporting.results import OVERRIDES_FILE, SMALLER_IS_BETTER
 from runner.reporting.summary import read_summary, write_summary
@@ -35,7 +38,7 @@ def run_sweep_job(cfg: DictConfig) -> float:
     queued = uses(hydra.launcher, "submitit")
     in_worker = uses(hydra.launcher, "joblib") and os.getpid() != mailbox.launch().pid
     summary: dict[str, Any] = {"status": "interrupted"}
-    with ExitStack() as stack:
+    with logging_to(), ExitStack() as stack:  # a worker's process has set no logging up
         try:
             if queued:
                 stack.enter_context(saving_before_requeue())
@@ -44,13 +47,15 @@ def run_sweep_job(cfg: DictConfig) -> float:
             if uses(hydra.launcher, "joblib"):
                 stack.enter_context(share_of_machine(cfg, mailbox, fill_machine=hydra.launcher.n_jobs < 0))
             _announce(number, Path(hydra.sweep.dir), overrides)
-            summary = _run(cfg, folder, overrides)
+            summary = run_job(cfg, folder, overrides, continue_existing=True)
         except KeyboardInterrupt:
             pass
         except Exception as error:
             reason = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
             summary = {"status": "failed", "error": reason}
             _leave_trace(folder, overrides, reason)
+            if not isinstance(error, UserError):
+                log.error("%s", traceback.format_exc().rstrip())
         outcome = Outcome(number, str(folder), summary["status"], summary.get("error"))
         if outcome.status == "failed":
             log.error("%s", outcome.notice)
@@ -61,12 +66,6 @@ def run_sweep_job(cfg: DictConfig) -> float:
     figure = summary.get(cfg.objective) if outcome.status == "completed" else None
     worst = math.inf if cfg.objective in SMALLER_IS_BETTER else -math.inf
     return float(figure) if isinstance(figure, int | float) and math.isfinite(figure) else worst
-
-
-def _run(cfg: DictConfig, folder: Path, overrides: list[str]) -> dict[str, Any]:
-    from runner.job import run_job
-
-    return run_job(cfg, folder, overrides, continue_existing=True)
 
 
 def _announce(number: int, sweep_folder: Path, overrides: list[str]) -> None:

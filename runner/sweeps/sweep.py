@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import shlex
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -13,8 +12,10 @@ from types import FrameType
 from omegaconf import DictConfig, OmegaConf
 
 from runner.config.overrides import key_of, value_of
+from runner.errors import UserError
 from runner.reporting.comparison import compare
 from runner.reporting.results import RunResult, find_runs, read_run
+from runner.run_folder import resume_command
 from runner.sweeps.folder import Command, choose_folder, claim
 from runner.sweeps.mailbox import Mailbox, Outcome
 from runner.sweeps.names import job_name, swept_overrides
@@ -37,8 +38,10 @@ def continued_arguments(folder: Path) -> list[str] | None:
 
 
 def run_sweep(arguments: list[str], launch: Callable[[list[str]], None]) -> int:
-    """The exit status: 0 when every job completed, 128 and the signal's number when stopped, and otherwise 1."""
+    """The exit status: 0 when every job completed, 130 when the sweep was stopped, and otherwise 1."""
     command = Command.parse(arguments)
+    if inspecting := {"--cfg", "-c", "--info", "-i", "--run", "-r"} & set(command.flags):
+        raise UserError(f"{min(inspecting)} is for one run. Leave out -m, and give each key one value.")
     require_plugins(command.overrides)
     folder = choose_folder(arguments)
     mailbox = Mailbox(folder)
@@ -62,8 +65,7 @@ def run_sweep(arguments: list[str], launch: Callable[[list[str]], None]) -> int:
             return 0
         log.warning("%d of %d jobs completed.", completed, mailbox.launch().jobs or len(outcomes))
         if find_runs([folder]):
-            resume = shlex.join(["python", "-m", "runner", f"resume={folder}"])
-            log.warning("%s: %s", "Continue the sweep with" if stopped else "Try the failed ones again with", resume)
+            log.warning("To %s:\n%s", "continue the sweep" if stopped else "try the others again", resume_command(folder))
         return 128 + signal.SIGINT if stopped else 1
 
 

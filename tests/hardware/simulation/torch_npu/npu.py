@@ -1,0 +1,94 @@
+"""`torch.npu`: the names that the runner calls, and those that torch asks of a back end."""
+
+from types import SimpleNamespace
+
+import torch
+
+from .chip import chip
+
+config = SimpleNamespace(allow_internal_format=True)
+utils = SimpleNamespace(is_support_inf_nan=lambda: not chip.is_old)
+
+
+class _GradScaler:
+    @staticmethod
+    def get_npu_overflow_flag():
+        return chip.overflowed
+
+    @staticmethod
+    def clear_npu_overflow_flag():
+        chip.overflowed = False
+
+
+amp = SimpleNamespace(GradScaler=_GradScaler)
+
+
+def is_available():
+    return chip.cards > 0
+
+
+def is_initialized():
+    return True
+
+
+def _is_in_bad_fork():
+    return False
+
+
+def device_count():
+    return chip.cards
+
+
+def current_device():
+    return chip.current
+
+
+def set_device(device):
+    chip.current = torch.device(device).index
+
+
+def get_device_name(device_name=None):
+    return "simulated Ascend910" if chip.is_old else "simulated Ascend910B"
+
+
+def set_compile_mode(jit_compile=False):
+    chip.jit_compile = jit_compile
+
+
+def is_bf16_supported():
+    return not chip.is_old
+
+
+def get_amp_supported_dtype():
+    return [torch.float16] if chip.is_old else [torch.float16, torch.bfloat16]
+
+
+def manual_seed(seed):
+    chip.generator.manual_seed(seed)
+
+
+manual_seed_all = manual_seed
+
+
+def get_rng_state(device="npu"):
+    return chip.generator.get_state()
+
+
+def set_rng_state(new_state, device="npu"):
+    chip.generator.set_state(new_state)
+
+
+def max_memory_allocated(device=None):
+    return 1
+
+
+def synchronize(device=None):
+    """Work is never queued."""
+
+
+def reset_peak_memory_stats(device=None):
+    """Memory is not counted."""
+
+
+def empty_cache():
+    """Nothing is cached."""

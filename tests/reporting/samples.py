@@ -1,0 +1,43 @@
+"""Made-up records and run folders, and TensorBoard's own reading of them."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import yaml
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+
+from runner.reporting.metrics import rewrite_metrics
+from runner.reporting.records import EpochRecord, StageOutline, Summary
+from runner.reporting.summary import write_summary
+
+# Three stages of two epochs of five steps.
+OUTLINE = [StageOutline(name, 2, 10, flops) for name, flops in (("width 1/4", 1e9), ("width 1/2", 4e9), ("full", 16e9))]
+_FIRST = EpochRecord(1, 5, 0, 100, 0.0, 0.1, 2.0, 2.5, 50.0, 1.5, None, 1000.0, 1e9, 28, 8, 1.0, 0)
+
+
+def epoch(number: int, **changes) -> EpochRecord:
+    figures = {"epoch": number, "step": 5 * number, "stage": (number - 1) // 2, "val_acc1": 50.0 + number}
+    return replace(_FIRST, **figures | changes)
+
+
+def leave_run(folder: Path, overrides: list[str], status="completed", config=None, epochs=0, **figures) -> Path:
+    (folder / ".hydra").mkdir(parents=True)
+    (folder / ".hydra/overrides.yaml").write_text(yaml.safe_dump(overrides))
+    (folder / ".hydra/config.yaml").write_text(yaml.safe_dump(config or {}))
+    if epochs:
+        rewrite_metrics(folder, [epoch(number + 1) for number in range(epochs)])
+    if status is not None:
+        write_summary(folder, Summary(status, **figures))
+    return folder
+
+
+def board_values(folder: Path) -> dict[str, dict[str, list]]:
+    """Run -> tag -> every (step, value) on disk, with none of the purging that TensorBoard may do on top."""
+    runs: dict[str, dict[str, list]] = {}
+    for path in sorted(folder.rglob("*tfevents*")):
+        tags = runs.setdefault(str(path.parent.relative_to(folder)), {})
+        for event in LegacyEventFileLoader(str(path)).Load():
+            for value in event.summary.value:
+                content = value.simple_value if value.HasField("simple_value") else value.metadata.plugin_data.content
+                tags.setdefault(value.tag, []).append((event.step, content))
+    return runs
