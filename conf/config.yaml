@@ -20,6 +20,7 @@ defaults:
   - optional hydra/sweep: default
   - search: null
   - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
 
 mode: train                # train, eval, plan or export
 resume: null               # a run folder, a checkpoint or a sweep's folder

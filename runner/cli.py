@@ -33,6 +33,10 @@ FAILED = 1
 INTERRUPTED = 130
 
 
+class _Refused(BaseException):
+    """Carries a UserError past Hydra, which would print a line of its own for an Exception."""
+
+
 def main(argv: list[str] | None = None) -> int:
     """Runs a command line and returns its exit status."""
     try:
@@ -58,7 +62,8 @@ def _run(arguments: list[str]) -> int:
         if len(overrides) > 1:
             raise UserError("A sweep continues with the settings it began with. Give resume=FOLDER alone.")
         return run_sweep(continued, _launch)
-    if "-m" in flags or "--multirun" in flags or value_of(overrides, "hydra.mode") == "MULTIRUN":
+    sweeps = value_of(overrides, "hydra.mode") == "MULTIRUN" or value_of(overrides, "search")
+    if "-m" in flags or "--multirun" in flags or sweeps:
         return run_sweep([*flags, *overrides], _launch)
     _launch([*flags, *_for_one_run(overrides)])
     return 0
@@ -69,7 +74,9 @@ def _for_one_run(overrides: list[str]) -> list[str]:
     if resume or value_of(overrides, "weights"):
         # The file's own config is not composed yet, so Hydra cannot know its keys; the schema checks them later.
         overrides = [f"++{override}" if override.partition(".")[0] in GROUPS else override for override in overrides]
-    if resume and not any(key_of(override) == "hydra.run.dir" for override in overrides):
+    if any(key_of(override) == "hydra.run.dir" for override in overrides):
+        return overrides
+    if resume:
         return [*overrides, f"hydra.run.dir={quote(str(find_checkpoint(resume).parent))}"]
     return overrides if is_first_rank() else [*overrides, "hydra.run.dir=."]
 
@@ -84,6 +91,8 @@ def _launch(arguments: list[str]) -> None:
     try:
         with _as_command_line([*flags, *overrides]):
             hydra.main(str(CONF_DIR), "config", version_base="1.3")(_task)()
+    except _Refused as refused:
+        raise UserError(str(refused.__cause__)) from refused
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError) as error:
         raise UserError(explain(error, config_dir)) from error
     except (FileExistsError, NotADirectoryError, PermissionError) as error:
@@ -99,10 +108,11 @@ def _task(cfg: DictConfig) -> float | None:
     restarted = any(os.environ.get(name, "0") != "0" for name in ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT"))
     try:
         summary = run_job(cfg, folder, list(job.overrides.task), continue_existing=restarted)
-    except UserError:
+    except UserError as error:
         with suppress(OSError):
-            folder.rmdir()  # Hydra has made it already; it goes only if nothing was written
-        raise
+            if is_first_rank():
+                folder.rmdir()  # Hydra has made it already; it goes only if nothing was written
+        raise _Refused from error
     if summary["status"] == "interrupted":
         raise KeyboardInterrupt
     return None

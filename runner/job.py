@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -67,7 +68,8 @@ def _run(request: Request, writes: bool) -> dict[str, Any]:
         raise
     if writes and request.checkpoint is not None:
         run_folder.record_config(folder, request.values, request.overrides)
-    if summary["status"] == "interrupted" and (folder / LATEST).exists():
+    in_sweep = HydraConfig.initialized() and HydraConfig.get().mode == RunMode.MULTIRUN  # it has its own command
+    if summary["status"] == "interrupted" and (folder / LATEST).exists() and not in_sweep:
         with logging_to(folder, quiet=not writes):
             log.info("Stopped and saved. To continue:\n%s", run_folder.resume_command(folder))
     return summary

@@ -96,7 +96,7 @@ def label(section: Mapping[str, Any]) -> str:
 def targets(values: Any) -> list[str]:
     """Every `_target_` in a config, at any depth."""
     if isinstance(values, Mapping):
-        return [str(values["_target_"])] * ("_target_" in values) + targets(list(values.values()))
+        return ([str(values["_target_"])] if "_target_" in values else []) + targets(list(values.values()))
     return [target for item in values for target in targets(item)] if isinstance(values, list | tuple) else []
 
 

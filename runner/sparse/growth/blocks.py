@@ -1,0 +1,174 @@
+"""Finds a model's runs of repeated blocks: the parts that depth growth may leave out."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from torch import nn
+
+from runner.sparse.growth.architecture import apply_architecture, saved_tensors
+from runner.sparse.growth.trace import Inputs, Op, Trace, Value, record, spare_copy
+
+# Behind one of these, a branch that is exactly zero would get no gradient.
+_CLOSED_AT_ZERO = ("relu", "hardtanh", "threshold", "clamp", "clamp_min")
+_NEARLY_ZERO = 1e-6
+
+
+@dataclass(frozen=True)
+class Block:
+    modules: tuple[str, ...]  # several in a flat Sequential, such as a convolution, its norm and its activation
+    stand_in: str = "input"
+    silencers: dict[str, float] = field(default_factory=dict)  # factors on parameters that close its residual branches
+
+
+@dataclass(frozen=True)
+class _Call:
+    input: Value
+    output: Value
+    ops: range
+
+
+def repeated_blocks(model: nn.Module, inputs: Inputs, trace: Trace) -> list[list[Block]]:
+    """Runs of two or more. A run's first block may change the shape, and is never left out."""
+    runs = list(_Finder(model, trace).runs(""))
+    if _works_without(runs, model, inputs, trace):
+        return runs
+    return [run for run in runs if _works_without([run], model, inputs, trace)]
+
+
+def absent_modules(blocks: list[Block]) -> dict[str, str]:
+    return {name: block.stand_in for block in blocks for name in block.modules}
+
+
+def _works_without(runs: list[list[Block]], model: nn.Module, inputs: Inputs, trace: Trace) -> bool:
+    shallow = spare_copy(model)
+    apply_architecture(shallow, {"absent": absent_modules([block for run in runs for block in run[1:]])})
+    in_eval, in_training = (record(shallow, inputs, training=mode, operators=False) for mode in (False, True))
+    shapes = [[value.shape for value in each.events[-1].values] for each in (trace, in_eval)]
+    return in_eval.error is None and in_training.error is None and shapes[0] == shapes[1]
+
+
+class _Finder:
+    def __init__(self, model: nn.Module, trace: Trace) -> None:
+        self._model, self._ops = model, trace.ops
+        self._parameters = {name for name, _ in model.named_parameters()}
+        owners: dict[int, list[str]] = {}
+        for name, tensor in saved_tensors(model):
+            owners.setdefault(id(tensor), []).append(name)
+        self._tied = [name for names in owners.values() if len(names) > 1 for name in names]
+        self._calls: dict[str, list[_Call | None]] = {}
+        entries = []
+        for event in trace.events:
+            if event.entering:
+                entries.append(event)
+                continue
+            entry = entries.pop()
+            ops = range(entry.ops_before, event.ops_before)
+            call = _Call(entry.values[0], event.values[0], ops) if entry.values and len(event.values) == 1 else None
+            self._calls.setdefault(event.module, []).append(call)
+
+    def runs(self, path: str) -> Iterator[list[Block]]:
+        groups: list[list[tuple[str, ...]]] = []
+        for unit in self._units(path):
+            if groups and self._continues(groups[-1][-1], unit):
+                groups[-1].append(unit)
+            else:
+                groups.append([unit])
+        for first, *rest in groups:
+            if rest:
+                yield [Block(first), *map(self._block, rest)]
+            else:
+                yield from self.runs(first[0])
+
+    def _units(self, path: str) -> list[tuple[str, ...]]:
+        """The children. In a Sequential, a bare layer takes the norms and activations after it along."""
+        parent = self._model.get_submodule(path)
+        units: list[tuple[str, ...]] = []
+        after_layer = False
+        for key, child in parent.named_children():
+            name = f"{path}.{key}" if path else key
+            if after_layer and not _has_weights(child) and self._keeps_shape((name,)):
+                units[-1] += (name,)
+            else:
+                units.append((name,))
+                after_layer = isinstance(parent, nn.Sequential) and _has_weights(child) and not any(child.children())
+        return units
+
+    def _continues(self, previous: tuple[str, ...], unit: tuple[str, ...]) -> bool:
+        before, call = self._call(previous), self._call(unit)
+        return (
+            before is not None
+            and call is not None
+            and self._kind(previous) == self._kind(unit)
+            and _has_weights(self._model.get_submodule(unit[0]))
+            and before.output.shape == call.input.shape == call.output.shape
+            and self._derives(call.input, before.output)  # parallel branches are not a run
+            and not any(tied.startswith(f"{name}.") for name in unit for tied in self._tied)
+        )
+
+    def _kind(self, unit: tuple[str, ...]) -> list[type]:
+        modules = [self._model.get_submodule(name) for name in unit]
+        inner = [child for module in modules if type(module) is nn.Sequential for child in module]
+        return [type(module) for module in (*modules, *inner)]
+
+    def _call(self, unit: tuple[str, ...]) -> _Call | None:
+        first, last = (self._calls.get(name, []) for name in (unit[0], unit[-1]))
+        if len(first) != 1 or len(last) != 1 or first[0] is None or last[0] is None:
+            return None
+        return _Call(first[0].input, last[0].output, range(first[0].ops.start, last[0].ops.stop))
+
+    def _keeps_shape(self, unit: tuple[str, ...]) -> bool:
+        return (call := self._call(unit)) is not None and call.input.shape == call.output.shape
+
+    @staticmethod
+    def _derives(value: Value, source: Value) -> bool:
+        """Whether `value` comes from `source` with no layer in between."""
+        waiting, seen = [value], set()
+        while waiting:
+            if (value := waiting.pop()) is source:
+                return True
+            op = value.producer
+            if op is not None and op not in seen and not _is_layer(op):
+                seen.add(op)
+                waiting += op.inputs
+        return False
+
+    def _block(self, unit: tuple[str, ...]) -> Block:
+        call = self._call(unit)
+        assert call is not None
+        own = self._ops[call.ops.start : call.ops.stop]
+        silencers: dict[str, float] = {}
+        for op in own:
+            silencers |= self._silencers(op, call.input, unit)
+        if not silencers:
+            for op in self._ops[call.ops.stop :]:
+                if op.name == "add" and (silencers := self._silencers(op, call.input, unit)):
+                    return Block(unit, "zeros", silencers)  # the parent adds the skip connection
+        return Block(unit, "input", silencers)
+
+    def _silencers(self, op: Op, entry: Value, unit: tuple[str, ...]) -> dict[str, float]:
+        """If `op` adds a branch to the stream that entered the block: the parameters that end the branch."""
+        if op.name != "add" or len(op.inputs) != 2:
+            return {}
+        # Under pre-normalisation the block's own input is the normalised stream.
+        streams = [entry, *(entry.producer.inputs[:1] if entry.producer and "norm" in entry.producer.name else [])]
+        branches = [value for value in op.inputs if not any(self._derives(value, stream) for stream in streams)]
+        found: list[str] = []
+        factor, step = 0.0, branches[0].producer if len(branches) == 1 else None
+        while step is not None:
+            factor = _NEARLY_ZERO if step.name in _CLOSED_AT_ZERO else factor
+            names = [name for value in step.inputs for name in value.made_of if name in self._parameters]
+            found += names
+            features = [value for value in step.inputs if not value.made_of]
+            if (names and step.name != "add") or not features:
+                break
+            step = max(features, key=lambda value: sum(value.shape)).producer  # past a gate, to what it gates
+        inside = all(name.startswith(tuple(f"{module}." for module in unit)) for name in found)
+        return dict.fromkeys(found, factor) if inside else {}
+
+
+def _is_layer(op: Op) -> bool:
+    return op.name in ("convolution", "mm", "addmm", "bmm", "baddbmm")
+
+
+def _has_weights(module: nn.Module) -> bool:
+    return any(parameter.ndim > 1 for parameter in module.parameters())

@@ -1,0 +1,169 @@
+"""A model's stages, and how its tensors pass from each to the next. The runner and the wrappers share it."""
+
+import logging
+import math
+import zlib
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from runner.errors import UserError
+from runner.sparse.growth.blocks import Block, absent_modules, repeated_blocks
+from runner.sparse.growth.options import Init
+from runner.sparse.growth.trace import Inputs, Trace, record, spare_copy
+from runner.sparse.growth.widening import Widening
+from runner.sparse.growth.widths import Widths
+from runner.sparse.stages import Tensors
+
+log = logging.getLogger(__name__)
+
+# A new weight has no direction yet, so these start at zero. Other state, such as Adam's squared gradients, sets
+# the step's size and is taken from an old weight: zeros there would make the first steps huge.
+_DIRECTIONS = ("momentum_buffer", "exp_avg", "grad_avg", "prev")
+
+
+class Size(NamedTuple):
+    width: float = 1.0
+    depth: float = 1.0
+
+
+class GrowthPlan:
+    """Takes and gives CPU tensors under the plain model's names, and leaves `model` as it is."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        inputs: Inputs,
+        sizes: Sequence[Size],
+        *,
+        init: Init,
+        multiple: int = 1,
+        rescale: bool = False,
+        seed: int = 0,
+    ) -> None:
+        self._init, self._seed = init, seed
+        model = spare_copy(model)
+        traces = [_traced(model, inputs, training) for training in (False, True)]
+        self._widths = None
+        if any(size.width < 1 for size in sizes):
+            self._widths = Widths(model, inputs, traces, [size.width for size in sizes], multiple)
+            for reason, layers in self._widths.kept_whole().items():
+                more = f" and {len(layers) - 3} more layers" if len(layers) > 3 else ""
+                log.warning("Keeping %s%s at full width: %s.", ", ".join(layers[:3]), more, reason)
+        self._runs = repeated_blocks(model, inputs, traces[0]) if any(size.depth < 1 for size in sizes) else []
+        self._normalised = _normalised_layers(traces[0]) if rescale else {}
+
+    def architecture(self, size: Size) -> dict[str, Any]:
+        architecture = self._widths.architecture(size.width) if self._widths else {}
+        if absent := absent_modules(self._absent(size)):
+            architecture["absent"] = absent
+        return architecture
+
+    def shrink(self, initial: Tensors, size: Size) -> Tensors:
+        """The starting weights at `size`, from the plain model's, with each layer's output variance kept."""
+        absent = _prefixes(self._absent(size))
+        weights = {name: tensor for name, tensor in initial.items() if not name.startswith(absent)}
+        if widening := self.widening(size, Size()):
+            for name in filter(widening.changes, weights):
+                weights[name] = widening.narrowed(name, weights[name])
+                if (ratio := widening.fan_in_ratio(name)) != 1:
+                    weights[name] *= math.sqrt(ratio)
+        return weights
+
+    def adds_blocks(self, before: Size, after: Size) -> bool:
+        return len(self._absent(before)) != len(self._absent(after))
+
+    def grow(self, weights: Tensors, before: Size, after: Size, initial: Tensors) -> Tensors:
+        """`initial` is the untrained plain model's state, which new blocks may start from."""
+        weights = dict(weights)
+        if self._widths and (widening := self.widening(before, after)):
+            for name in filter(widening.changes, weights):
+                # Seeded by name, so that ranks, tied tensors and the EMA all get the same new weights.
+                seed = zlib.crc32(f"{self._seed} {after} {self._widths.first_name[name]}".encode())
+                wide = widening.widened(name, weights[name].float(), torch.Generator().manual_seed(seed))
+                weights[name] = wide.to(weights[name].dtype)
+            self._rescale(weights, widening)
+        if self.adds_blocks(before, after):
+            fresh = self.shrink(initial, after)
+            for run in self._runs:
+                old = run[: _kept(run, before)]
+                for index, block in enumerate(run[len(old) : _kept(run, after)]):
+                    weights |= self._new_block(block, old, index, weights, fresh)
+        return weights
+
+    def widening(self, before: Size, after: Size) -> Widening | None:
+        if self._widths is None or before.width == after.width:
+            return None
+        return Widening(self._widths, before.width, after.width, self._init)
+
+    def _absent(self, size: Size) -> list[Block]:
+        return [block for run in self._runs for block in run[_kept(run, size) :]]
+
+    def _new_block(self, block: Block, old: list[Block], index: int, weights: Tensors, fresh: Tensors) -> Tensors:
+        own = _within(block, fresh)
+        if self._init != "copy":
+            silencers = block.silencers
+            return {name: tensor * silencers[name] if name in silencers else tensor for name, tensor in own.items()}
+        shapes = [tensor.shape for tensor in own.values()]
+        # A run's first block often has other shapes; until a second exists there is nothing to copy.
+        candidates = [_within(source, weights) for source in old]
+        alike = [found for found in candidates if [tensor.shape for tensor in found.values()] == shapes]
+        source = alike[index % len(alike)] if alike else own
+        return {name: tensor.clone() for name, tensor in zip(own, source.values(), strict=True)}
+
+    def _rescale(self, weights: Tensors, widening: Widening) -> None:
+        """Yuan et al.'s variance transfer, where BatchNorm's statistics can take the change up."""
+        for name, (scaled, variance, eps) in self._normalised.items():
+            if name in weights and (ratio := widening.fan_in_ratio(name)) != 1:
+                for each in scaled:
+                    weights[each] = weights[each] / math.sqrt(ratio)
+                weights[variance] = ((weights[variance] + eps) / ratio - eps).clamp(min=0)
+
+
+def widened_state(widening: Widening, name: str, state: dict[str, Any], ndim: int) -> dict[str, Any]:
+    """One parameter's optimizer state after a widening. Old entries keep their values."""
+    return {
+        key: widening.padded(name, value.cpu(), 0.0 if key in _DIRECTIONS else None)
+        if isinstance(value, Tensor) and value.ndim == ndim
+        else value
+        for key, value in state.items()
+    }
+
+
+def _traced(model: nn.Module, inputs: Inputs, training: bool) -> Trace:
+    trace = record(model, inputs, training=training)
+    if trace.error is not None:
+        cause = str(trace.error).partition("\n")[0].rstrip(".")
+        mode = "training" if training else "evaluation"
+        raise UserError(f"The model fails on its input in {mode} mode, at full size: {cause}.") from trace.error
+    return trace
+
+
+def _kept(run: list[Block], size: Size) -> int:
+    return math.ceil(round(len(run) * size.depth, 6))
+
+
+def _prefixes(blocks: list[Block]) -> tuple[str, ...]:
+    return tuple(f"{name}." for block in blocks for name in block.modules)
+
+
+def _within(block: Block, tensors: Tensors) -> Tensors:
+    return {name: tensors[name] for name in sorted(tensors) if name.startswith(_prefixes([block]))}
+
+
+def _normalised_layers(trace: Trace) -> dict[str, tuple[list[str], str, float]]:
+    """For each weight whose output only a BatchNorm reads: what scales with it, the variance, and the eps."""
+    readers = Counter(value for op in trace.ops for value in op.inputs)
+    layers = {}
+    for op in trace.ops:
+        if "batch_norm" not in op.name or op.arguments.get("running_var") is None:
+            continue
+        layer, mean, variance = op.inputs[0].producer, op.arguments["running_mean"], op.arguments["running_var"]
+        if layer and layer.name in ("convolution", "mm", "addmm") and readers[op.inputs[0]] == 1 and variance.name:
+            own = [name for value in layer.inputs for name in value.made_of]
+            weights = [value.made_of[0] for value in layer.inputs if value.made_of and len(value.shape) > 1]
+            layers |= {name: ([*own, mean.name], variance.name, op.arguments.get("eps", 0.0)) for name in weights}
+    return layers

@@ -1,0 +1,181 @@
+"""`sparse=width`, `sparse=depth` and `sparse=compound`."""
+
+import itertools
+import logging
+from typing import Any
+
+import torch
+from torch import nn
+
+from runner.errors import UserError
+from runner.sparse.growth.cohorts import CohortRates
+from runner.sparse.growth.options import DEFAULT_SHARES, GrowthOptions
+from runner.sparse.growth.plan import GrowthPlan, Size, widened_state
+from runner.sparse.growth.trace import Inputs, record, spare_copy
+from runner.sparse.stages import LiveWeights, ModelState, Setting, Stage, StepHook, Strategy
+
+log = logging.getLogger(__name__)
+
+_SMALLEST_IMAGE_SHARE = 0.625
+_SMALLEST_IMAGE = 16
+
+
+class Growth(Strategy):
+    def __init__(self, options: GrowthOptions) -> None:
+        self._options = options
+
+    def plan(self, setting: Setting) -> list[Stage]:
+        options, self._setting = self._options, setting
+        if setting.from_weights:
+            raise UserError(
+                f"sparse={options.kind} starts from a smaller model, which would discard most of weights=. "
+                "Use sparse=none or sparse=prune with it, or resume= to go on with a growth run."
+            )
+        model = setting.build_model(setting.seed)
+        budget = setting.epochs if setting.steps is None else setting.steps
+        count = options.stage_count or min(len(DEFAULT_SHARES), budget)
+        self._plan = GrowthPlan(
+            model,
+            _probe(setting.input_shape),
+            self._sizes_of(max(2, count)),
+            init=options.init,
+            multiple=options.multiple,
+            rescale=options.rescale,
+            seed=setting.seed,
+        )
+        self._refuse_if_nothing_shrinks(type(model).__name__, self._sizes_of(max(2, count))[0])
+        if options.stage_count is None:
+            count = self._fitted_count(count)
+        self._sizes = self._sizes_of(count)
+        image_sizes = self._image_sizes(model, count)
+        batch_sizes = options.batch_sizes or (setting.batch_size,) * count
+        lr_scales = options.lr_scales or (1.0,) * count
+        return [
+            Stage(_name(size), steps, batch_size, image_size, lr_scale, self._plan.architecture(size))
+            for size, steps, batch_size, image_size, lr_scale in zip(
+                self._sizes, self._steps(batch_sizes), batch_sizes, image_sizes, lr_scales, strict=True
+            )
+        ]
+
+    def begin(self, state: ModelState) -> ModelState:
+        return ModelState(self._plan.shrink(state.weights, self._sizes[0]))
+
+    def enter(self, state: ModelState, index: int) -> ModelState:
+        plan, (before, after) = self._plan, self._sizes[index - 1 : index + 1]
+        setting = self._setting
+        initial = setting.build_model(setting.seed).state_dict() if plan.adds_blocks(before, after) else {}
+        if widening := plan.widening(before, after):
+            for name, values in state.optimizer.items():
+                state.optimizer[name] = widened_state(widening, name, values, state.weights[name].ndim)
+        state.weights = plan.grow(state.weights, before, after, initial)
+        state.ema = state.ema and plan.grow(state.ema, before, after, initial)
+        return state
+
+    def attach(self, state: ModelState, index: int, live: LiveWeights) -> StepHook:
+        if not self._options.cohort_lr:
+            return StepHook()
+        steps = (self._plan.widening(*pair) for pair in itertools.pairwise(self._sizes[: index + 1]))
+        widenings = [widening for widening in steps if widening]
+        cohorts = []
+        for name, weight in live.parameters.items():
+            if weight.ndim > 1 and any(widening.changes(name) for widening in widenings):
+                born = torch.zeros(weight.shape)
+                for widening in reversed(widenings):
+                    born = widening.narrowed(name, born)
+                for number, widening in enumerate(widenings, start=1):
+                    born = widening.padded(name, born, number)
+                cohorts.append((weight, born))
+        return CohortRates(cohorts)
+
+    def is_target(self, index: int, step: int) -> bool:
+        return index == len(self._sizes) - 1
+
+    def _sizes_of(self, count: int) -> list[Size]:
+        options = self._options
+        doubling, whole = [2.0 ** (index + 1 - count) for index in range(count)], [1.0] * count
+        widths = options.widths or (whole if options.kind == "depth" else doubling)
+        depths = options.depths or (whole if options.kind == "width" else doubling)
+        return [Size(width, depth) for width, depth in zip(widths, depths, strict=True)]
+
+    def _refuse_if_nothing_shrinks(self, model_name: str, smallest: Size) -> None:
+        found = self._plan.architecture(smallest)
+        no_width, no_depth = smallest.width < 1 and "shapes" not in found, smallest.depth < 1 and "absent" not in found
+        if no_width and not found:
+            raise UserError(
+                f"No layer of {model_name} can be made narrower"
+                f"{' at this sparse.width_multiple' * (self._options.multiple > 1)}. Use sparse=depth or sparse=none."
+            )
+        if no_depth and not found:
+            raise UserError(
+                f"{model_name} has no repeated blocks to leave out, so it cannot grow in depth. Use sparse=width."
+            )
+        if no_width or no_depth:
+            log.warning("%s can grow only in %s.", model_name, "depth" if no_width else "width")
+
+    def _fitted_count(self, most: int) -> int:
+        count, cause = most, "the run is too short for more"
+        while count > 2 and self._repeats_a_stage(count):
+            count, cause = count - 1, "the model has too few blocks or channels for more"
+        if count < len(DEFAULT_SHARES):
+            log.warning("Training in %s: %s.", f"{count} stages" if count > 1 else "one stage, at full size", cause)
+        return count
+
+    def _repeats_a_stage(self, count: int) -> bool:
+        architectures: list[dict[str, Any]] = [self._plan.architecture(size) for size in self._sizes_of(count)]
+        return any(one == other for one, other in itertools.pairwise(architectures))
+
+    def _steps(self, batch_sizes: tuple[int, ...]) -> list[int]:
+        setting, given = self._setting, self._options.epochs_each_stage
+        per_epoch = [setting.steps_per_epoch(batch_size) for batch_size in batch_sizes]
+        if setting.steps is None:
+            early = given[:-1] if given else _shares(setting.epochs, len(per_epoch))[:-1]
+            return [epochs * steps for epochs, steps in zip([*early, setting.epochs - sum(early)], per_epoch, strict=True)]
+        if given is None and setting.steps >= len(per_epoch):
+            return _shares(setting.steps, len(per_epoch))
+        steps = [epochs * count for epochs, count in zip(given or [1] * len(per_epoch), per_epoch, strict=True)]
+        left = setting.steps - sum(steps[:-1])
+        if left < 1 or (steps[-1] > 0 and steps[-1] != left):
+            raise UserError(
+                f"steps={setting.steps} does not fit the stages, of which the smaller ones take {sum(steps[:-1])} "
+                "steps. Raise steps, and end sparse.epochs_each_stage with -1 for the rest."
+            )
+        return [*steps[:-1], left]
+
+    def _image_sizes(self, model: nn.Module, count: int) -> list[int | None]:
+        options, (channels, height, width) = self._options, self._setting.input_shape
+        if options.image_sizes is not None:
+            if options.image_sizes[-1] != height:
+                raise UserError(
+                    f"sparse.image_sizes must end at the size the model is meant for, {height}. "
+                    "Change its last entry, or dataset.image_size."
+                )
+            return [None if side == height else side for side in options.image_sizes]
+        if options.kind != "compound" or count == 1:
+            return [None] * count
+        shares = [_SMALLEST_IMAGE_SHARE ** (1 - index / (count - 1)) for index in range(count - 1)]
+        sides = [min(height, max(_SMALLEST_IMAGE, 4 * round(height * share / 4))) for share in shares]
+        probes = (_probe((channels, side, round(width * side / height))) for side in sides)
+        if any(record(spare_copy(model), probe, training=False, operators=False).error for probe in probes):
+            log.warning("Every stage trains on whole images: the model takes no smaller ones.")
+            return [None] * count
+        return [None if side == height else side for side in (*sides, height)]
+
+
+def _probe(shape: tuple[int, int, int]) -> Inputs:
+    return Inputs((torch.zeros(2, *shape),))
+
+
+def _shares(budget: int, count: int) -> list[int]:
+    """At least one for each stage."""
+    last = DEFAULT_SHARES[-1]
+    shares = DEFAULT_SHARES if count == len(DEFAULT_SHARES) else [(1 - last) / max(1, count - 1)] * (count - 1)
+    parts: list[int] = []
+    for index, share in enumerate(shares[: count - 1]):
+        room = budget - sum(parts) - (count - 1 - index)
+        parts.append(max(1, min(room, round(share * budget))))
+    return [*parts, budget - sum(parts)]
+
+
+def _name(size: Size) -> str:
+    scales = [f"{kind} {100 * scale:.3g}%" for kind, scale in size._asdict().items() if scale < 1]
+    return ", ".join(scales) or "full size"

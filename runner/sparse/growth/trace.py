@@ -1,0 +1,147 @@
+"""Records what a real forward pass does, operator by operator.
+
+Watching the dispatcher works for any model that runs. torch.fx stops at control flow and at shape arithmetic,
+torch.export fixes the very sizes that are to change, and Torch-Pruning's graph does not follow reshapes.
+"""
+
+import copy
+import random
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from runner.sparse.growth.architecture import saved_tensors
+
+
+@dataclass(frozen=True)
+class Inputs:
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class Value:
+    """A tensor at one moment: an in-place operator makes a new value."""
+
+    shape: tuple[int, ...]
+    producer: "Op | None" = None
+    name: str | None = None  # in the state_dict
+    made_of: tuple[str, ...] = ()  # the saved tensors it is computed from, if it depends on nothing else
+
+
+@dataclass(eq=False)
+class Op:
+    name: str  # without the underscore of an in-place variant
+    arguments: dict[str, Any]  # by their names in the operator's schema
+    inputs: list[Value]
+    is_pointwise: bool
+    outputs: list[Value] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Event:
+    """A module being entered with `values`, or left with them."""
+
+    module: str
+    entering: bool
+    values: list[Value]
+    ops_before: int
+
+
+@dataclass
+class Trace:
+    ops: list[Op] = field(default_factory=list)
+    events: list[Event] = field(default_factory=list)
+    error: Exception | None = None
+
+
+def spare_copy(model: nn.Module) -> nn.Module:
+    """A copy to run and resize freely. It shares the parameters, which a forward pass leaves alone."""
+    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+
+
+def record(model: nn.Module, inputs: Inputs, *, training: bool, operators: bool = True) -> Trace:
+    """Changes `model`'s mode and statistics. A forward pass that raises ends the trace, with its error."""
+    recorder = _Recorder(model)
+    with ExitStack() as stack:
+        stack.enter_context(_plain_kernels(next(model.parameters()).device))
+        for name, module in model.train(training).named_modules():
+            stack.enter_context(module.register_forward_pre_hook(partial(recorder.enter, name), with_kwargs=True))
+            stack.enter_context(module.register_forward_hook(partial(recorder.leave, name)))
+        args, kwargs = tree_map_only(Tensor, Tensor.clone, (inputs.args, inputs.kwargs))
+        if operators:
+            stack.enter_context(recorder)
+        try:
+            model(*args, **kwargs)
+        except Exception as error:
+            recorder.trace.error = error
+    return recorder.trace
+
+
+@contextmanager
+def _plain_kernels(device: torch.device) -> Iterator[None]:
+    """No fused attention and no cached casts, which hide what they read; and no effect on the run's randomness."""
+    with ExitStack() as stack:
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+        cards = [] if device.type == "cpu" else [device]
+        stack.enter_context(torch.random.fork_rng(cards, device_type=device.type))
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+        stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        torch.backends.mha.set_fastpath_enabled(False)
+        torch.set_autocast_cache_enabled(False)
+        torch.default_generator.manual_seed(0)
+        random.seed(0)
+        yield
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.trace = Trace()
+        # Each tensor is kept, so that no other can take its id.
+        self._known: dict[int, tuple[Tensor, Value]] = {}
+        for name, tensor in saved_tensors(model):
+            self._known.setdefault(id(tensor), (tensor, Value(tuple(tensor.shape), name=name, made_of=(name,))))
+
+    def enter(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+        self.trace.events.append(Event(name, True, self._values((args, kwargs)), len(self.trace.ops)))
+
+    def leave(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
+        self.trace.events.append(Event(name, False, self._values(output), len(self.trace.ops)))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        schema = func._schema.arguments
+        given = {item.name: item.default_value for item in schema}
+        given |= dict(zip((item.name for item in schema), args, strict=False)) | (kwargs or {})
+        name = func.overloadpacket.__name__.rstrip("_")
+        arguments = tree_map_only(Tensor, self._value, given)
+        op = Op(name, arguments, self._values(given), torch.Tag.pointwise in func.tags)
+        result = func(*args, **(kwargs or {}))
+        made_of = tuple(dict.fromkeys(source for value in op.inputs for source in value.made_of))
+        if not all(value.made_of or not value.shape for value in op.inputs):
+            made_of = ()
+        for tensor in tree_leaves(result):
+            if isinstance(tensor, Tensor):
+                op.outputs.append(Value(tuple(tensor.shape), op, made_of=made_of))
+                self._known[id(tensor)] = tensor, op.outputs[-1]
+        self.trace.ops.append(op)
+        return result
+
+    def _value(self, tensor: Tensor) -> Value:
+        known = self._known.get(id(tensor))
+        if known is None or known[1].shape != tensor.shape:
+            known = self._known[id(tensor)] = tensor, Value(tuple(tensor.shape))
+        return known[1]
+
+    def _values(self, tree: Any) -> list[Value]:
+        return [self._value(leaf) for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]

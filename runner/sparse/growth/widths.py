@@ -1,0 +1,172 @@
+"""Narrow versions of a model, each proved by a trial run.
+
+A trace cannot see sizes that the model's own code holds, such as `self.hidden_dim` or the 400 of `x.view(-1, 400)`.
+Where a trial run goes wrong, the attribute is made to follow its channels, or else those channels stay whole.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+from runner.sparse.growth.architecture import apply_architecture, is_size, owner_of, saved_tensors
+from runner.sparse.growth.coupling import Coupling
+from runner.sparse.growth.extents import Extent, LeafSize, fixed, product
+from runner.sparse.growth.trace import Inputs, Trace, record, spare_copy
+
+# "module.attribute" -> for each integer in it, the extent that it stays in proportion to
+Followers = dict[str, list[Extent]]
+Failure = tuple[int, int, int]  # which scale, which trace, which event
+_NO_FAILURE = (math.inf,)
+
+
+class Widths:
+    def __init__(
+        self, model: nn.Module, inputs: Inputs, traces: list[Trace], scales: list[float], multiple: int
+    ) -> None:
+        """`traces` are of the model in evaluation mode and in training mode."""
+        self.coupling = Coupling(traces)
+        self._model, self._inputs, self._traces = model, inputs, traces
+        self._scales = sorted({scale for scale in scales if scale < 1})
+        self._multiple = multiple
+        first_names: dict[int, str] = {}
+        self.first_name = {name: first_names.setdefault(id(tensor), name) for name, tensor in saved_tensors(model)}
+        saved = self.coupling.saved
+        self.dims = {name: saved[first] for name, first in self.first_name.items() if first in saved}
+        self._followers = self._layer_attributes()
+        failure = self._first_failure()
+        while failure is not None:
+            failure = self._repair(failure)
+
+    def leaf_size(self, scale: float) -> LeafSize:
+        shrinkable = self.coupling.shrinkable()
+
+        def size(leaf: Extent) -> int:
+            if leaf not in shrinkable:
+                return leaf.size
+            return min(leaf.size, self._multiple * math.ceil(round(leaf.size * scale, 6) / self._multiple))
+
+        return size
+
+    def architecture(self, scale: float) -> dict[str, Any]:
+        leaf_size = self.leaf_size(scale)
+        shapes, attributes = {}, {}
+        for name, dims in self.dims.items():
+            if (shape := [dim.size_with(leaf_size) for dim in dims]) != [dim.size for dim in dims]:
+                shapes[name] = shape
+        for name, extents in self._followers.items():
+            whole = getattr(*owner_of(self._model, name))
+            pairs = zip(_entries(whole), extents, strict=True)
+            narrow = [entry * extent.size_with(leaf_size) // extent.size for entry, extent in pairs]
+            if narrow != _entries(whole):
+                attributes[name] = narrow[0] if isinstance(whole, int) else narrow
+        return {"shapes": shapes, "attributes": attributes} if shapes else {}
+
+    def kept_whole(self) -> dict[str, list[str]]:
+        """The layers that cannot shrink, by reason. The model's outputs are not among them."""
+        layers: dict[str, dict[str, None]] = {}
+        for weight, channels in self.coupling.produced:
+            reason = next((leaf.whole_because for leaf in channels.leaves() if leaf.whole_because), None)
+            if reason and not channels.free_leaves():
+                layers.setdefault(reason, {})[weight.removesuffix(".weight")] = None
+        return {reason: list(names) for reason, names in layers.items()}
+
+    def _layer_attributes(self) -> Followers:
+        """The size attributes of torch's own layers."""
+        followers: Followers = {}
+        entries = [event for trace in self._traces for event in trace.events if event.entering and event.values]
+        for event in entries:
+            module, prefix = self._model.get_submodule(event.module), f"{event.module}." * bool(event.module)
+            given, weight = self.coupling.dims(event.values[0]), self.dims.get(f"{prefix}weight")
+            sizes: Followers = {}
+            if isinstance(module, nn.modules.conv._ConvNd) and weight:
+                groups = self.coupling.groups.get(self.first_name[f"{prefix}weight"], fixed(1))
+                outputs, inputs = weight[1::-1] if module.transposed else weight[:2]
+                sizes = {"out_channels": [outputs], "in_channels": [product([groups, inputs])], "groups": [groups]}
+            elif isinstance(module, nn.Linear) and weight:
+                sizes = {"out_features": weight[:1], "in_features": weight[1:]}
+            elif isinstance(module, nn.Embedding) and weight:
+                sizes = {"embedding_dim": weight[1:]}
+            elif isinstance(module, nn.PReLU) and weight:
+                sizes = {"num_parameters": weight}
+            elif isinstance(module, nn.modules.batchnorm._NormBase):
+                sizes = {"num_features": weight or given[1:2]}
+            elif isinstance(module, nn.GroupNorm):
+                sizes = {"num_channels": weight or given[1:2]}
+            elif isinstance(module, nn.LayerNorm | nn.RMSNorm):
+                sizes = {"normalized_shape": weight or given[-len(module.normalized_shape) :]}
+            elif isinstance(module, nn.MultiheadAttention) and (out := self.dims.get(f"{prefix}out_proj.weight")):
+                sizes = {key: given[-1:] for key in ("embed_dim", "head_dim")}
+                sizes |= {f"{key}dim": self.dims.get(f"{prefix}{key}_proj_weight", given)[-1:] for key in "kv"}
+                sizes |= {"out_proj.out_features": out[:1], "out_proj.in_features": out[1:]}
+            followers |= {prefix + key: extents for key, extents in sizes.items()}
+        return followers
+
+    def _first_failure(self) -> Failure | None:
+        for scale_index, scale in enumerate(self._scales):
+            if not (architecture := self.architecture(scale)):
+                continue
+            leaf_size, narrow = self.leaf_size(scale), spare_copy(self._model)
+            apply_architecture(narrow, architecture)
+            for trace_index, expected in enumerate(self._traces):
+                found = record(narrow, self._inputs, training=bool(trace_index), operators=False).events
+                for index, event in enumerate(expected.events):
+                    shapes = [tuple(d.size_with(leaf_size) for d in self.coupling.dims(v)) for v in event.values]
+                    if index == len(found) or [value.shape for value in found[index].values] != shapes:
+                        return scale_index, trace_index, index
+        return None
+
+    def _repair(self, failure: Failure) -> Failure | None:
+        """Makes the least change that gets the trial run further, and returns where it fails next."""
+        suspects = self._suspects(failure)
+        followers = self._followers
+        for guess in self._attribute_guesses(failure, suspects):
+            self._followers = followers | guess
+            if ((later := self._first_failure()) or _NO_FAILURE) > failure:
+                return later
+        self._followers = followers
+        because = "the model's code fixes its size"
+        leaves = list(dict.fromkeys(leaf for extent in suspects for leaf in extent.free_leaves()))
+        for leaf in leaves:
+            leaf.whole_because = because
+            if ((later := self._first_failure()) or _NO_FAILURE) > failure:
+                return later
+            leaf.whole_because = None
+        for leaf in leaves or self.coupling.shrinkable():
+            leaf.whole_because = because
+        return self._first_failure()
+
+    def _suspects(self, failure: Failure) -> list[Extent]:
+        """The shrinking extents that the model last worked on before it failed."""
+        _, trace_index, failed_at = failure
+        trace, shrinkable = self._traces[trace_index], self.coupling.shrinkable()
+        for index in range(failed_at, 0, -1):
+            before, after = trace.events[index - 1], trace.events[index]
+            ops = trace.ops[before.ops_before : after.ops_before]
+            values = [*before.values, *(value for op in ops for value in (*op.inputs, *op.outputs))]
+            extents = dict.fromkeys(dim.resolved() for value in values for dim in self.coupling.dims(value))
+            if suspects := [extent for extent in extents if shrinkable.intersection(extent.leaves())]:
+                return suspects
+        return []
+
+    def _attribute_guesses(self, failure: Failure, suspects: list[Extent]) -> Iterator[Followers]:
+        """Attributes of the running modules that equal a suspect's size: together, then each alone."""
+        by_size = {part.size: part for extent in suspects for part in (*extent.free_leaves(), extent)}
+        running: list[str] = []
+        for event in self._traces[failure[1]].events[: failure[2]]:
+            running = [*running, event.module] if event.entering else running[:-1]
+        for path in reversed(running):
+            matches = {
+                name: [by_size.get(entry, fixed(1)) for entry in _entries(value)]
+                for key, value in vars(self._model.get_submodule(path)).items()
+                if is_size(value) and by_size.keys() & _entries(value)
+                if (name := f"{path}.{key}" if path else key) not in self._followers
+            }
+            if len(matches) > 1:
+                yield matches
+            yield from ({name: extents} for name, extents in matches.items())
+
+
+def _entries(value: Any) -> list[int]:
+    return [value] if isinstance(value, int) else list(value)
