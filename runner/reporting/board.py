@@ -2,6 +2,8 @@
 
 The `tensorboard` folder is one run with every curve. TensorBoard colours by run, so each stage also has a run of its
 own inside it, with the `by_stage` charts. In a sweep the colours must tell jobs apart, and those are left out.
+
+TensorBoard orders tags by name, and its HParams tab shows the first five, so accuracy and cost are named to come first.
 """
 
 import re
@@ -15,7 +17,14 @@ from tensorboard.plugins.hparams import summary_v2
 from runner.reporting.events import EVENT_FILES, EventFile, read_scalars
 from runner.reporting.records import EpochRecord, StageOutline, StepRecord, Summary
 
-RESULTS = ("val_acc1", "train_seconds", "train_flops", "sparsity", "params", "val_loss")
+# The summary's figures, by tag.
+_FINAL = {
+    "final/acc1": "val_acc1",
+    "final/flops": "train_flops",
+    "final/seconds": "train_seconds",
+    "final/sparsity": "sparsity",
+    "final/test_acc1": "test_acc1",
+}
 
 
 class Board:
@@ -33,6 +42,7 @@ class Board:
         self._stage: tuple[int, EventFile] | None = None
         self._seconds = 0.0
         self._milliseconds = 0
+        self._step = 0
 
         # The files are written afresh: a killed run's events past its checkpoint would give a step two values.
         old_files = sorted(self._root.rglob(EVENT_FILES))
@@ -52,10 +62,18 @@ class Board:
         self._whole.add_scalars(scalars, record.step, wall_time)
 
     def add_epoch(self, record: EpochRecord, wall_time: float) -> None:
+        if self._by_stage and record.val_acc1_after_change is not None:
+            # A grown stage's line starts at the growth, which shows any dip.
+            stage, entry = self._stage_file(record.stage), record.val_acc1_after_change
+            stage.add_scalars({"by_stage/val_acc1": entry}, self._step, wall_time - record.train_seconds)
+            stage.add_scalars(
+                {"by_stage/val_acc1_vs_train_ms": entry}, self._milliseconds, wall_time - record.train_seconds
+            )
+        self._step = record.step
         self._seconds += record.train_seconds
         self._milliseconds = max(round(self._seconds * 1000), self._milliseconds + 1)
         scalars = {
-            "val/acc1": record.val_acc1,
+            "accuracy/val_acc1": record.val_acc1,
             "val/acc5": record.val_acc5,
             "val/ema_acc1": record.ema_val_acc1,
             "val/loss": record.val_loss,
@@ -68,7 +86,7 @@ class Board:
             "model/sparsity": record.sparsity,
         }
         self._whole.add_scalars(scalars, record.step, wall_time)
-        self._whole.add_scalars({"val/acc1_vs_train_ms": record.val_acc1}, self._milliseconds, wall_time)
+        self._whole.add_scalars({"accuracy/val_acc1_vs_train_ms": record.val_acc1}, self._milliseconds, wall_time)
         if self._by_stage:
             stage = self._stage_file(record.stage)
             names = ("val_acc1", "train_loss", "images_per_second")
@@ -82,7 +100,7 @@ class Board:
         self.flush()
 
     def add_results(self, summary: Summary) -> None:
-        results = {f"result/{name}": getattr(summary, name) for name in RESULTS}
+        results = {tag: getattr(summary, name) for tag, name in _FINAL.items()}
         self._whole.add_scalars(results, summary.steps, time.time())
 
     def flush(self) -> None:
@@ -101,7 +119,7 @@ class Board:
         wall_times: dict[int, float] = {}
         for path in files if start_step else ():
             for step, wall_time, scalars in read_scalars(path):
-                if step <= start_step and ("train/loss" in scalars or "val/acc1" in scalars):
+                if step <= start_step and ("train/loss" in scalars or "accuracy/val_acc1" in scalars):
                     wall_times[step] = wall_time
                 if step <= start_step and {"train/loss", "model/stage"} <= scalars.keys():
                     figures = (scalars[tag] for tag in ("train/loss", "train/lr", "train/loss_scale"))

@@ -46,7 +46,7 @@ def draw_curves(path: Path, outline: Sequence[StageOutline], history: Sequence[E
         _mark_growths(by_time, times, history, palette)
         panel(loss, "", "val_loss", linestyle=":", marker="")
         panel(loss, "Loss: training (solid) and validation (dotted)", "train_loss")
-        panel(rate, "Learning rate", "lr")
+        panel(rate, "Learning rate at each epoch's end", "lr")
         if pruned:
             panel(size, f"Sparsity, of {history[-1].params:,} parameters", "sparsity")
             size.yaxis.set_major_formatter(PercentFormatter(1))

@@ -32,7 +32,7 @@ def draw_lottery(path: Path, stages: Sequence[StageSummary]) -> None:
         axes.set_xscale("log")
         axes.invert_xaxis()
         ticks = remaining[:: -(-len(remaining) // _MOST_TICKS)]
-        axes.set_xticks(ticks, [f"{tick:.1f}" if 1 <= tick < 100 else f"{tick:.3g}" for tick in ticks])
+        axes.set_xticks(ticks, [f"{tick:.{3 if tick >= 10 else 2}g}" for tick in ticks])
         axes.xaxis.set_minor_locator(NullLocator())
         axes.set(title="Accuracy at the end of each round", xlabel="weights remaining (%)")
         axes.set_ylabel(f"{'test' if on_test else 'validation'} accuracy (%)")

@@ -39,7 +39,8 @@ class RunReporter:
         in_sweep = (folder.parent / SWEEP_FILE).is_file()
         self._board = Board(folder, outline, history, start_step, by_stage=not in_sweep)
         swept = settings_of(read_overrides(folder)) if in_sweep else {}  # every job has the same keys
-        self._board.add_hparams(folder.absolute().name, swept | hparams)
+        unswept = {key: value for key, value in hparams.items() if f"optimizer.{key}" not in swept}  # such as lr
+        self._board.add_hparams(folder.absolute().name, unswept | swept)
 
     def begin_epoch(self, epoch: int, stage: int, steps_in_epoch: int, done_in_epoch: int) -> None:
         self._progress.begin_epoch(epoch, stage, steps_in_epoch, done_in_epoch)

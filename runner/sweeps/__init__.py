@@ -1,0 +1,1 @@
+"""Many jobs from one command: Hydra's multirun and its plugins, made to end in an answer."""

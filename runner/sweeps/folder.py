@@ -33,8 +33,13 @@ class Command:
     @classmethod
     def parse(cls, arguments: list[str]) -> "Command":
         flags, overrides = split_arguments(arguments)
-        latest = {key_of(override): override for override in overrides}
-        return cls(flags, [latest[key] for key in latest if key not in FOLDER_KEYS], str(Path.cwd()))
+        # Hydra would multiply the jobs by a list of values that a later override replaces.
+        latest: dict[tuple[str, bool], str] = {}
+        for override in overrides:
+            if (key := key_of(override)) not in FOLDER_KEYS:
+                latest.pop((key, override.startswith("~")), None)
+                latest[key, override.startswith("~")] = override
+        return cls(flags, list(latest.values()), str(Path.cwd()))
 
     @classmethod
     def read(cls, folder: Path) -> "Command | None":

@@ -50,7 +50,7 @@ def run_sweep_job(cfg: DictConfig) -> float:
             summary = run_job(cfg, folder, overrides, continue_existing=True)
         except KeyboardInterrupt:
             pass
-        except Exception as error:
+        except (Exception, SystemExit) as error:  # a user's class may call sys.exit
             reason = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
             summary = {"status": "failed", "error": reason}
             _leave_trace(folder, overrides, reason)

@@ -2,10 +2,12 @@
 
 import math
 import os
+import shutil
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, read_write
 
@@ -33,6 +35,28 @@ def require_plugins(overrides: list[str]) -> None:
             chosen = choice == f"{key_of(choice)}={value_of(overrides, key_of(choice))}"
             if chosen and not (find_spec("hydra_plugins") and find_spec(f"hydra_plugins.{module}")):
                 raise UserError(f"{choice} needs the {extra} extra. In the checkout, run: pip install '.[{extra}]'")
+    _require_slurm(overrides)
+    _require_search(overrides)
+
+
+def _require_slurm(overrides: list[str]) -> None:
+    if value_of(overrides, "hydra/launcher") in ("slurm", "submitit_slurm") and shutil.which("sbatch") is None:
+        raise UserError(
+            "There is no sbatch command here. Start the sweep on the cluster's login node, or try it on this machine "
+            "with hydra/launcher=submitit_local."
+        )
+
+
+def _require_search(overrides: list[str]) -> None:
+    if not any(key_of(override) in ("search", "hydra/sweeper", "recipe") for override in overrides):
+        for override in overrides:
+            if OverridesParser.create().parse_override(override).is_interval_sweep():
+                raise UserError(f"{override} needs a search. Add hydra/sweeper=optuna, or list the values to try.")
+
+
+def lost_a_process(error: Exception) -> bool:
+    """Whether a launcher says that a job's process died, as when it is killed for its memory."""
+    return type(error).__name__ in ("TerminatedWorkerError", "UncompletedJobError", "FailedJobError")
 
 
 def uses(section: DictConfig, plugin: str) -> bool:

@@ -20,7 +20,7 @@ from runner.sweeps.folder import Command, choose_folder, claim
 from runner.sweeps.mailbox import Mailbox, Outcome
 from runner.sweeps.names import job_name, swept_overrides
 from runner.sweeps.parallel import stop_workers
-from runner.sweeps.plugins import FitPlugins, require_plugins
+from runner.sweeps.plugins import FitPlugins, lost_a_process, require_plugins
 
 log = logging.getLogger(__name__)
 
@@ -50,22 +50,30 @@ def run_sweep(arguments: list[str], launch: Callable[[list[str]], None]) -> int:
         OmegaConf.register_new_resolver("sweep_job_name", _job_name, replace=True)
         given = {key_of(override) for override in command.overrides}
         defaults = [override for override in _DEFAULTS if key_of(override) not in given]
-        stopped = False
+        stopped = lost = False
         try:
             with chdir(command.cwd), _stopping_in_order(mailbox), _relaying_outcomes(mailbox, command):
                 launch([*command.arguments(folder), *defaults])
         except KeyboardInterrupt:
             stopped = True
+            if value_of(command.overrides, "hydra/launcher") in ("slurm", "submitit_slurm"):
+                log.warning("The jobs already submitted go on. Stop them with scancel before you continue the sweep.")
+        except Exception as error:
+            if not lost_a_process(error):
+                raise
+            lost = True
+            log.error("A job's process died, which ends the launcher's work. It said: %s", str(error).strip())
         finally:
             outcomes = mailbox.outcomes()
             _show_results(folder, outcomes)
         stopped = stopped or any(outcome.status == "interrupted" for outcome in outcomes)
         completed = sum(outcome.status == "completed" for outcome in outcomes)
-        if completed == len(outcomes) and not stopped:
+        if completed == len(outcomes) and not (stopped or lost):
             return 0
         log.warning("%d of %d jobs completed.", completed, mailbox.launch().jobs or len(outcomes))
         if find_runs([folder]):
-            log.warning("To %s:\n%s", "continue the sweep" if stopped else "try the others again", resume_command(folder))
+            purpose = "continue the sweep" if stopped or lost else "try the others again"
+            log.warning("To %s:\n%s", purpose, resume_command(folder))
         return 128 + signal.SIGINT if stopped else 1
 
 

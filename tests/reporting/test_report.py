@@ -63,7 +63,9 @@ def test_runs_that_did_not_complete_are_listed_last_and_kept_out_of_the_mean(tmp
 
 def test_the_objective_decides_the_order(tmp_path, show):
     for name, accuracy, loss in (("a", 90.0, 0.5), ("b", 80.0, 0.25)):
-        leave_run(tmp_path / name, [f"model={name}"], config={"objective": "val_loss"}, val_acc1=accuracy, val_loss=loss)
+        leave_run(
+            tmp_path / name, [f"model={name}"], config={"objective": "val_loss"}, val_acc1=accuracy, val_loss=loss
+        )
     assert [(row["model"], row["val_loss"]) for row in show()[0]] == [("b", "0.2500"), ("a", "0.5000")]
 
 

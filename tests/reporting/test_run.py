@@ -16,8 +16,6 @@ from runner.reporting.records import StageSummary, StepRecord, Summary
 from runner.reporting.run import RunReporter
 from tests.reporting.samples import OUTLINE, board_values, epoch
 
-pytestmark = pytest.mark.pictures
-
 
 @pytest.fixture
 def no_curves(monkeypatch):
@@ -76,7 +74,7 @@ def test_a_run_leaves_rows_curves_and_a_picture(tmp_path):
     runs = board_values(tmp_path / "tensorboard")
     assert list(runs) == [".", "stage_0_width_1of4", "stage_1_width_1of2", "stage_2_full"]
     assert runs["stage_1_width_1of2"]["by_stage/val_acc1"] == [(15, 53.0), (20, 54.0)]
-    assert runs["."]["val/acc1_vs_train_ms"][:2] == [(1500, 51.0), (3000, 52.0)]
+    assert runs["."]["accuracy/val_acc1_vs_train_ms"][:2] == [(1500, 51.0), (3000, 52.0)]
     assert {"train/lr", "train/loss_scale", "model/params", "model/stage", "train/images_per_second"} < set(runs["."])
     with Image.open(tmp_path / "curves.png") as picture:
         colours = {colour for _, colour in picture.convert("RGB").getcolors(2**24)}
@@ -103,6 +101,17 @@ def test_a_killed_and_resumed_run_shows_what_an_unbroken_one_does(tmp_path_facto
     assert found == expected
     assert found["tensorboard"]["train/loss"] == [(step, step) for step in range(1, 31)]
     assert [step for step, _ in found["tensorboard"]["train/lr"]] == list(range(1, 31))
+
+
+def test_a_grown_stage_starts_at_the_growth_and_the_results_sort_first(tmp_path, no_curves):
+    reporter = train(train(start(tmp_path), 0, 10), 10, 15, val_acc1_after_change=40.0)
+    reporter.finish(Summary("completed", val_acc1=53.0, train_seconds=4.5, train_flops=3e9, steps=15))
+    reporter.close()
+    runs = board_values(tmp_path / "tensorboard")
+    assert runs["stage_1_width_1of2"]["by_stage/val_acc1"] == [(10, 40.0), (15, 53.0)]
+    assert runs["stage_1_width_1of2"]["by_stage/val_acc1_vs_train_ms"] == [(3000, 40.0), (4500, 53.0)]
+    shown_in_hparams = sorted(tag for tag in runs["."] if "hparams" not in tag)[:5]
+    assert [runs["."][tag][-1][1] for tag in shown_in_hparams] == [53.0, 53.0, 53.0, 3e9, 4.5]
 
 
 def test_in_a_sweep_a_job_is_one_run_and_its_overrides_are_hparams(tmp_path):

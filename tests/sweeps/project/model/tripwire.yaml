@@ -1,0 +1,3 @@
+_target_: tripwire.Tripwire
+width: 16
+crash: false
