@@ -53,7 +53,7 @@ def import_problem() -> str | None:
         if any(sign in str(error).lower() for sign in _CANN_SIGNS):
             return (
                 f"torch_npu cannot find CANN ({cause}). Install the CANN toolkit and run "
-                "`source /usr/local/Ascend/ascend-toolkit/set_env.sh` in this shell."
+                "`source /usr/local/Ascend/cann/set_env.sh` in this shell (older releases: ascend-toolkit/set_env.sh)."
             )
         if "Two accelerators" in cause:
             return f"torch_npu cannot load beside a CUDA build of torch. Install the CPU build of torch {theirs}."

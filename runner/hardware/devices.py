@@ -39,6 +39,7 @@ class Accelerator(Device):
             )
         device = torch.device(self.kind, first + local_rank)
         self.api.set_device(device)
+        self.api.init()  # the allocator's statistics do not exist before this
         self.api.reset_peak_memory_stats()
         return device
 
@@ -136,10 +137,10 @@ class NpuDevice(Accelerator):
         return False
 
     def clear_overflow_flag(self) -> None:
-        self.api.amp.GradScaler.clear_npu_overflow_flag()
+        self.api.clear_npu_overflow_flag()
 
     def read_overflow_flag(self) -> bool:
-        return self.api.amp.GradScaler.get_npu_overflow_flag()
+        return self.api.get_npu_overflow_flag()
 
     def versions(self) -> dict[str, str]:
         return {**super().versions(), "torch_npu": str(self._torch_npu.__version__)}

@@ -141,6 +141,9 @@ class Engine:
     def optimizer_state(self) -> dict[str, Any]:
         return self._optimizer.state_dict()
 
+    def moments(self, name: str) -> list[Tensor]:
+        return self._optimizer.moments(name)
+
     def scaler_state(self) -> dict[str, Any]:
         return self._scaler.state()
 
@@ -188,7 +191,14 @@ class _Logits(nn.Module):
 
 def _place(model: nn.Module, device: torch.device, channels_last: bool) -> nn.Module:
     model.zero_grad()
+    names: dict[Tensor, list[str]] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names.setdefault(parameter, []).append(name)
     model.to(device)
+    for first, *others in names.values():  # on some back ends, moving a tied parameter makes two of it
+        for name in others:
+            owner, _, leaf = name.rpartition(".")
+            setattr(model.get_submodule(owner), leaf, model.get_parameter(first))
     for parameter in model.parameters():
         # The layout must not depend on where the weights came from, or a resumed run would use other kernels.
         layout = torch.channels_last if channels_last and parameter.dim() == 4 else torch.contiguous_format

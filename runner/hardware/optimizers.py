@@ -99,6 +99,14 @@ class NamedOptimizer:
             for parameter in self.trained:
                 parameter.grad = None
 
+    def moments(self, name: str) -> list[Tensor]:
+        """The live state that has a value for each element of the parameter."""
+        if (parameter := self._parameters.get(name)) is None:
+            return []
+        state = self._optimizer.state.get(parameter, {})
+        tensors = (value for key, value in state.items() if key != "step" and isinstance(value, Tensor))
+        return [tensor for tensor in tensors if tensor.shape == parameter.shape]
+
     def state_dict(self) -> dict[str, Any]:
         """torch's form with names for ids. It is the same for an optimizer and its NPU twin."""
         names = {parameter: name for name, parameter in self._parameters.items()}

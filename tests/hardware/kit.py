@@ -78,7 +78,9 @@ def rebuilt(engine, model, device, level="O0", optimizer=PLAIN_SGD, **arguments)
     file.seek(0)
     weights, moments, scaler = torch.load(file, weights_only=True)
     model.load_state_dict(weights)
-    return engine_for(model, device, level, optimizer, optimizer_state=moments["state"], scaler_state=scaler, **arguments)
+    return engine_for(
+        model, device, level, optimizer, optimizer_state=moments["state"], scaler_state=scaler, **arguments
+    )
 
 
 def assert_same(actual, expected, device_kind="cpu"):

@@ -1,6 +1,7 @@
 import io
 import os
 import random
+import re
 import sys
 
 import numpy as np
@@ -11,10 +12,16 @@ from runner.errors import UserError
 from runner.hardware import ascend, startup
 from runner.hardware.devices import Device, open_device
 from runner.hardware.options import DeviceOptions
+from tests.hardware.runs import SHORT
 
 
 def draw(device):
-    return random.gauss(), np.random.normal(), torch.rand(2).tolist(), torch.rand(2, device=device.torch_device).tolist()
+    return (
+        random.gauss(),
+        np.random.normal(),
+        torch.rand(2).tolist(),
+        torch.rand(2, device=device.torch_device).tolist(),
+    )
 
 
 def test_a_seed_fixes_every_generator(opened):
@@ -105,17 +112,21 @@ NO_CARD = "import types; npu = types.SimpleNamespace(is_available=lambda: False)
         ("raise ImportError('undefined symbol: x')", torch.__version__, "undefined symbol: x"),
     ],
 )
-def test_each_fault_of_torch_npu_has_its_own_cure(install_torch_npu, source, version, message):
+def test_each_fault_of_torch_npu_has_its_own_cure(install_torch_npu, run_cli, source, version, message):
     install_torch_npu(source, version)
-    with pytest.raises(UserError, match=message):
-        open_device(DeviceOptions(kind="npu"))
+    assert_refused(run_cli(*SHORT, "device=npu"), message)
 
 
-def test_a_missing_torch_npu_names_the_extra():
+def assert_refused(run, message):
+    assert run.code == 1
+    assert re.search(message, run.output) and "Traceback" not in run.output
+    assert not (run.folder / "checkpoint.pth.tar").exists()
+
+
+def test_a_missing_torch_npu_names_the_extra(run_cli):
     if ascend.is_installed():
         pytest.skip("torch_npu is installed")
-    with pytest.raises(UserError, match=r"not installed.*\[npu\]"):
-        open_device(DeviceOptions(kind="npu"))
+    assert_refused(run_cli(*SHORT, "device=npu"), r"not installed.*\[npu\]")
 
 
 def test_a_broken_torch_npu_leaves_the_cpu_working_and_auto_says_so(install_torch_npu, caplog):

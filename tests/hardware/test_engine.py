@@ -122,6 +122,17 @@ def test_parameters_without_saved_state_start_fresh_beside_the_others(opened):
     assert state["0.weight"]["momentum_buffer"].item() == 4
 
 
+@pytest.mark.parametrize(("kind", "keys"), [("sgd", ["momentum_buffer"]), ("adam", ["exp_avg", "exp_avg_sq"])])
+def test_moments_are_the_optimizers_live_state(opened, kind, keys):
+    engine = engine_for(Dot(1.0, 1.0), opened, optimizer=options_of(kind))
+    step_with_gradient(engine, 1.0, 1.0)
+    for moment in engine.moments("weight"):
+        moment[0, 0] = 0
+    state = engine.optimizer_state()["state"]["weight"]
+    assert [(state[key] == 0).tolist() for key in keys] == [[[True, False]]] * len(keys)
+    assert engine.moments("absent") == []
+
+
 def test_the_rate_is_the_configured_one_times_the_factor(opened):
     engine = engine_for(Dot(1.0), opened, optimizer=SgdOptions(lr=0.5, momentum=0.0, weight_decay=0.0))
     step_with_gradient(engine, 1.0, lr_factor=0.5)

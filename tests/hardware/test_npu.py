@@ -9,18 +9,16 @@ from runner.hardware.devices import open_device
 from runner.hardware.options import DeviceOptions
 from tests.hardware.kit import batch, conv_net, engine_for, options_of, rebuilt, train_step
 
-
-@pytest.fixture(autouse=True)
-def _needs_npu(device):
-    if device != "npu":
-        pytest.skip("needs --device npu")
+pytestmark = pytest.mark.usefixtures("needs_npu")
 
 
 def assert_alike(engine, twin, tolerance=2e-3):
     torch.testing.assert_close(engine.weights(), twin.weights(), atol=tolerance, rtol=0)
 
 
-@pytest.mark.parametrize(("level", "kind"), [("O0", "sgd"), ("O0", "adam"), ("O2", "sgd"), ("O2", "adam"), ("O3", "sgd")])
+@pytest.mark.parametrize(
+    ("level", "kind"), [("O0", "sgd"), ("O0", "adam"), ("O2", "sgd"), ("O2", "adam"), ("O3", "sgd")]
+)
 def test_a_fused_optimizer_and_its_twin_can_take_turns(opened, level, kind):
     amp = {"dtype": "float16", "loss_scale": 64.0}
     turns = [options_of(f"npu_fused_{kind}"), options_of(kind)] * 2

@@ -10,17 +10,14 @@ config = SimpleNamespace(allow_internal_format=True)
 utils = SimpleNamespace(is_support_inf_nan=lambda: not chip.is_old)
 
 
-class _GradScaler:
-    @staticmethod
-    def get_npu_overflow_flag():
-        return chip.overflowed
-
-    @staticmethod
-    def clear_npu_overflow_flag():
-        chip.overflowed = False
+def get_npu_overflow_flag():
+    if not chip.is_old:
+        raise RuntimeError("only chips before 910B have an overflow flag")
+    return chip.overflowed
 
 
-amp = SimpleNamespace(GradScaler=_GradScaler)
+def clear_npu_overflow_flag():
+    chip.overflowed = False
 
 
 def is_available():
@@ -80,6 +77,10 @@ def set_rng_state(new_state, device="npu"):
 
 def max_memory_allocated(device=None):
     return 1
+
+
+def init():
+    """There is no driver to start."""
 
 
 def synchronize(device=None):

@@ -1,0 +1,3 @@
+_target_: odd_parts.Dies
+step: 5
+marker: ???

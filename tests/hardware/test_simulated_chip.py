@@ -1,0 +1,84 @@
+"""Tests that set or read the simulated chip's state. test_simulation.py runs them."""
+
+import pytest
+import torch
+
+from runner.errors import UserError
+from runner.hardware.devices import open_device
+from runner.hardware.options import DeviceOptions
+from tests.hardware.kit import Dot, engine_for, step_with_gradient
+from tests.hardware.runs import (
+    ANY_MODEL,
+    MIDDLE_STEP,
+    OWN_PROJECT,
+    SHORT,
+    STRATEGIES,
+    completed,
+    interrupted,
+    stopping_at,
+)
+
+
+@pytest.fixture(autouse=True)
+def chip(is_simulated):
+    if not is_simulated:
+        pytest.skip("needs the simulated NPU")
+    from torch_npu.chip import chip
+
+    before = dict(vars(chip))
+    yield chip
+    vars(chip).update(before)
+
+
+def test_the_simulation_refuses_what_the_hardware_does():
+    images = torch.ones(2, 3, 4, 4).to("npu")
+    with pytest.raises(RuntimeError, match=r"no torch\.float64"):
+        images.double()
+    with pytest.raises(RuntimeError, match="no channels_last"):
+        images.contiguous(memory_format=torch.channels_last)
+    with pytest.raises(RuntimeError, match="same device"):
+        images + torch.ones(4)
+
+
+def test_opening_the_device_turns_jit_compilation_and_private_layouts_off(chip):
+    chip.jit_compile = torch.npu.config.allow_internal_format = True
+    open_device(DeviceOptions(kind="npu"))
+    assert (chip.jit_compile, torch.npu.config.allow_internal_format) == (False, False)
+
+
+def test_each_rank_takes_the_next_card(chip, monkeypatch):
+    chip.cards = 4
+    monkeypatch.setenv("DEVICE_ID", "2")
+    open_device(DeviceOptions(kind="npu"), local_rank=1, local_world_size=2)
+    assert chip.current == 3
+    with pytest.raises(UserError, match="needs npu:2 to npu:4, and the machine has 4"):
+        open_device(DeviceOptions(kind="npu"), local_rank=0, local_world_size=3)
+
+
+@pytest.mark.parametrize("level", ["O1", "O2"])
+def test_an_old_chips_overflow_flag_skips_the_step(chip, level):
+    chip.is_old = True
+    engine = engine_for(Dot(1.0), open_device(DeviceOptions(kind="npu")), level)
+    step_with_gradient(engine, 0.25)  # the loss scale, 2^16, is itself beyond float16, and saturates
+    assert (engine.weights()["weight"].item(), engine.skipped_steps, engine.loss_scale) == (1, 1, 2**15)
+    step_with_gradient(engine, 0.25)
+    assert (engine.weights()["weight"].item(), engine.skipped_steps) == (0.75, 1)
+
+
+def test_an_old_chip_trains_in_float16_and_refuses_bfloat16(chip, run_cli):
+    chip.is_old = True
+    run = completed(run_cli(*SHORT, *STRATEGIES["prune"], "model.blocks=1", "device=npu", "amp=auto"))
+    assert (run.summary["amp"], run.summary["amp_dtype"], run.checkpoint()["scaler"]["dynamic"]) == (
+        "O1",
+        "float16",
+        True,
+    )
+    refused = run_cli(*SHORT, "device=npu", "amp=O2", "amp.dtype=bfloat16")
+    assert refused.code == 1 and "cannot compute in bfloat16" in refused.output
+
+
+def test_dropout_on_the_npu_resumes_exactly(run_cli, assert_repeats):
+    overrides = (*OWN_PROJECT, *ANY_MODEL, "model=with_dropout", "device=npu")
+    with stopping_at(MIDDLE_STEP):
+        stopped = interrupted(run_cli(*overrides), MIDDLE_STEP)
+    assert_repeats(completed(run_cli(f"resume={stopped.folder}")), completed(run_cli(*overrides)))

@@ -1,0 +1,49 @@
+"""Runs the device tests on the simulated NPU. A device cannot be unregistered, so they get processes of their own."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.hardware.runs import ANY_MODEL
+from tests.support import ROOT, Run
+
+HERE = Path(__file__).parent
+PYTHONPATH = os.pathsep.join([str(HERE / "simulation"), str(ROOT)])
+
+
+@pytest.mark.parametrize(
+    "selection",
+    [
+        ["test_strategies.py", "-k", "width or depth or prune"],
+        [".", "--ignore=test_strategies.py"],
+    ],
+    ids=["strategies", "the rest"],
+)
+def test_the_device_tests_pass_on_the_simulated_npu(selection, tmp_path):
+    options = ["--device", "npu", "-q", "-p", "no:cacheprovider", f"--basetemp={tmp_path}"]
+    result = subprocess.run(
+        [sys.executable, "-m", "pytest", *selection, *options],
+        cwd=HERE,
+        env=os.environ | {"PYTHONPATH": PYTHONPATH},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert " passed" in result.stdout
+
+
+def test_a_sweep_may_reach_the_npu_after_a_job_on_the_cpu(tmp_path):
+    arguments = ["-m", *ANY_MODEL, "model=toy", "epochs=1", "device=cpu,npu", f"hydra.sweep.dir={tmp_path / 'sweep'}"]
+    result = subprocess.run(
+        [sys.executable, "-m", "runner", *arguments],
+        env=os.environ | {"PYTHONPATH": PYTHONPATH},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    cpu, npu = (Run(0, "", path.parent).summary for path in sorted(tmp_path.glob("sweep/*/checkpoint.pth.tar")))
+    assert (cpu["device"], npu["device"]) == ("cpu", "npu")
+    assert npu["val_loss"] == pytest.approx(cpu["val_loss"], rel=1e-4)
