@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from runner.errors import UserError
 from runner.weights import compact, onnx_file
+from runner.weights.fit import load_weights
 from runner.weights.options import ExportOptions, Format
 from runner.weights.read import FORMAT_VERSION, METADATA_KEY, WeightsFile
 
@@ -26,6 +27,10 @@ def export_model(
 ) -> list[Path]:
     """`model` is fp32, on the CPU, with the weights of `source` loaded. Returns the files written."""
     formats = _choose_formats(options, is_pruned=any(not mask.all() for mask in source.masks.values()))
+    if options.ema:
+        if source.ema is None:
+            raise UserError("export.ema=true, but these weights have no moving average. Train with ema.decay set.")
+        load_weights(model, source.ema, replace_head=False)
     folder.mkdir(parents=True, exist_ok=True)
     paths = [folder / FILE_NAMES[format_] for format_ in formats]
     for format_, path in zip(formats, paths, strict=True):
@@ -34,6 +39,7 @@ def export_model(
                 onnx_file.write_checked(model, input_shape, partial, options.opset, source.classes)
             else:
                 partial.write_bytes(_serialise(model, source, source.masks if format_ == "compact" else {}))
+        log.info(f"Wrote {path} ({path.stat().st_size:,} bytes)")
     return paths
 
 

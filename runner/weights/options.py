@@ -12,6 +12,7 @@ Format = Literal["safetensors", "compact", "onnx"]
 @dataclass(frozen=True)
 class ExportOptions:
     formats: tuple[Format, ...] | None = None  # None: each format that suits the model and is installed
+    ema: bool = False  # the moving average of the weights, instead of the weights
     opset: Annotated[int, Bounds(at_least=9)] = 14  # the first with attention, and within what Ascend's ATC takes
 
     def __post_init__(self) -> None:
