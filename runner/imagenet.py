@@ -80,9 +80,8 @@ def _run(flags: argparse.Namespace, settings: list[str]) -> int:
     start, resumed = _starting_point(flags, folder)
     translated = translate(flags, resumed=resumed is not None, cards=cards, machines=_count_machines(flags))
     overrides = [*translated, *start, *([f"devices={cards}"] if cards > 1 and not launcher else []), *settings]
-    _say(
-        f"Equivalent command:\n{shlex.join([*(['torchrun', *launcher] if launcher else ['python']), '-m', 'runner', *overrides])}"
-    )
+    program = ["torchrun", *launcher] if launcher else ["python"]
+    _say(f"Equivalent command:\n{shlex.join([*program, '-m', 'runner', *overrides])}")
 
     if resumed is None:
         overrides.append(f"hydra.run.dir={quote(str(folder))}")
@@ -172,8 +171,8 @@ def _starting_point(flags: argparse.Namespace, folder: Path) -> tuple[list[str],
         flags.start_epoch = checkpoint.epoch
         flags.lr = checkpoint.initial_lr if flags.lr is None else flags.lr
         _say(
-            f"{flags.resume} is the original script's, after epoch {checkpoint.epoch}. Its weights and its place in the "
-            "learning-rate schedule carry over; momentum and the best score start again, and epochs are numbered from 1."
+            f"{flags.resume} is the original script's, after epoch {checkpoint.epoch}. Its weights and its place in "
+            "the schedule carry over; momentum and the best score start again, and epochs are numbered from 1."
         )
     return [f"weights={quote(str(path))}"], None
 
