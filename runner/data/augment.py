@@ -1,5 +1,6 @@
 """Augmentation and normalisation. torchvision takes seconds to import, so only what needs it imports it."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -9,10 +10,12 @@ from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 
 from runner.data.decoding import image_of, pixels_of
-from runner.data.framing import Framing, size_of
+from runner.data.framing import Framing, planes_of, size_of
 from runner.data.images import Picture
 from runner.data.options import AugmentOptions
 from runner.data.sampling import derive, generator
+
+_HUGE_BATCH = 2**21  # values
 
 
 @contextmanager
@@ -37,7 +40,7 @@ def shift(batch: np.ndarray, padding: int, offsets: np.ndarray) -> np.ndarray:
 
 
 def mirror(batch: np.ndarray) -> np.ndarray:
-    return torch.from_numpy(batch).permute(0, 3, 1, 2).flip(3).permute(0, 2, 3, 1).numpy()
+    return planes_of(batch).flip(3).permute(0, 2, 3, 1).numpy()
 
 
 class SampleAugment:
@@ -116,10 +119,22 @@ class Delivery:
         )
 
     def __call__(self, pixels: np.ndarray, labels: np.ndarray) -> tuple[Tensor, Tensor]:
-        planes, targets = torch.from_numpy(pixels.transpose(0, 3, 1, 2)), torch.from_numpy(labels)
+        planes, targets = planes_of(pixels), torch.from_numpy(labels)
         if self._kind == "cuda":
             planes, targets = (part.pin_memory().to(self._device, non_blocking=True) for part in (planes, targets))
         elif self._kind != "cpu":
             planes, targets = planes.contiguous(memory_format=self.layout).to(self._device), targets.to(self._device)
-        images = planes.to(torch.float32, memory_format=self.layout, copy=True)
+        if self._kind == "cpu" and pixels.size >= _HUGE_BATCH:
+            images = self._in_huge_pages(pixels.shape).copy_(planes)
+        else:
+            images = planes.to(torch.float32, memory_format=self.layout, copy=True)
         return torch.addcmul(self._offset, images, self._scale, out=images), targets
+
+    def _in_huge_pages(self, shape: tuple[int, ...]) -> Tensor:
+        """NumPy asks for huge pages and torch does not; faulting in small ones costs more than all the arithmetic."""
+        count, height, width, channels = shape
+        block = np.empty(math.prod(shape) + 16, np.float32)
+        aligned = torch.from_numpy(block[-block.ctypes.data % 64 // 4 :][: math.prod(shape)])
+        if self.layout == torch.channels_last:
+            return aligned.view(shape).permute(0, 3, 1, 2)
+        return aligned.view(count, channels, height, width)

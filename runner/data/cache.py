@@ -16,7 +16,7 @@ from safetensors.numpy import save_file
 log = logging.getLogger(__name__)
 
 Arrays = dict[str, np.ndarray]
-_FORMAT = 1
+_FORMAT = 2
 
 
 def cache_folder() -> Path:
@@ -47,9 +47,9 @@ def cached(purpose: str, source: Path, is_fresh: Callable[[Arrays], bool], build
 
 def cached_from_files(purpose: str, source: Path, files: Iterable[str], build: Callable[[], Arrays]) -> Arrays:
     """An entry that stands until one of `files` changes, or the list of them does."""
-    digest = hashlib.sha256()
+    digest, prefix = hashlib.sha256(), os.fsencode(source)
     for file in files:
-        digest.update(os.fsencode(file).removeprefix(os.fsencode(source)) + struct.pack("3q", *stamp(file)))
+        digest.update(os.fsencode(file).removeprefix(prefix) + struct.pack("3q", *stamp(file)))
     version = np.frombuffer(bytearray(digest.digest()), np.uint8)
     return cached(
         purpose,

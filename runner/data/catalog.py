@@ -139,7 +139,7 @@ def _relabelled(corpus: Corpus, classes: tuple[str, ...], train: bool) -> Corpus
         causes = [f"{words} {', '.join(names[:5])}" for words, names in (("has", new), ("lacks", gone)) if names]
         raise UserError(
             f"The data's {len(corpus.classes)} classes differ from the checkpoint's {len(classes)}: the data "
-            f"{' and '.join(causes) or 'has them in another order'}. Use the dataset that the checkpoint was trained on."
+            f"{' and '.join(causes) or 'has them in another order'}. Use the dataset that the checkpoint trained on."
         )
     mapping = np.array([classes.index(name) for name in corpus.classes])
     for images in (corpus.train, corpus.held_out):
@@ -158,7 +158,7 @@ def _split(corpus: Corpus, fraction: float, seed: int) -> dict[str, Split]:
     kept, held = hold_out(corpus.train.labels, count, seed if fraction else 0)
     if corpus.held_out is None:
         log.info(
-            "The data has no validation split, so %s of its %s images are held out (dataset.val_fraction sets the part).",
+            "The data has no validation split, so %s of its %s images are held out (see dataset.val_fraction).",
             f"{count:,}",
             f"{len(corpus.train):,}",
         )

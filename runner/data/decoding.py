@@ -11,6 +11,7 @@ from runner.errors import UserError
 
 MAX_PIXELS = 80_000_000
 EXTENSIONS = (".jpeg", ".jpg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
+UNSUPPORTED_EXTENSIONS = (".heic", ".heif", ".avif", ".jxl", ".jp2", ".dng", ".cr2", ".nef", ".arw", ".dcm", ".exr")
 # The content decides which of these reads a file. Pillow's other formats stay off: EPS would run Ghostscript.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
 

@@ -11,6 +11,7 @@ from torch.nn.functional import interpolate
 
 from runner.data.decoding import eight_bit, image_of, pixels_of
 from runner.data.images import Picture, Size
+from runner.data.jpeg import top_rows
 from runner.data.options import Interpolation
 
 _MAX_ASPECT = 32
@@ -44,11 +45,13 @@ class Framing:
         image = image_of(picture) if isinstance(picture, np.ndarray) else picture
         # A JPEG decodes faster at 1/2, 1/4 or 1/8 scale, when that still leaves enough pixels.
         spare = min(height // self.size[0], width // self.size[1], 8)
-        if spare >= 2:
+        if spare >= 2 and min(height, width) >= 8:
             full_width = image.width
             if drafted := image.draft(None, (image.width // spare, image.height // spare)):
                 scale = round(full_width / drafted[1][2])
                 top, left, height, width = top // scale, left // scale, height // scale, width // scale
+        else:
+            image = top_rows(image, top + height)
         part = eight_bit(image.crop((left, top, left + width, top + height)), self.channels)
         return self.resize(pixels_of(part)[None], self.size)[0]
 
@@ -66,12 +69,17 @@ class Framing:
         """Count x height x width x channels, through torch's vectorised kernels, several times faster than PIL's."""
         if batch.shape[1:3] == size:
             return batch
-        planes: Tensor = torch.from_numpy(np.ascontiguousarray(batch)).permute(0, 3, 1, 2)
+        planes = planes_of(batch)
         if self.interpolation == "nearest":
             planes = interpolate(planes, size, mode="nearest-exact")
         else:
             planes = interpolate(planes, size, mode=self.interpolation, antialias=True)
         return planes.permute(0, 2, 3, 1).numpy()
+
+
+def planes_of(batch: np.ndarray) -> Tensor:
+    """A channels_last view. Flattened first: NumPy's stride of 0 for a batch of one hides the layout from torch."""
+    return torch.from_numpy(batch.ravel()).view(batch.shape).permute(0, 3, 1, 2)
 
 
 def size_of(picture: Picture) -> Size:

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from runner.data.cache import Arrays, cached, pack, stamp, unpack
-from runner.data.decoding import EXTENSIONS
+from runner.data.decoding import EXTENSIONS, UNSUPPORTED_EXTENSIONS
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +18,7 @@ _LITTER = ("__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume i
 _SETTLED_NS = 2 * 10**9
 
 
-def listing(folder: str | Path) -> tuple[list[str], list[str]]:
+def listing(folder: str | Path, extensions: tuple[str, ...] = EXTENSIONS) -> tuple[list[str], list[str]]:
     """The sorted names of a folder's subfolders and images, without hidden entries or what tools leave behind."""
     folders, images = [], []
     with os.scandir(folder) as entries:
@@ -27,7 +27,7 @@ def listing(folder: str | Path) -> tuple[list[str], list[str]]:
             if name[0] == ".":
                 continue
             # The name first: a farm of a million symbolic links then needs no stat for each.
-            if name.lower().endswith(EXTENSIONS) and not entry.is_dir(follow_symlinks=False):
+            if name.lower().endswith(extensions) and not entry.is_dir(follow_symlinks=False):
                 images.append(name)
             elif entry.is_dir() and name.lower() not in _LITTER:
                 folders.append(name)
@@ -50,6 +50,7 @@ class FileIndex:
         arrays = cached("index", root, self._is_fresh, self._scan)
         self._names = arrays["names"]
         self._starts = arrays["starts"]
+        self.unsupported = unpack(arrays["unsupported"])  # paths from the root
         self._folders = unpack(arrays["folders"])
         self._folder_of = np.repeat(np.arange(len(self._folders), dtype=np.int32), arrays["counts"])
         tops = [folder.partition(os.sep)[0] for folder in self._folders]
@@ -74,8 +75,11 @@ class FileIndex:
 
     def _scan(self) -> Arrays:
         folders, stamps, counts, names = [], [], [], []
+        unsupported: list[str] = []
         announce_at = time.monotonic() + 2
-        for folder, folder_stamp, images in _walk(str(self.root)):
+        for folder, folder_stamp, found in _walk(str(self.root)):
+            images = [name for name in found if name.lower().endswith(EXTENSIONS)]
+            unsupported += (folder + name for name in sorted(set(found).difference(images)))
             folders.append(folder)
             stamps.append(folder_stamp)
             counts.append(len(images))
@@ -89,6 +93,7 @@ class FileIndex:
             "stamps": np.array(stamps, np.int64),
             "counts": np.array(counts, np.int64),
             "names": packed,
+            "unsupported": pack(unsupported),
             "starts": np.concatenate([[0], np.flatnonzero(packed == 0) + 1]),
         }
 
@@ -103,7 +108,7 @@ def _walk(
         return
     before = stamp(path)
     settled = abs(time.time_ns() - before[0]) > _SETTLED_NS
-    folders, images = listing(path)
+    folders, images = listing(path, EXTENSIONS + UNSUPPORTED_EXTENSIONS)
     yield folder, before if settled else (0, 0, 0), images
     for name in folders:
         yield from _walk(root, f"{folder}{name}{os.sep}", (*ancestors, real))

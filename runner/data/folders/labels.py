@@ -1,13 +1,13 @@
 """Labels for validation images that lie in one flat folder."""
 
+import os
 import re
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-import torch
-
 from runner.data.archives import read_members
+from runner.data.decoding import EXTENSIONS
 from runner.data.folders.matlab import read_synsets
 from runner.data.folders.tables import WNID, Names, labels_by_name, lines_of, read_bytes, single_column, unknown_class
 from runner.errors import UserError
@@ -31,7 +31,12 @@ _SOURCES = (
 
 
 def find_source(places: Sequence[Path], split: str) -> Path | None:
-    entries = [entry for place in places for entry in sorted(place.iterdir()) if not entry.name.startswith(".")]
+    entries = [
+        place / name
+        for place in places
+        for name in sorted(os.listdir(place))  # noqa: PTH208 (a Path for each of 50,000 images is slow)
+        if name[0] != "." and not name.lower().endswith(EXTENSIONS)
+    ]
     names = [entry.name.lower() for entry in entries]
     for pattern in _SOURCES:
         wanted = pattern.format(split.lower())
@@ -46,29 +51,37 @@ def find_source(places: Sequence[Path], split: str) -> Path | None:
     return None
 
 
-def read_labels(source: Path, files: Sequence[str], classes: Sequence[str]) -> list[int]:
-    """The label of each of `files`."""
+def read_labels(source: Path, files: Sequence[str], classes: Sequence[str]) -> tuple[list[int], tuple[str, ...]]:
+    """The label of each of `files`, and the classes. Given none, they are the source's WordNet ids, sorted."""
     if not source.exists():
         raise UserError(f"dataset.val_labels: {source} does not exist.")
     if source.is_dir() and not _ground_truth_in(source):
-        wnids = [_annotated_class(source / f"{file.rpartition('.')[0]}.xml") for file in files]
-    elif _is_archive(source):
-        wnids = _in_file_order(_from_devkit_archive(source), files, source)
-    elif source.suffix == ".bin":
-        wnids = _in_file_order(_from_torchvision(source), files, source)
+        wnids = listed = [_annotated_class(source / f"{file.rpartition('.')[0]}.xml") for file in files]
     else:
-        source = _ground_truth_in(source) or source
-        lines = lines_of(read_bytes(source), source)
-        if (labels := labels_by_name(lines, files, classes, source)) is not None:
-            return labels
-        wnids = _in_file_order(_from_list(lines, source, files[0]), files, source)
+        if _is_archive(source):
+            listed = _from_devkit_archive(source)
+        elif source.suffix == ".bin":
+            listed = _from_torchvision(source)
+        else:
+            source = _ground_truth_in(source) or source
+            lines = lines_of(read_bytes(source), source)
+            named = tuple(classes) or _sorted_ids(WNID.findall("\n".join(lines)))
+            if (labels := labels_by_name(lines, files, named, source)) is not None:
+                return labels, named
+            listed = _from_list(lines, source, files[0])
+        wnids = _in_file_order(listed, files, source)
+    classes = tuple(classes) or _sorted_ids(listed)
     names = Names.of(classes)
     labels = []
     for file, wnid in zip(files, wnids, strict=True):
         if (label := names.find(wnid)) is None:
             raise unknown_class(wnid, classes, f"{source}, for {file}")
         labels.append(label)
-    return labels
+    return labels, classes
+
+
+def _sorted_ids(wnids: list[str]) -> tuple[str, ...]:
+    return tuple(sorted({wnid.lower() for wnid in wnids}))
 
 
 def _is_archive(path: Path) -> bool:
@@ -114,6 +127,8 @@ def _translated(numbers: list[str], synsets: dict[int, str], source: Path) -> li
 
 
 def _from_torchvision(source: Path) -> list[str]:
+    import torch
+
     try:
         _, wnids = torch.load(source, weights_only=True)
         return [str(wnid) for wnid in wnids]
@@ -134,7 +149,7 @@ def _in_file_order(wnids: list[str], files: Sequence[str], source: Path) -> list
     if len(numbers) < len(files):
         raise UserError(
             f"{source} labels images by their number, as in ILSVRC2012_val_00000001.JPEG, and "
-            f"{files[found.index(None)]} is not named so. Remove it, or use a file with an image and a class on each row."
+            f"{files[found.index(None)]} is not named so. Remove it, or use a file of images and their classes."
         )
     if not 1 <= min(numbers) <= max(numbers) <= len(wnids):
         raise UserError(f"{source} has {len(wnids):,} labels, but the images' numbers run to {max(numbers):,}.")

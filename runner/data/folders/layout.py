@@ -67,7 +67,7 @@ def unwrapped(split: Path) -> Path:
     folders, images = listing(split)
     if len(folders) == 1 and not images:
         inner = split / folders[0]
-        if inner.name.casefold() == split.name.casefold() or _words(inner) and _words(inner) <= _FILLERS:
+        if inner.name.casefold() == split.name.casefold() or (_words(inner) and _words(inner) <= _FILLERS):
             return inner
     return split
 

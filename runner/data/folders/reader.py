@@ -37,7 +37,7 @@ def read_folders(
     held_out = None
     if layout.held_out is not None:
         classes = classes or _class_names(unwrapped(layout.held_out))
-        held_out = _held_out_files(layout, root, classes, options, channels)
+        held_out, classes = _held_out_files(layout, root, classes, options, channels)
     if held_out is None:
         if options.val_labels is not None:
             raise UserError(f"dataset.val_labels is set, but {layout.base} has no val folder for it to label.")
@@ -62,8 +62,19 @@ def _existing(root: Path) -> Path:
     return root
 
 
-def _training_files(folder: Path, known: tuple[str, ...] | None, channels: int) -> tuple[FileImages, tuple[str, ...]]:
+def _indexed(folder: Path) -> FileIndex:
     index = FileIndex(folder)
+    if index.unsupported:
+        log.warning(
+            "Ignoring %d image(s) in a format that is not read, such as %s. Convert them to JPEG or PNG to use them.",
+            len(index.unsupported),
+            folder / index.unsupported[0],
+        )
+    return index
+
+
+def _training_files(folder: Path, known: tuple[str, ...] | None, channels: int) -> tuple[FileImages, tuple[str, ...]]:
+    index = _indexed(folder)
     if len(index) == 0:
         archives = (
             " Unpack the archives in it first." if any(folder.glob("*.tar*")) or any(folder.glob("*.zip")) else ""
@@ -80,19 +91,21 @@ def _training_files(folder: Path, known: tuple[str, ...] | None, channels: int) 
 
 def _class_names(folder: Path) -> tuple[str, ...]:
     """For weights that carry no class map, and no training images beside them."""
-    if names := tuple(listing(folder)[0]) if any(has_images(folder / name) for name in listing(folder)[0]) else ():
-        log.info("With no training folder, the %d folders in %s, sorted, are the classes.", len(names), folder)
-    return names
+    names = listing(folder)[0]
+    if not any(has_images(folder / name) for name in names):
+        return ()
+    log.info("With no training folder, the %d folders in %s, sorted, are the classes.", len(names), folder)
+    return tuple(names)
 
 
 def _held_out_files(
     layout: Layout, root: Path, classes: tuple[str, ...], options: DatasetOptions, channels: int
-) -> FileImages | None:
+) -> tuple[FileImages | None, tuple[str, ...]]:
     assert layout.held_out is not None
     folder = layout.held_out
     if not any(name in classes for name in listing(folder)[0]):
         folder = unwrapped(folder)
-    index = FileIndex(folder)
+    index = _indexed(folder)
     if len(index) == 0:
         raise UserError(f"{folder} holds no images ({', '.join(EXTENSIONS)}).")
     labels = _folder_labels(index, classes)
@@ -103,12 +116,12 @@ def _held_out_files(
     if len(loose):
         source = source or find_source(layout.surroundings(root), layout.held_out.name)
     if source is not None:
-        labels[loose] = read_labels(source, [index.name(row) for row in loose], classes)
+        labels[loose], classes = read_labels(source, [index.name(row) for row in loose], classes)
         log.info("The labels of the images in %s come from %s", folder, source)
     elif len(loose) and (options.kind == "imagenet" or not index.tops):
         if options.kind == "folder" and layout.train is not None and role_of(layout.held_out) == "test":
             log.info("The images in %s have no labels and are not used.", folder)
-            return None
+            return None, classes
         needed = "LOC_val_solution.csv or ILSVRC2012_devkit_t12.tar.gz"
         if options.kind != "imagenet":
             needed = f"{layout.held_out.name}.csv (an image and its class on each row) or, for ImageNet, {needed}"
@@ -116,7 +129,7 @@ def _held_out_files(
             f"{len(loose):,} images in {folder} are not in class folders, and nothing labels them. "
             f"Put {needed} in {layout.base}, or set dataset.val_labels=FILE."
         )
-    return _files(index, labels, channels)
+    return _files(index, labels, channels), classes
 
 
 def _folder_labels(index: FileIndex, classes: tuple[str, ...]) -> np.ndarray:

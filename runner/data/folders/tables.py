@@ -14,6 +14,7 @@ MAX_BYTES = 2**28
 WNID = re.compile(r"n\d{8}", re.IGNORECASE | re.ASCII)
 _DELIMITERS = (",", ";", "\t", "|", " ")
 _WHOLE = re.compile(r"\+?(\d{1,18})(?:[.,]00?)?", re.ASCII)
+_SCIENTIFIC = re.compile(r"\d([.,]\d+)?e\+\d\d", re.IGNORECASE | re.ASCII)  # as numpy.savetxt writes
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -44,12 +45,16 @@ class Names:
 
 def _fold(name: str) -> str:
     name = unicodedata.normalize("NFKC", name).strip().casefold()
+    if _SCIENTIFIC.fullmatch(name) and (number := whole_number(name)) is not None:
+        return str(number)
     return str(int(whole[1])) if (whole := _WHOLE.fullmatch(name)) else name
 
 
 def whole_number(cell: str) -> int | None:
     if re.fullmatch(r"\d{1,3}([,.' \u00a0\u202f]\d{3})+", cell, re.ASCII):
         cell = re.sub(r"\D", "", cell)
+    if _SCIENTIFIC.fullmatch(cell) and (value := float(cell.replace(",", "."))).is_integer():
+        return int(value)
     return int(whole[1]) if (whole := _WHOLE.fullmatch(cell)) else None
 
 
@@ -135,6 +140,11 @@ def labels_by_name(lines: list[str], files: Sequence[str], classes: Sequence[str
             break
     if not best:
         return None
+    if not classes:
+        raise UserError(
+            f"The weights carry no class names, and {source} alone does not give their order. "
+            "Set dataset.root to a folder that also holds the train folder."
+        )
     column, matched = next(iter(best.items()))
     if any(other != matched for other in best.values()):
         raise UserError(f"{source}: columns {_counted(best)} could each name the images. Keep only one of them.")
