@@ -62,8 +62,7 @@ def _run(arguments: list[str]) -> int:
         if len(overrides) > 1:
             raise UserError("A sweep continues with the settings it began with. Give resume=FOLDER alone.")
         return run_sweep(continued, _launch)
-    sweeps = value_of(overrides, "hydra.mode") == "MULTIRUN" or value_of(overrides, "search")
-    if "-m" in flags or "--multirun" in flags or sweeps:
+    if "-m" in flags or "--multirun" in flags or value_of(overrides, "hydra.mode") == "MULTIRUN":
         return run_sweep([*flags, *overrides], _launch)
     _launch([*flags, *_for_one_run(overrides)])
     return 0

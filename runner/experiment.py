@@ -20,6 +20,7 @@ from runner.hardware.devices import Device, open_device
 from runner.hardware.engine import Engine
 from runner.hardware.optimizers import optimizer_factory
 from runner.hardware.precision import Precision, choose_precision
+from runner.hardware.probing import allow_cpu_inputs
 from runner.hardware.ranks import Ranks
 from runner.models.catalog import MODELS
 from runner.sparse.growth.options import GrowthOptions
@@ -84,6 +85,8 @@ class Experiment:
             model = factory(**arguments)
         if not isinstance(model, nn.Module):
             raise UserError(f"model._target_ must give a torch.nn.Module, not {type(model).__name__}.")
+        if "model" in self._user and self.device.kind in ("cuda", "npu"):
+            allow_cpu_inputs(model)
         return model.to("cpu", torch.float32)
 
     def precision(self, model: nn.Module) -> Precision:
@@ -138,6 +141,7 @@ class Experiment:
             epochs=epochs if steps is None else math.ceil(steps / per_epoch(config.batch_size)),
             steps=steps,
             from_weights=config.weights is not None,
+            model_name=f"model={getattr(config.model, 'name', config.model.kind)}" * ("model" not in self._user),
         )
 
     def schedule(self) -> Schedule:

@@ -4,9 +4,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from runner.sparse.wrappers import sparse_model_depth, sparse_model_width
+    from runner.sparse.wrappers import growth_state, restore_growth, sparse_model_depth, sparse_model_width
 
-__all__ = ["sparse_model_depth", "sparse_model_width"]
+__all__ = ["growth_state", "restore_growth", "sparse_model_depth", "sparse_model_width"]
 
 
 def __getattr__(name: str) -> Any:

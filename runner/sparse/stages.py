@@ -1,11 +1,13 @@
 """A run is a list of stages. A strategy says what they are and how the state changes between them."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
 
+log = logging.getLogger(__name__)
 Tensors = dict[str, Tensor]
 
 
@@ -47,6 +49,7 @@ class Setting:
     epochs: int  # the budget; when `steps` is set, the epochs it reaches into
     steps: int | None = None
     from_weights: bool = False  # the run starts from `weights=`
+    model_name: str = ""  # for messages
 
     @property
     def total_steps(self) -> int:
@@ -60,6 +63,7 @@ class LiveWeights:
     parameters: dict[str, nn.Parameter]  # what the optimizer updates (the fp32 masters, if any); frozen ones too
     ema: Tensors | None
     snapshot: Callable[[], Tensors]  # an fp32 CPU copy of the state_dict
+    moments: Callable[[str], list[Tensor]] = lambda name: []  # a parameter's per-element optimizer state
 
 
 class StepHook:
@@ -91,6 +95,12 @@ class Strategy:
 
     def begin(self, state: ModelState) -> ModelState:
         """The state of stage 0, from the plain model's starting weights."""
+        if any(not mask.all() for mask in state.masks.values()):
+            log.warning(
+                "The starting weights are pruned, and this run lets the zeros grow back. "
+                "Add sparse=prune with their sparsity to hold them."
+            )
+        state.masks = {}
         return state
 
     def enter(self, state: ModelState, index: int) -> ModelState:

@@ -57,7 +57,7 @@ class LiveStage:
         self.ema = None
         if bench.ema.decay is not None:
             self.ema = MovingAverage(bench.ema, saved.ema or saved.weights, engine.state_tensors)
-        live = LiveWeights(engine.parameters, self.ema.tensors if self.ema else None, engine.weights)
+        live = LiveWeights(engine.parameters, self.ema.tensors if self.ema else None, engine.weights, engine.moments)
         self._hook = bench.strategy.attach(saved, state.progress.stage, live)
         engine.publish()
         self.feed = self._feed(stage.batch_size)

@@ -105,10 +105,12 @@ class _Finder:
             and not any(tied.startswith(f"{name}.") for name in unit for tied in self._tied)
         )
 
-    def _kind(self, unit: tuple[str, ...]) -> list[type]:
+    def _kind(self, unit: tuple[str, ...]) -> list[object]:
         modules = [self._model.get_submodule(name) for name in unit]
         inner = [child for module in modules if type(module) is nn.Sequential for child in module]
-        return [type(module) for module in (*modules, *inner)]
+        # One conv-norm-activation class often serves as both the 1x1 and the depthwise layer of a block.
+        opening = next(iter(modules[0]), None) if isinstance(modules[0], nn.Sequential) else modules[0]
+        return [getattr(opening, "kernel_size", None), *(type(module) for module in (*modules, *inner))]
 
     def _call(self, unit: tuple[str, ...]) -> _Call | None:
         first, last = (self._calls.get(name, []) for name in (unit[0], unit[-1]))

@@ -43,8 +43,10 @@ class GrowthPlan:
         multiple: int = 1,
         rescale: bool = False,
         seed: int = 0,
+        name: str = "",
     ) -> None:
-        self._init, self._seed = init, seed
+        self._init, self._multiple, self._seed = init, multiple, seed
+        self._model_name = name or type(model).__name__
         model = spare_copy(model)
         traces = [_traced(model, inputs, training) for training in (False, True)]
         self._widths = None
@@ -61,6 +63,17 @@ class GrowthPlan:
         if absent := absent_modules(self._absent(size)):
             architecture["absent"] = absent
         return architecture
+
+    def refuse_if_nothing_shrinks(self, smallest: Size) -> None:
+        found, name = self.architecture(smallest), self._model_name
+        no_width, no_depth = smallest.width < 1 and "shapes" not in found, smallest.depth < 1 and "absent" not in found
+        if no_width and not found:
+            rounded = f" in multiples of sparse.width_multiple={self._multiple}" * (self._multiple > 1)
+            raise UserError(f"No layer of {name} can be made narrower{rounded}. Grow it in depth, or train it whole.")
+        if no_depth and not found:
+            raise UserError(f"{name} has no repeated blocks to leave out, so it cannot grow in depth. Grow its width.")
+        if no_width or no_depth:
+            log.warning("%s can grow only in %s.", name, "depth" if no_width else "width")
 
     def shrink(self, initial: Tensors, size: Size) -> Tensors:
         """The starting weights at `size`, from the plain model's, with each layer's output variance kept."""

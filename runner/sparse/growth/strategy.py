@@ -42,8 +42,9 @@ class Growth(Strategy):
             multiple=options.multiple,
             rescale=options.rescale,
             seed=setting.seed,
+            name=setting.model_name,
         )
-        self._refuse_if_nothing_shrinks(type(model).__name__, self._sizes_of(max(2, count))[0])
+        self._plan.refuse_if_nothing_shrinks(self._sizes_of(max(2, count))[0])
         if options.stage_count is None:
             count = self._fitted_count(count)
         self._sizes = self._sizes_of(count)
@@ -96,21 +97,6 @@ class Growth(Strategy):
         widths = options.widths or (whole if options.kind == "depth" else doubling)
         depths = options.depths or (whole if options.kind == "width" else doubling)
         return [Size(width, depth) for width, depth in zip(widths, depths, strict=True)]
-
-    def _refuse_if_nothing_shrinks(self, model_name: str, smallest: Size) -> None:
-        found = self._plan.architecture(smallest)
-        no_width, no_depth = smallest.width < 1 and "shapes" not in found, smallest.depth < 1 and "absent" not in found
-        if no_width and not found:
-            raise UserError(
-                f"No layer of {model_name} can be made narrower"
-                f"{' at this sparse.width_multiple' * (self._options.multiple > 1)}. Use sparse=depth or sparse=none."
-            )
-        if no_depth and not found:
-            raise UserError(
-                f"{model_name} has no repeated blocks to leave out, so it cannot grow in depth. Use sparse=width."
-            )
-        if no_width or no_depth:
-            log.warning("%s can grow only in %s.", model_name, "depth" if no_width else "width")
 
     def _fitted_count(self, most: int) -> int:
         count, cause = most, "the run is too short for more"

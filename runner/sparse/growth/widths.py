@@ -4,6 +4,7 @@ A trace cannot see sizes that the model's own code holds, such as `self.hidden_d
 Where a trial run goes wrong, the attribute is made to follow its channels, or else those channels stay whole.
 """
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -19,6 +20,7 @@ from runner.sparse.growth.trace import Inputs, Trace, record, spare_copy
 Followers = dict[str, list[Extent]]
 Failure = tuple[int, int, int]  # which scale, which trace, which event
 _NO_FAILURE = (math.inf,)
+_MOST_ATTRIBUTES = 3
 
 
 class Widths:
@@ -151,7 +153,7 @@ class Widths:
         return []
 
     def _attribute_guesses(self, failure: Failure, suspects: list[Extent]) -> Iterator[Followers]:
-        """Attributes of the running modules that equal a suspect's size: together, then each alone."""
+        """Attributes of the running modules that equal a suspect's size: each alone, then a few together."""
         by_size = {part.size: part for extent in suspects for part in (*extent.free_leaves(), extent)}
         running: list[str] = []
         for event in self._traces[failure[1]].events[: failure[2]]:
@@ -163,9 +165,8 @@ class Widths:
                 if is_size(value) and by_size.keys() & _entries(value)
                 if (name := f"{path}.{key}" if path else key) not in self._followers
             }
-            if len(matches) > 1:
-                yield matches
-            yield from ({name: extents} for name, extents in matches.items())
+            for count in range(1, min(len(matches), _MOST_ATTRIBUTES) + 1):
+                yield from map(dict, itertools.combinations(matches.items(), count))
 
 
 def _entries(value: Any) -> list[int]:

@@ -1,0 +1,126 @@
+"""Moves a user's own model and optimizer from one architecture to another, keeping both objects."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from runner.errors import UserError
+from runner.sparse.growth.architecture import AbsentBlock, owner_of, saved_tensors, set_size_attribute
+from runner.sparse.growth.plan import widened_state
+from runner.sparse.growth.widening import Widening
+from runner.sparse.stages import Tensors
+
+
+class Resizer:
+    """Build it while the model is whole."""
+
+    def __init__(self, model: nn.Module, optimizer: Optimizer) -> None:
+        self._model, self._optimizer = model, optimizer
+        self._blocks: dict[str, nn.Module] = {}  # the absent ones
+        self._attributes: dict[str, Any] = {}  # the whole model's values of those that were changed
+        self._slots: list[list[tuple[str | Tensor, str | None]]] = []  # by group: (name or foreign tensor, label)
+
+    def resize(self, architecture: dict[str, Any], weights: Tensors, widening: Widening | None = None) -> None:
+        """With a `widening`, optimizer state and gradients go on in their new shape; without, they are dropped."""
+        model, state = self._model, self._optimizer.state
+        self._note_new_groups()
+        earlier = dict(model.named_parameters())
+        added = self._set_blocks(architecture.get("absent", {}))
+        self._set_attributes(architecture.get("attributes", {}))
+        replacements: dict[Tensor, Tensor] = {}
+        for name, old in list(saved_tensors(model)):
+            if old.shape != weights[name].shape:
+                # A new Parameter, since autograd remembers the old one's shape for as long as a loss refers to it.
+                if old not in replacements:
+                    replacements[old] = _replacement(old, weights[name])
+                    self._hand_over(name, old, replacements[old], widening)
+                setattr(*owner_of(model, name), replacements[old])
+            elif name.startswith(added):
+                old.copy_(weights[name])
+        parameters = dict(model.named_parameters())
+        for name in earlier.keys() - parameters.keys():
+            state.pop(earlier[name], None)
+        self._fill_groups(parameters)
+
+    def _note_new_groups(self) -> None:
+        names: dict[Tensor, str] = {parameter: name for name, parameter in self._model.named_parameters()}
+        for group in self._optimizer.param_groups[len(self._slots) :]:
+            members = [names.get(parameter, parameter) for parameter in group["params"]]
+            self._slots.append(list(zip(members, group.get("param_names") or [None] * len(members), strict=True)))
+
+    def _set_blocks(self, absent: dict[str, str]) -> tuple[str, ...]:
+        """Returns the name prefixes of the blocks that came back."""
+        returning = [name for name in self._blocks if name not in absent]
+        for name in returning:
+            parent, key = owner_of(self._model, name)
+            block = self._blocks.pop(name).to(next(self._model.parameters()).device)
+            if block.training != getattr(parent, key).training:
+                block.train(not block.training)
+            setattr(parent, key, block)
+        for name in absent.keys() - self._blocks.keys():
+            self._blocks[name] = self._model.get_submodule(name)
+            self._blocks[name].zero_grad()
+            setattr(*owner_of(self._model, name), AbsentBlock(absent[name]).train(self._blocks[name].training))
+        return tuple(f"{name}." for name in returning)
+
+    def _set_attributes(self, attributes: dict[str, Any]) -> None:
+        for name in attributes.keys() - self._attributes.keys():
+            self._attributes[name] = getattr(*owner_of(self._model, name))
+        for name, whole in self._attributes.items():
+            set_size_attribute(self._model, name, attributes.get(name, whole))
+
+    def _hand_over(self, name: str, old: Tensor, new: Tensor, widening: Widening | None) -> None:
+        values = self._optimizer.state.pop(old, None)
+        if widening is None or not old.requires_grad:
+            return
+        if values:
+            carried = widened_state(widening, name, values, old.ndim)
+            for key, value in values.items():
+                if isinstance(value, Tensor) and value.ndim == old.ndim:
+                    like = new if value.shape == old.shape else carried[key]
+                    carried[key] = torch.empty_like(like, device=value.device, dtype=value.dtype).copy_(carried[key])
+                elif not _is_scalar(value):
+                    raise UserError(
+                        f"Growth cannot resize the state {key!r} of {type(self._optimizer).__name__}. "
+                        "Use an optimizer that keeps a value for each weight, such as SGD or AdamW."
+                    )
+            self._optimizer.state[new] = carried
+        pass_on = _gradient_forwarder(name, new, widening)
+        pass_on(old)
+        old.register_post_accumulate_grad_hook(pass_on)  # an earlier forward may not have had its backward yet
+
+    def _fill_groups(self, parameters: dict[str, nn.Parameter]) -> None:
+        state = self._optimizer.state
+        for group, slots in zip(self._optimizer.param_groups, self._slots, strict=True):
+            present = [(member, label) for member, label in slots if not isinstance(member, str) or member in parameters]
+            group["params"][:] = [parameters[member] if isinstance(member, str) else member for member, _ in present]
+            if "param_names" in group:
+                group["param_names"] = [label for _, label in present]
+            # Fused SGD wants a momentum buffer for all of a group or for none. Zeros give the same first update.
+            if group.get("fused") and any("momentum_buffer" in state.get(member, {}) for member in group["params"]):
+                for member in group["params"]:
+                    state[member].setdefault("momentum_buffer", torch.zeros_like(member))
+
+
+def _replacement(old: Tensor, values: Tensor) -> Tensor:
+    is_channels_last = old.ndim == 4 and old.stride(1) == 1 and old.stride(3) != 1
+    layout = torch.channels_last if is_channels_last else torch.contiguous_format
+    new = torch.empty(values.shape, dtype=old.dtype, device=old.device, memory_format=layout).copy_(values)
+    return nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new
+
+
+def _gradient_forwarder(name: str, new: Tensor, widening: Widening) -> Callable[[Tensor], None]:
+    def pass_on(old: Tensor) -> None:
+        if old.grad is not None:
+            gradient = torch.empty_like(new).copy_(widening.padded(name, old.grad.cpu(), 0.0))
+            new.grad = gradient if new.grad is None else new.grad + gradient
+            old.grad = None
+
+    return pass_on
+
+
+def _is_scalar(value: object) -> bool:
+    return value is None or isinstance(value, int | float) or (isinstance(value, Tensor) and value.numel() == 1)

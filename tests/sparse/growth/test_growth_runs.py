@@ -1,0 +1,92 @@
+import pytest
+import torch
+
+from runner.models.catalog import MODELS
+from runner.sparse.growth.options import GrowthOptions
+from runner.sparse.growth.strategy import Growth
+from runner.sparse.stages import ModelState, Setting
+from tests.support import TINY
+
+
+def column(run, name, kind=int):
+    return [kind(row[name]) for row in run.metrics]
+
+
+@pytest.mark.parametrize("kind", ["width", "depth", "compound"])
+def test_a_run_ends_as_the_plain_model_on_one_unbroken_schedule(run_cli, kind):
+    run = run_cli(*TINY, f"sparse={kind}", "sparse.epochs_each_stage=[1,2,-1]", "epochs=4", "scheduler=linear")
+    assert run.code == 0, run.output
+    assert column(run, "stage") == [0, 1, 1, 2]
+    assert column(run, "lr", float) == pytest.approx([0.1 * (1 - step / 16) for step in (3, 7, 11, 15)])
+    for row in (run.metrics[1], run.metrics[3]):
+        assert row["val_acc1_after_change"] == row["val_acc1_before_change"] != ""
+    plain = MODELS["convnet"](in_channels=3, width=16)
+    plain.load_state_dict(run.checkpoint()["state_dict"], strict=True)
+    assert run.checkpoint()["optimizer"]["state"].keys() == dict(plain.named_parameters()).keys()
+    assert run.checkpoint("model_best.pth.tar")["stage"] == 2
+    for index, stage in enumerate(run.summary["stages"]):
+        scored = run_cli("mode=eval", f"weights={run.folder / f'stage_{index}.pth.tar'}", "amp=O0").summary
+        assert (scored["params"], scored["val_acc1"]) == (stage["params"], stage["val_acc1"])
+
+
+def test_a_stage_sets_its_own_scale_image_size_batch_and_rate(run_cli):
+    lists = ("widths=[0.75,1]", "image_sizes=[4,8]", "batch_sizes=[32,16]", "lr_scales=[3,1]", "width_multiple=1")
+    run = run_cli(*TINY, "epochs=2", "scheduler=constant", "sparse=width", *(f"sparse.{item}" for item in lists))
+    assert (column(run, "image_size"), column(run, "batch_size"), column(run, "step")) == ([4, 8], [32, 16], [2, 6])
+    assert column(run, "lr", float) == pytest.approx([0.3, 0.1])
+    assert run.checkpoint("stage_0.pth.tar")["state_dict"]["head.weight"].shape[1] == 12
+
+
+@pytest.mark.parametrize(
+    ("arguments", "stages", "notice"),
+    [
+        (["epochs=2"], [0, 1], "2 stages: the run is too short"),
+        (["epochs=1"], [0], "one stage, at full size"),
+        (["epochs=2", "steps=8", "model.blocks=2"], [0, 0, 1], "too few blocks"),
+    ],
+)
+def test_an_unset_schedule_fits_the_run_and_says_so(run_cli, arguments, stages, notice):
+    run = run_cli(*TINY, "sparse=depth", *arguments)
+    assert column(run, "stage") == stages
+    assert notice in run.output
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["model=lenet300", "sparse=depth"], "model=lenet300 has no repeated blocks"),
+        (["sparse=width", "sparse.epochs_each_stage=[1,1,-1]", "steps=8"], "steps=8 does not fit"),
+        (["sparse=width", "sparse.image_sizes=[4,6]"], "must end at the size"),
+        (["model=lenet300", "sparse=width", "sparse.image_sizes=[4,8]"], "cannot take 3x4x4 images"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_step_one(run_cli, arguments, message):
+    run = run_cli(*(item for item in TINY if not item.startswith("model.")), *arguments)
+    assert run.code == 1
+    assert message in run.output
+    assert not list(run.folder.glob("*.pth.tar"))
+
+
+def test_cohort_rates_leave_the_first_cohort_alone_and_scale_the_second(run_cli):
+    common = (*TINY, "sparse=width", "sparse.widths=[0.5,1]", "sparse.width_multiple=1", "steps=2")
+    common += ("scheduler=constant", "sparse.init=pairs")
+    start, plain, scaled = (
+        run_cli(*common, *extra).checkpoint()["state_dict"]["head.weight"]
+        for extra in (["sparse.lr_scales=[1,1e-20]"], [], ["sparse.cohort_lr=true"])
+    )
+    ratio = start[:, 8:].norm() / start[:, :8].norm()
+    assert torch.allclose((scaled - start)[:, :8], (plain - start)[:, :8], atol=1e-6)
+    assert torch.allclose((scaled - start)[:, 8:], ratio * (plain - start)[:, 8:], atol=1e-6)
+
+
+def test_optimizer_state_and_ema_pass_through_a_widening():
+    growth = Growth(GrowthOptions(epochs_each_stage=(1, 1)))
+    growth.plan(Setting(lambda seed: MODELS["lenet300"](), (1, 28, 28), 0, 8, lambda batch: 5, epochs=2))
+    weights = growth.begin(ModelState(MODELS["lenet300"]().state_dict())).weights
+    old = {"step": torch.tensor(5.0), "exp_avg": torch.randn(50, 150), "exp_avg_sq": torch.rand(50, 150) + 1}
+    state = growth.enter(ModelState(weights, {"fc2.weight": dict(old)}, ema=dict(weights)), 1)
+    new = state.optimizer["fc2.weight"]
+    assert new["step"] == 5
+    assert torch.equal(new["exp_avg"], torch.nn.functional.pad(old["exp_avg"], (0, 150, 0, 50)))
+    assert torch.equal(new["exp_avg_sq"], old["exp_avg_sq"].repeat(2, 2))
+    assert all(torch.equal(state.ema[name], weight) for name, weight in state.weights.items())

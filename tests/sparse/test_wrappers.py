@@ -1,0 +1,206 @@
+import copy
+import io
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+from runner.models.catalog import MODELS
+from runner.sparse import growth_state, restore_growth, sparse_model_depth, sparse_model_width
+from tests.sparse.growth.nets import count
+from tests.support import assert_same_tensors
+
+both = pytest.mark.parametrize("wrap", [sparse_model_width, sparse_model_depth])
+
+
+def build(optimizer=torch.optim.SGD, **settings):
+    torch.manual_seed(0)
+    model = MODELS["convnet"](width=16)
+    groups = [
+        {"params": [weight for weight in model.parameters() if weight.ndim > 1], "weight_decay": 1e-4},
+        {"params": [weight for weight in model.parameters() if weight.ndim == 1], "lr": 0.02},
+    ]
+    return model, optimizer(groups, **(settings or {"lr": 0.1, "momentum": 0.9}))
+
+
+def loss_of(model, step):
+    generator = torch.Generator().manual_seed(step)
+    images, labels = torch.randn(8, 1, 8, 8, generator=generator), torch.randint(10, (8,), generator=generator)
+    return nn.functional.cross_entropy(model(images), labels)
+
+
+def train(model, optimizer, steps):
+    for step in steps:
+        optimizer.zero_grad()
+        loss = loss_of(model, step)  # the last step's loss is still alive here
+        loss.backward()
+        optimizer.step()
+
+
+@pytest.mark.parametrize(
+    ("wrap", "counts"), [(sparse_model_width, (1_256, 4_560, 17_312)), (sparse_model_depth, (4_640, 8_864, 17_312))]
+)
+def test_only_training_forwards_are_steps(wrap, counts):
+    model = MODELS["toy"]()
+    assert wrap(model, torch.optim.SGD(model.parameters(), lr=0.1), steps_per_epoch=2, epochs_each_stage=[1, 2, 1]) is model
+    images, seen = torch.randn(2, 3, 4, 4), []
+    for _ in range(10):
+        model.eval()(images)
+        seen.append(count(model))
+        model.train()(images)
+    assert seen == [17_312, *[counts[0]] * 2, *[counts[1]] * 4, *[counts[2]] * 3]
+    MODELS["toy"]().load_state_dict(model.state_dict(), strict=True)
+
+
+@both
+@pytest.mark.parametrize(
+    ("optimizer", "settings"),
+    [
+        (torch.optim.SGD, {"lr": 0.1, "momentum": 0.9, "fused": True}),
+        (torch.optim.AdamW, {"lr": 0.1}),
+        (torch.optim.Adafactor, {"lr": 0.1}),
+    ],
+)
+def test_groups_and_scheduler_run_on_and_every_tensor_trains(wrap, optimizer, settings):
+    model, optimizer = build(optimizer, **settings)
+    groups = list(optimizer.param_groups)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+    wrap(model.to(memory_format=torch.channels_last), optimizer, 2, [1, 1, -1])
+    for step in range(5):
+        train(model, optimizer, [step])
+        scheduler.step()
+    assert all(now is before for now, before in zip(optimizer.param_groups, groups, strict=True))
+    assert [group["lr"] for group in groups] == pytest.approx([0.059049, 0.0118098])
+    assert [{weight.ndim > 1 for weight in group["params"]} for group in groups] == [{True}, {False}]
+    assert set(optimizer.state) == set(model.parameters())
+    assert model.blocks[3].conv1.weight.is_contiguous(memory_format=torch.channels_last)
+    before = copy.deepcopy(model.state_dict())
+    train(model, optimizer, [5])
+    assert not any(torch.equal(weight, before[name]) for name, weight in model.named_parameters())
+
+
+def test_momentum_and_gradients_in_flight_survive():
+    model, optimizer = build()
+    sparse_model_width(model, optimizer, 3, [1, -1])
+    train(model, optimizer, [0])
+    optimizer.zero_grad()
+    momentum = optimizer.state[model.head.weight]["momentum_buffer"].clone()
+    loss_of(model, 1).backward()
+    pending = loss_of(model, 2)
+    expected = model.head.weight.grad + torch.autograd.grad(pending, model.head.weight, retain_graph=True)[0]
+    loss_of(model, 3)
+    pending.backward()
+    assert torch.allclose(model.head.weight.grad, nn.functional.pad(expected, (0, 8)))
+    assert torch.equal(optimizer.state[model.head.weight]["momentum_buffer"], nn.functional.pad(momentum, (0, 8)))
+
+
+@both
+def test_autocast_and_grad_scaler(wrap):
+    model, optimizer = build()
+    wrap(model, optimizer, 5, [1, 1, -1])
+    scaler, losses, sizes = torch.amp.GradScaler("cpu", init_scale=256), [], []
+    for _ in range(25):
+        optimizer.zero_grad()
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = loss_of(model, 0)
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        losses.append(loss.item())
+        sizes.append(count(model))
+    assert losses[-1] < losses[0] / 4
+    assert sizes[4] < sizes[5] == sizes[9] < sizes[10]
+    assert {weight.dtype for weight in model.parameters()} == {torch.float32}
+
+
+@both
+@pytest.mark.parametrize("keeps_metadata", [True, False])
+@pytest.mark.parametrize("stop", [1, 2, 3, 5])
+def test_saving_and_restoring_mid_schedule_changes_nothing(wrap, stop, keeps_metadata):
+    model, optimizer = build()
+    wrap(model, optimizer, 2, [1, 1, -1])
+    train(model, optimizer, range(stop))
+    weights = model.state_dict() if keeps_metadata else dict(model.state_dict())
+    torch.save([weights, optimizer.state_dict(), growth_state(model)], file := io.BytesIO())
+    train(model, optimizer, range(stop, 7))
+
+    resumed, its_optimizer = build()
+    wrap(resumed, its_optimizer, 2, [1, 1, -1])
+    weights, optimizer_state, growth = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    if not keeps_metadata:
+        restore_growth(resumed, growth)
+    resumed.load_state_dict(weights)
+    its_optimizer.load_state_dict(optimizer_state)
+    train(resumed, its_optimizer, range(stop, 7))
+    assert_same_tensors(resumed.state_dict(), model.state_dict())
+
+
+@both
+def test_a_deep_copy_follows_the_originals_state_dict(wrap):
+    model, optimizer = build()
+    wrap(model, optimizer, 1, [1, 1, -1])
+    train(model, optimizer, [0])
+    twin = copy.deepcopy(model).eval()
+    train(model, optimizer, [1])
+    twin.load_state_dict(model.state_dict())
+    assert loss_of(twin, 5) == loss_of(model.eval(), 5)
+
+
+@both
+@pytest.mark.parametrize("compile_first", [True, False])
+def test_compiled_models_train_as_eager_ones_do(wrap, compile_first):
+    torch.compiler.reset()
+    results = []
+    for prepare in (lambda model: model, lambda model: torch.compile(model, backend="eager")):
+        torch.manual_seed(0)
+        blocks = [layer for _ in range(2) for layer in (nn.Linear(8, 8), nn.Tanh())]
+        model = nn.Sequential(nn.Flatten(), nn.Linear(64, 8), nn.ReLU(), *blocks, nn.Linear(8, 10))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        ready = wrap(prepare(model), optimizer, 2, [1, -1]) if compile_first else prepare(wrap(model, optimizer, 2, [1, -1]))
+        train(ready, optimizer, range(4))
+        results.append(model.state_dict())
+    assert_same_tensors(*results)
+
+
+@pytest.mark.parametrize(
+    ("change", "error"),
+    [
+        ({"model": "resnet"}, TypeError),
+        ({"optimizer": None}, TypeError),
+        ({"steps_per_epoch": 2.0}, TypeError),
+        ({"epochs_each_stage": 3}, TypeError),
+        ({"epochs_each_stage": [1.5, -1]}, TypeError),
+        ({"steps_per_epoch": 0}, ValueError),
+        ({"epochs_each_stage": [3]}, ValueError),
+        ({"epochs_each_stage": [-1, 2]}, ValueError),
+    ],
+)
+def test_wrong_arguments_are_named(change, error):
+    model, optimizer = build()
+    arguments = {"model": model, "optimizer": optimizer, "steps_per_epoch": 2, "epochs_each_stage": [1, -1]}
+    with pytest.raises(error, match=next(iter(change))):
+        sparse_model_width(**arguments | change)
+
+
+def test_what_cannot_follow_growth_is_refused(tmp_path):
+    model, optimizer = build()
+    masters = torch.optim.SGD([weight.detach().clone() for weight in model.parameters()])
+    with pytest.raises(ValueError, match="master weights"):
+        sparse_model_width(model, masters, 1, [1, -1])
+    masters.is_fused_optimizer = True
+    with pytest.raises(ValueError, match="flattens"):
+        sparse_model_width(model, masters, 1, [1, -1])
+    sparse_model_width(model, optimizer, 1, [1, -1])
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        with pytest.raises(ValueError, match="devices=N"):
+            loss_of(nn.parallel.DistributedDataParallel(model), 0)
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def test_importing_them_loads_neither_hydra_nor_tensorboard():
+    code = "import sys; from runner.sparse import sparse_model_width; print({'hydra', 'tensorboard'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
