@@ -14,7 +14,7 @@ from runner.hardware import ranks
 from runner.hardware.launch import run_on_ranks
 from runner.training.checkpoint import CheckpointWriter
 from runner.training.live import LiveStage
-from tests.hardware.runs import stopping_at
+from tests.hardware.runs import stopping_at, without_pictures
 from tests.support import Run
 
 
@@ -47,7 +47,7 @@ def _run_all(commands):
         fresh = command.overrides is not None
         arguments = [*command.overrides, f"hydra.run.dir={command.folder}"] if fresh else [f"resume={command.folder}"]
         stop_at = command.stop_at if rank == world_size - 1 else None
-        with _comparing_ranks(), _recording_saves() as saved, stopping_at(stop_at):
+        with _comparing_ranks(), _recording_saves() as saved, stopping_at(stop_at), without_pictures():
             outcomes.append((main(arguments), saved))
         assert rank == 0 or not saved
         # No rank starts the next command, which may read this one's folder, before all have finished.

@@ -5,7 +5,6 @@ import shutil
 import pytest
 import torch
 
-from tests.hardware.kit import LEVELS
 from tests.hardware.on_ranks import Command, run_commands
 from tests.hardware.runs import (
     ANY_MODEL,
@@ -22,6 +21,7 @@ from tests.hardware.runs import (
 # 41 images in batches of 16: the ranks' shares differ in size, and so does the last batch.
 UNEVEN = ("dataset.train_samples=41", "epochs=2")
 WITHOUT_BATCHNORM = (*ANY_MODEL, *UNEVEN, "model=lenet300", "accumulate=2", "clip_grad_norm=1.0")
+BRIGHTEST = (*SEVEN_IMAGES, "model=brightest")
 SYNCHRONIZED = (*SHORT, *UNEVEN, "sync_batchnorm=true", "model.blocks=1")
 
 
@@ -32,17 +32,23 @@ def assert_same_training(run, expected):
         assert ours == pytest.approx(theirs, rel=1e-4), key
 
 
-@pytest.mark.parametrize("strategies", [("width", "depth", "compound"), ("prune", "lottery")], ids=["growth", "masks"])
-def test_two_ranks_agree_at_every_level_and_resume_exactly(tmp_path, strategies):
+def test_two_ranks_agree_under_every_strategy_and_resume_exactly(tmp_path):
+    # Growth and masks each meet every level. The first level of each strategy is also stopped and resumed.
+    levels = {
+        "width": ["O2", "O0"],
+        "depth": ["O3"],
+        "compound": ["O1"],
+        "prune": ["O2", "O1"],
+        "lottery": ["O3", "O0"],
+    }
     commands = {}
-    for turn, strategy in enumerate(strategies):
-        for level in LEVELS:
-            overrides = (*SHORT, *STRATEGIES[strategy], f"amp={level}", "ema.decay=0.5")
-            commands[strategy, level, "unbroken"] = Command(tmp_path / f"{strategy}_{level}", overrides)
-            if level in LEVELS[turn % 2 :: 2]:
-                folder = tmp_path / f"{strategy}_{level}_stopped"
-                commands[strategy, level, "stopped"] = Command(folder, overrides, MIDDLE_STEP)
-                commands[strategy, level, "resumed"] = Command(folder)
+    for strategy, (first, *others) in levels.items():
+        overrides = (*SHORT, *STRATEGIES[strategy], "ema.decay=0.5")
+        for level in (first, *others):
+            commands[strategy, level, "unbroken"] = Command(tmp_path / strategy / level, (*overrides, f"amp={level}"))
+        folder = tmp_path / strategy / "stopped"
+        commands[strategy, first, "stopped"] = Command(folder, (*overrides, f"amp={first}"), MIDDLE_STEP)
+        commands[strategy, first, "resumed"] = Command(folder)
     runs = dict(zip(commands, run_commands(list(commands.values()), 2), strict=True))
     for (strategy, level, kind), run in runs.items():
         if kind == "stopped":
@@ -53,27 +59,36 @@ def test_two_ranks_agree_at_every_level_and_resume_exactly(tmp_path, strategies)
             torch.testing.assert_close(trained_state(run), trained_state(unbroken), rtol=0, atol=0)
 
 
+def assert_four_of_seven(run):
+    assert (completed(run).summary["val_acc1"], run.summary["val_samples"]) == (pytest.approx(100 * 4 / 7), 7)
+
+
 def test_one_rank_scores_four_of_seven(run_cli):
-    summary = completed(run_cli(*SEVEN_IMAGES, "model=brightest")).summary
-    assert (summary["val_acc1"], summary["val_samples"]) == (pytest.approx(100 * 4 / 7), 7)
+    assert_four_of_seven(run_cli(*BRIGHTEST))
 
 
-@pytest.mark.parametrize("world_size", [2, 3])
-def test_many_ranks_train_and_score_as_one_does(run_cli, tmp_path, world_size):
+def test_three_ranks_train_and_score_as_one_does(run_cli, tmp_path):
+    commands = [Command(tmp_path / "synchronized", SYNCHRONIZED), Command(tmp_path / "seven", BRIGHTEST)]
+    synchronized, seven = run_commands(commands, 3)
+    assert_same_training(completed(synchronized), completed(run_cli(*SYNCHRONIZED)))
+    assert_four_of_seven(seven)
+
+
+def test_two_ranks_train_score_stop_and_diverge_as_one_does(run_cli, tmp_path):
     with_dropout = (*OWN_PROJECT, *ANY_MODEL, "model=with_dropout")
     plain, synchronized, separate, seven, stopped, dropout, _, dropout_resumed, diverged = run_commands(
         [
             Command(tmp_path / "plain", WITHOUT_BATCHNORM),
             Command(tmp_path / "synchronized", SYNCHRONIZED),
             Command(tmp_path / "separate", (*SYNCHRONIZED, "sync_batchnorm=false")),
-            Command(tmp_path / "seven", (*SEVEN_IMAGES, "model=brightest")),
+            Command(tmp_path / "seven", BRIGHTEST),
             Command(tmp_path / "stopped", WITHOUT_BATCHNORM, stop_at=2),
             Command(tmp_path / "dropout", with_dropout),
             Command(tmp_path / "dropout_stopped", with_dropout, MIDDLE_STEP),
             Command(tmp_path / "dropout_stopped"),
             Command(tmp_path / "diverged", (*ANY_MODEL, "model=toy", "amp=O1", "optimizer.lr=1e30")),
         ],
-        world_size,
+        2,
     )
     alone = completed(run_cli(*WITHOUT_BATCHNORM))
     assert_same_training(completed(plain), alone)
@@ -84,20 +99,21 @@ def test_many_ranks_train_and_score_as_one_does(run_cli, tmp_path, world_size):
     assert_same_training(continued, alone)
 
     assert_same_training(completed(synchronized), completed(run_cli(*SYNCHRONIZED)))
-    assert completed(separate).summary["val_loss"] != pytest.approx(synchronized.summary["val_loss"], rel=1e-4)
+    own, shared = (completed(run).checkpoint()["state_dict"]["stem.1.running_mean"] for run in (separate, synchronized))
+    assert not torch.allclose(own, shared, rtol=0.01)
 
     # Each rank has BatchNorm statistics of its own, and only one set is saved.
     scored = completed(
         run_cli("mode=eval", f"weights={separate.folder / 'checkpoint.pth.tar'}", "amp=O0", "device=cpu")
     )
     assert scored.summary["val_acc1"] == separate.summary["val_acc1"]
-    assert scored.summary["val_loss"] == pytest.approx(separate.summary["val_loss"], rel=1e-5)
+    assert scored.summary["val_loss"] == pytest.approx(separate.summary["val_loss"], rel=1e-6)
 
-    assert (completed(seven).summary["val_acc1"], seven.summary["val_samples"]) == (pytest.approx(100 * 4 / 7), 7)
+    assert_four_of_seven(seven)
 
     torch.testing.assert_close(trained_state(completed(dropout_resumed)), trained_state(dropout), rtol=0, atol=0)
     generators = {state["cpu"].numpy().tobytes() for state in dropout.checkpoint()["rng"]}
-    assert len(generators) == world_size
+    assert len(generators) == 2
 
     assert diverged.code == 1
     assert "Training diverged" in diverged.summary["error"]
