@@ -98,6 +98,8 @@ def _command(group: Group) -> str:
     run = group.runs[0]
     overrides = [override for override in run.overrides if len(group.runs) == 1 or not override.startswith("seed=")]
     flags = ["--config-dir", str(run.config["config_dir"])] if run.config.get("config_dir") else []
+    if "search" in run.settings:  # or the command would start the search again
+        flags.append("--run")
     return printable(shlex.join(["python", "-m", "runner", *flags, *overrides]))
 
 

@@ -16,6 +16,8 @@ from runner.reporting.records import EpochRecord, StageOutline
 
 _LEGEND_COLUMNS = 6
 _MOST_MARKERS = 60
+_JUMPING = ("params", "images_per_second")  # these change at a growth, and not over the epoch after it
+_HOLLOW: dict[str, Any] = {"marker": "o", "markerfacecolor": "none", "markersize": 7}
 
 
 def draw_curves(path: Path, outline: Sequence[StageOutline], history: Sequence[EpochRecord]) -> None:
@@ -26,15 +28,28 @@ def draw_curves(path: Path, outline: Sequence[StageOutline], history: Sequence[E
     unit, unit_name = time_unit(seconds[-1])
     times = [second / unit for second in seconds]
     pruned = any(record.sparsity for record in history)
+    growths = [at for at, record in enumerate(history) if at and record.val_acc1_after_change is not None]
 
     def panel(axes: Axes, title: str, name: str, xs: Sequence[float] = epochs, **style: Any) -> None:
-        _plot_by_stage(axes, xs, [getattr(record, name) for record in history], stages, palette, style)
+        ys = [getattr(record, name) for record in history]
+        _plot_by_stage(axes, xs, ys, stages, palette, style)
+        for at in growths:  # a grown stage's line starts at its boundary
+            lead_in = {**style, "marker": "", "color": palette[stages[at]], "linewidth": _line_width(len(xs))}
+            start = ys[at] if name in _JUMPING else ys[at - 1]
+            if name == "val_acc1":
+                start, lead_in = history[at].val_acc1_after_change, {**lead_in, **_HOLLOW, "markevery": [0]}
+            axes.plot(xs[at - 1 : at + 1], [start, ys[at]], **lead_in)
         axes.set(title=title, xlabel="epoch" if xs is epochs else f"training time ({unit_name})")
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=xs is epochs, min_n_ticks=1))
-        axes.locator_params(axis="y", nbins=5)
+        axes.locator_params(axis="y", nbins=6)
 
-    reached = sorted(set(stages))
-    legend_rows = math.ceil(len(reached) / _LEGEND_COLUMNS)
+    handles = [
+        Line2D([], [], color=palette[stage], linewidth=3, label=f"{stage}: {outline[stage].name}")
+        for stage in sorted(set(stages))
+    ]
+    if growths:
+        handles.append(Line2D([], [], color="0.3", linestyle="", label="just after a growth", **_HOLLOW))
+    legend_rows = math.ceil(len(handles) / _LEGEND_COLUMNS)
     height = 6.6 + 0.2 * legend_rows
     with picture(path, 12.5, height) as figure:
         margins = {"left": 0.055, "right": 0.985, "bottom": 0.5 / height, "top": 6.15 / height}
@@ -42,8 +57,7 @@ def draw_curves(path: Path, outline: Sequence[StageOutline], history: Sequence[E
         (by_epoch, by_time, loss), (rate, size, speed) = grid
         panel(by_epoch, "Validation accuracy (%)", "val_acc1")
         panel(by_time, "Validation accuracy (%) against time", "val_acc1", times)
-        _mark_growths(by_epoch, epochs, history, palette)
-        _mark_growths(by_time, times, history, palette)
+        by_time.set_xlim(left=0)
         panel(loss, "", "val_loss", linestyle=":", marker="")
         panel(loss, "Loss: training (solid) and validation (dotted)", "train_loss")
         panel(rate, "Learning rate at each epoch's end", "lr")
@@ -56,8 +70,7 @@ def draw_curves(path: Path, outline: Sequence[StageOutline], history: Sequence[E
         for axes in (speed,) if pruned else (speed, size):
             axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
             axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: units.si(value)))
-        handles = [Line2D([], [], color=palette[i], linewidth=3, label=f"{i}: {outline[i].name}") for i in reached]
-        figure.legend(handles=handles, loc="upper center", ncols=min(len(reached), _LEGEND_COLUMNS))
+        figure.legend(handles=handles, loc="upper center", ncols=min(len(handles), _LEGEND_COLUMNS))
 
 
 def _plot_by_stage(
@@ -69,7 +82,7 @@ def _plot_by_stage(
     style: dict[str, Any],
 ) -> None:
     sparse = len(xs) <= _MOST_MARKERS
-    style = {"marker": "o" if sparse else "", "markersize": 3.5, "linewidth": 1.5 if sparse else 0.9, **style}
+    style = {"marker": "o" if sparse else "", "markersize": 3.5, "linewidth": _line_width(len(xs)), **style}
     boundaries = []
     for stage, members in itertools.groupby(range(len(xs)), key=stages.__getitem__):
         first, *rest = members
@@ -84,10 +97,5 @@ def _plot_by_stage(
     axes.grid(False, axis="x")
 
 
-def _mark_growths(axes: Axes, xs: Sequence[float], history: Sequence[EpochRecord], palette: Sequence[Any]) -> None:
-    """Starts a grown stage's line at the accuracy just after the growth, which shows any dip."""
-    for index, record in enumerate(history):
-        if index and record.val_acc1_after_change is not None:
-            ys = record.val_acc1_after_change, record.val_acc1
-            style: dict[str, Any] = {"marker": "o", "markevery": [0], "markerfacecolor": "none", "markersize": 6}
-            axes.plot(xs[index - 1 : index + 1], ys, color=palette[record.stage], **style)
+def _line_width(points: int) -> float:
+    return 1.5 if points <= _MOST_MARKERS else 0.9

@@ -1,8 +1,9 @@
 """Where the run is: a bar on a terminal, and a plain line now and then elsewhere."""
 
 import logging
+import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from time import monotonic
 
 from runner.reporting import units
@@ -13,15 +14,24 @@ log = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_BARS = 0.2
 SECONDS_BETWEEN_LINES = 30.0
+# A step's time grows as about this power of its FLOPs, because small layers leave the hardware partly idle.
+_FIRST_GUESS_OF_POWER = 0.7
 
 
-def seconds_left(outline: Sequence[StageOutline], stage: int, step: int, seconds_per_step: float) -> float:
-    """This stage's remaining steps at today's pace, and the later stages' in proportion to their FLOPs."""
+def seconds_left(outline: Sequence[StageOutline], stage: int, step: int, paces: Mapping[int, float]) -> float:
+    """From `paces`, the seconds a step of this stage and the earlier ones, and the later stages' FLOPs."""
     current = outline[stage]
     steps = float(max(sum(earlier.steps for earlier in outline[: stage + 1]) - step, 0))
-    for later in outline[stage + 1 :]:
-        steps += current.steps * later.flops / current.flops if current.flops and later.flops else later.steps
-    return steps * seconds_per_step
+    power = _FIRST_GUESS_OF_POWER
+    if paces.get(stage - 1) and paces[stage] and (growth := _cost_ratio(current, outline[stage - 1])) > 1.2:
+        power = min(max(math.log(paces[stage] / paces[stage - 1], growth), 0), 1)
+    steps += sum(later.steps * _cost_ratio(later, current) ** power for later in outline[stage + 1 :])
+    return steps * paces[stage]
+
+
+def _cost_ratio(stage: StageOutline, base: StageOutline) -> float:
+    """Of a step's FLOPs, or 1 where they are not known."""
+    return stage.flops * base.steps / (base.flops * stage.steps) if stage.flops and base.flops else 1.0
 
 
 class Progress:
@@ -34,6 +44,7 @@ class Progress:
         self._step = start_step
         self._stage = -1
         self._stage_began = (0.0, 0)  # time, step
+        self._paces: dict[int, float] = {}
         self._epoch = self._epoch_steps = self._epoch_first_step = self._images = 0
         self._epoch_began = self._next_draw = 0.0
         self.loss: float | None = None
@@ -86,7 +97,9 @@ class Progress:
             total = sum(stage.steps for stage in self._outline)
             # The bar comes last, so that a narrow terminal cuts it and not the figures.
             layout = "{desc} {percentage:3.0f}%|{bar}|"
-            self._bar = Bar(total=total, bar_format=layout, file=sys.stderr, leave=False, dynamic_ncols=True)
+            self._bar = Bar(
+                desc=place, total=total, bar_format=layout, file=sys.stderr, leave=False, dynamic_ncols=True
+            )
         self._bar.n = min(self._step, self._bar.total)
         self._bar.set_description_str(f"{place}  {pace}")
 
@@ -98,5 +111,5 @@ class Progress:
         began, first_step = self._stage_began
         if self._step == first_step or self._stage < 0:
             return ""
-        pace = (monotonic() - began) / (self._step - first_step)
-        return f"~{units.duration(seconds_left(self._outline, self._stage, self._step, pace))} left"
+        self._paces[self._stage] = (monotonic() - began) / (self._step - first_step)
+        return f"~{units.duration(seconds_left(self._outline, self._stage, self._step, self._paces))} left"

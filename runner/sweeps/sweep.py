@@ -29,6 +29,15 @@ _DEFAULTS = (
     "hydra/hydra_logging=none",  # each job announces itself
     f"++hydra.callbacks.fit_plugins._target_={FitPlugins.__module__}.{FitPlugins.__name__}",
 )
+_SWEEPING = {"-m", "--multirun"}
+_INSPECTING = {"--cfg", "-c", "--info", "-i", "--run", "-r"}
+
+
+def is_sweep(flags: list[str], overrides: list[str]) -> bool:
+    """A search needs no -m. With --run it makes one run with the search's fixed settings."""
+    if _SWEEPING & set(flags) or value_of(overrides, "hydra.mode") == "MULTIRUN":
+        return True
+    return value_of(overrides, "search") is not None and not _INSPECTING & set(flags)
 
 
 def continued_arguments(folder: Path) -> list[str] | None:
@@ -39,8 +48,8 @@ def continued_arguments(folder: Path) -> list[str] | None:
 
 def run_sweep(arguments: list[str], launch: Callable[[list[str]], None]) -> int:
     """The exit status: 0 when every job completed, 130 when the sweep was stopped, and otherwise 1."""
-    command = Command.parse(arguments)
-    if inspecting := {"--cfg", "-c", "--info", "-i", "--run", "-r"} & set(command.flags):
+    command = Command.parse(arguments if _SWEEPING & set(arguments) else ["-m", *arguments])
+    if inspecting := _INSPECTING & set(command.flags):
         raise UserError(f"{min(inspecting)} is for one run. Leave out -m, and give each key one value.")
     require_plugins(command.overrides)
     folder = choose_folder(arguments)

@@ -204,9 +204,14 @@ def test_off_a_terminal_a_long_epoch_gets_plain_lines(tmp_path, monkeypatch, cap
         reporter.advance(200)
     reporter.close()
     output = capsys.readouterr()
-    # 7 steps of this stage, then 10 that cost 4 times as much and 10 that cost 16 times: 207 steps of 10 s.
-    assert output.out == "epoch 1/6  stage 0 (width 1/4)  step 3/5  20 img/s  ~34m30s left  (30.0s so far)\n"
+    # 7 steps of this stage, then 10 of 4 times the FLOPs and 10 of 16 times: (7 + 10 * 4**0.7 + 10 * 16**0.7) * 10 s.
+    assert output.out == "epoch 1/6  stage 0 (width 1/4)  step 3/5  20 img/s  ~17m10s left  (30.0s so far)\n"
     assert output.err == ""
+
+
+def test_the_time_left_learns_how_much_slower_a_growth_made_a_step():
+    # Four times the FLOPs doubled the time, so the last stage's 10 steps will take 4 s each.
+    assert progress.seconds_left(OUTLINE, 1, 15, {0: 1.0, 1: 2.0}) == pytest.approx(5 * 2 + 10 * 4)
 
 
 def test_on_a_terminal_lines_never_share_a_row_with_the_bar(tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 import gc
 import multiprocessing
+import re
 import statistics
 import subprocess
 import sys
@@ -49,7 +50,7 @@ def test_a_refused_and_a_failed_job_show_their_errors_at_once_and_do_not_stop_th
         assert reason in log_of(job(sweep.folder, number))
         assert reason in results(sweep.folder)[number]["error"]
     assert sweep.output.count("Traceback") == 1  # the crash has one, and the refusal none
-    table = [line.split() for line in sweep.output.splitlines() if " 0  completed" in line or " 0  failed" in line]
+    table = [line.split() for line in sweep.output.splitlines() if re.search("  (completed|failed) ", line)]
     assert [row[2] for row in table] == ["completed", "completed", "failed", "failed"]
     assert "2 of 4 jobs completed" in sweep.output
 
@@ -122,6 +123,7 @@ def test_an_interrupted_sweep_continues_by_its_printed_command_in_another_folder
     finished = (job(folder, 0) / "checkpoint.pth.tar").stat().st_mtime_ns
     commands = [line for line in sweep.output.splitlines() if "resume=" in line]
 
+    assert len(commands) == 1  # the sweep's, and not also the job's
     pasted = subprocess.run(["/bin/sh", "-c", commands[-1]], cwd=wires, capture_output=True, text=True)
     assert pasted.returncode == 0, pasted.stderr
     assert statuses(folder) == ["completed"] * 3
