@@ -129,6 +129,10 @@ class _FollowRamp(HoldMasks):
         self.hold(masks)
         # Once is enough: an average of zeros stays zero.
         self._strategy.layers.zero(self.live.ema, masks)
+        # Left alone, the momentum of a pruned weight decays to a denormal and sticks there, which slows a CPU.
+        for name, mask in masks.items():
+            for moment in self.live.moments(name):
+                moment.masked_fill_((~mask).to(moment.device), 0)
         if unnamed := [name for name in emptied if name not in self._named]:
             self._named.update(unnamed)
             log.warning(f"Pruning would empty {', '.join(unnamed)}; only the largest weight is kept. {_CURE}")

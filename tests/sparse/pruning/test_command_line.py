@@ -69,6 +69,8 @@ def test_pruned_weights_stay_zero_in_every_copy_and_survivors_move(run_cli, befo
     for tensors in [saved["state_dict"], saved["ema"], *(copy for step in range(6, 12) for copy in seen[step])]:
         assert not any(tensors[name][~masks[name]].any() for name in LAYERS)
     for name in LAYERS:
+        moments = [value for value in saved["optimizer"]["state"][name].values() if value.dim()]
+        assert {(bool(value[~masks[name]].any()), bool(value.any())) for value in moments} == {(False, True)}
         assert (seen[6][0][name] != seen[11][0][name])[masks[name]].float().mean() > 0.5
 
 
