@@ -17,7 +17,7 @@ from tests.support import ROOT
 
 RECIPES = sorted(path.stem for path in (ROOT / "recipes").glob("*.yaml"))
 # The ResNets' checkpoints take hundreds of megabytes an epoch, so most runs here swap the model.
-SMALL_MODEL = ("model=convnet", "model.width=8")
+SMALL_MODEL = ("model=convnet", "model.width=16")
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +51,7 @@ def run_briefly(run_cli, compose, tree):
             small.append(f"dataset.root={SAMPLE_FOLDER if 'mnist' in config.dataset.kind else tree}")
         if config.dataset.kind == "imagenet":
             small += ["dataset.image_size=32", "dataset.train_size=24", "dataset.resize=36"]
-        if config.model.kind.startswith("resnet") and not own_model:
+        if config.model.kind == "torchvision" and not own_model:
             small += SMALL_MODEL
         stages = len(getattr(config.sparse, "epochs_each_stage", None) or ())
         small += [f"sparse.epochs_each_stage={[1] * stages}".replace(" ", "")] if stages else []
@@ -153,7 +153,7 @@ def test_a_run_of_v2_warms_up_and_does_not_decay_norms(run_briefly):
 )
 def test_the_variants_differ_from_v1_only_as_they_say(compose, recipe, differences):
     base, variant = compose("imagenet_resnet50"), compose(recipe)
-    assert (base["model"]["kind"], base["batch_size"], base["optimizer"]["weight_decay"]) == ("resnet50", 256, 1e-4)
+    assert (base["model"]["name"], base["batch_size"], base["optimizer"]["weight_decay"]) == ("resnet50", 256, 1e-4)
     assert {key for key in base if base[key] != variant[key]} == differences.keys()
     for key, value in differences.items():
         assert value.items() <= variant[key].items() if key == "sparse" else value == variant[key]
