@@ -28,6 +28,7 @@ weights: null              # a file to evaluate, export or start from
 
 epochs: 6
 steps: null                # a budget in optimizer steps, instead of epochs
+start_epoch: 0             # epochs to count as done, to take over another tool's run from weights=
 batch_size: 64             # samples per optimizer step, over all ranks
 accumulate: 1              # micro-batches per step
 clip_grad_norm: null

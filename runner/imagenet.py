@@ -23,8 +23,7 @@ _DEFAULTS |= {"weight_decay": 1e-4, "print_freq": 10}
 _KEYS = {"workers": "workers", "epochs": "epochs", "batch_size": "batch_size", "seed": "seed", "gpu": "device.index"}
 _KEYS |= {"print_freq": "log_every", **{name: f"optimizer.{name}" for name in ("lr", "momentum", "weight_decay")}}
 _DUMMY = {"image_size": 224, "num_classes": 1000, "train_samples": 1_281_167, "val_samples": 50_000}
-_DECAY_EVERY, _DECAY = 30, 0.1
-_OFFSET_FILE = "start_epoch.txt"  # lets a later --resume go on counting --epochs from the original start
+_SCHEDULE = ["scheduler=step", "scheduler.step_size=30", "scheduler.gamma=0.1"]
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -86,9 +85,6 @@ def _run(flags: argparse.Namespace, settings: list[str]) -> int:
     if resumed is None:
         overrides.append(f"hydra.run.dir={quote(str(folder))}")
     saves = not flags.evaluate and is_first_rank() and not (launcher and flags.rank)
-    if saves and flags.start_epoch and resumed is None:
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / _OFFSET_FILE).write_text(str(flags.start_epoch))
     with linked_into(Path.cwd(), resumed or folder) if saves else nullcontext():
         return _torchrun([*launcher, "-m", "runner", *overrides]) if launcher else cli.main(overrides)
 
@@ -97,12 +93,7 @@ def translate(flags: argparse.Namespace, *, resumed: bool, cards: int, machines:
     """A resumed run has its own settings, so it gets only the flags that were given."""
     given = {name: value for name, value in vars(flags).items() if value is not None}
     values: dict[str, Any] = given if resumed else _DEFAULTS | given
-    done = flags.start_epoch
-    if done < 0 or (done and not flags.evaluate and done >= values.get("epochs", done + 1)):
-        raise UserError(f"Starting at epoch {done} with --epochs {values.get('epochs')} leaves nothing to train.")
     conversions = {
-        "epochs": lambda epochs: epochs - done,
-        "lr": lambda lr: float(f"{lr * _DECAY ** (done // _DECAY_EVERY):.12g}"),
         "batch_size": lambda size: size * machines,
         "workers": lambda workers: -(-workers // cards),
     }
@@ -118,22 +109,10 @@ def translate(flags: argparse.Namespace, *, resumed: bool, cards: int, machines:
     elif not flags.dummy and (flags.data or not resumed):
         overrides += ["dataset=imagenet", f"dataset.root={quote(str(Path(flags.data or 'imagenet').expanduser()))}"]
     if not resumed and not flags.evaluate:
-        overrides += _schedule(done, values["epochs"])
+        overrides += [*_SCHEDULE, *([f"start_epoch={flags.start_epoch}"] if flags.start_epoch else [])]
     wanted = [name for name in _KEYS if not flags.evaluate or name in ("workers", "batch_size", "seed", "gpu")]
     overrides += [f"{_KEYS[name]}={values[name]}" for name in wanted if name in values]
     return [*overrides, "device=cpu"] if flags.no_accel else overrides
-
-
-def _schedule(done: int, epochs: int) -> list[str]:
-    if done % _DECAY_EVERY == 0:
-        return ["scheduler=step", f"scheduler.step_size={_DECAY_EVERY}", f"scheduler.gamma={_DECAY}"]
-    # Some milestones lie past the end, for a run that is lengthened later.
-    milestones = range(_DECAY_EVERY - done % _DECAY_EVERY, epochs + 3 * _DECAY_EVERY, _DECAY_EVERY)
-    return [
-        "scheduler=multistep",
-        f"scheduler.milestones=[{','.join(map(str, milestones))}]",
-        f"scheduler.gamma={_DECAY}",
-    ]
 
 
 def _starting_point(flags: argparse.Namespace, folder: Path) -> tuple[list[str], Path | None]:
@@ -159,9 +138,6 @@ def _starting_point(flags: argparse.Namespace, folder: Path) -> tuple[list[str],
     checkpoint = example.read_position(path)
     flags.arch = flags.arch or (checkpoint.arch if flags.evaluate or not checkpoint.is_ours else None)
     if checkpoint.is_ours and not flags.evaluate:
-        flags.start_epoch = 0
-        with suppress(FileNotFoundError):
-            flags.start_epoch = int((path.parent / _OFFSET_FILE).read_text())
         return [f"resume={quote(str(path))}"], path.parent
     if not checkpoint.is_ours and not flags.dummy:
         path = example.trim_head(path, Path(flags.data or "imagenet").expanduser(), folder, _say)
@@ -170,10 +146,6 @@ def _starting_point(flags: argparse.Namespace, folder: Path) -> tuple[list[str],
             raise UserError(f"{flags.resume} does not record its epoch. Start from it with weights={flags.resume}.")
         flags.start_epoch = checkpoint.epoch
         flags.lr = checkpoint.initial_lr if flags.lr is None else flags.lr
-        _say(
-            f"{flags.resume} is the original script's, after epoch {checkpoint.epoch}. Its weights and its place in "
-            "the schedule carry over; momentum and the best score start again, and epochs are numbered from 1."
-        )
     return [f"weights={quote(str(path))}"], None
 
 

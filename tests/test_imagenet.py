@@ -1,7 +1,10 @@
 """`python -m runner.imagenet`, as the users of PyTorch's ImageNet example call it."""
 
+import os
 import shlex
 import shutil
+import subprocess
+import sys
 import urllib.error
 from pathlib import Path
 
@@ -13,6 +16,7 @@ from PIL import Image
 from torchvision import transforms
 
 from runner import cli, imagenet
+from runner.training.live import LiveStage
 from tests.support import Run, assert_same_tensors
 
 ARCH = "shufflenet_v2_x0_5"
@@ -74,14 +78,16 @@ def original_checkpoint(path, epoch):
     torch.manual_seed(0)
     model = torchvision.models.get_model(ARCH)
     model.fc.bias.data[3:] = -100  # as training on three classes leaves them
-    model(torch.randn(8, 3, 28, 28))
+    model(torch.randn(8, 3, 28, 28)).square().mean().backward()
     optimizer = torch.optim.SGD(model.parameters(), 0.02, momentum=0.9)
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 30, 0.1)
+    for parameter in model.parameters():
+        optimizer.state[parameter]["momentum_buffer"] = parameter.grad
     content = {
         "epoch": epoch,
         "arch": ARCH,
         "state_dict": {f"module.{name}": tensor for name, tensor in model.state_dict().items()},
-        "best_acc1": torch.tensor(40.0),
+        "best_acc1": torch.tensor(99.0),
         "optimizer": optimizer.state_dict(),
         "scheduler": scheduler.state_dict(),
     }
@@ -139,15 +145,23 @@ def test_the_originals_checkpoint_scores_as_it_did_there(script, tree, tmp_path)
     assert not (tmp_path / "model_best.pth.tar").is_symlink()
 
 
-def test_the_originals_checkpoint_goes_on_at_its_epoch_and_rate_and_is_kept(script, tree, tmp_path):
-    original_checkpoint(tmp_path / "checkpoint.pth.tar", epoch=59)
+def test_the_originals_checkpoint_goes_on_with_its_epoch_rate_momentum_and_best(script, tree, tmp_path, monkeypatch):
+    model = original_checkpoint(tmp_path / "checkpoint.pth.tar", epoch=59)
     original = (tmp_path / "checkpoint.pth.tar").read_bytes()
-    run = completed(script(tree, "--resume", "checkpoint.pth.tar", "--epochs", "61", *SMALL))
-    assert [float(row["lr"]) for row in run.metrics] == pytest.approx([0.002, 0.0002])
+    states, train_step = [], LiveStage.train_step
+    monkeypatch.setattr(
+        LiveStage,
+        "train_step",
+        lambda live, *rest: states.append(live.engine.optimizer_state()["state"]) or train_step(live, *rest),
+    )
+    run = completed(script(tree, "--resume", "checkpoint.pth.tar", "--epochs", "60", *SMALL))
+    momentum = {name: value.grad[: 3 if "fc" in name else None] for name, value in model.named_parameters()}
+    assert_same_tensors({name: state["momentum_buffer"] for name, state in states[0].items()}, momentum)
+    assert (run.checkpoint()["epoch"], run.checkpoint()["best_acc1"]) == (60, 99)
     assert (tmp_path / "checkpoint.pth.tar.1").read_bytes() == original
-    # --epochs still counts from the original's first.
-    run = completed(script(tree, "--resume", "checkpoint.pth.tar", "--epochs", "62", "--lr", "0.02", *SMALL))
-    assert [float(row["lr"]) for row in run.metrics] == pytest.approx([0.002, 0.0002, 0.0002])
+
+    run = completed(script(tree, "--resume", "checkpoint.pth.tar", "--epochs", "61", *SMALL))
+    assert {row["epoch"]: float(row["lr"]) for row in run.metrics} == pytest.approx({"60": 0.002, "61": 0.0002})
 
 
 def test_pretrained_weights_come_from_torchvisions_cache_and_a_failed_download_says_where(
@@ -192,7 +206,7 @@ def test_the_defaults_are_the_originals(translated):
         ("-a vgg11 -j 0 -b 8 -p 5", {"model.name": "vgg11", "workers": "0", "batch_size": "8", "log_every": "5"}),
         ("--learning-rate=0.5 --wd 0 --seed 0", {"optimizer.lr": "0.5", "optimizer.weight_decay": "0.0", "seed": "0"}),
         ("--gpu 3 --dist-backend hccl --multiprocessing-distributed", {"device.index": "3", "devices": None}),
-        ("--start-epoch 30", {"epochs": "60", "optimizer.lr": "0.01", "scheduler": "step"}),
+        ("--start-epoch 30", {"epochs": "90", "optimizer.lr": "0.1", "start_epoch": "30"}),
         ("--epochs 5 sparse=prune epochs=7", {"sparse": "prune", "epochs": "7", "device": None}),
     ],
 )
@@ -223,7 +237,8 @@ def test_several_machines_go_through_torchrun_with_a_batch_for_each(script, monk
     [
         ("--evaluate", "--resume PATH or --pretrained"),
         ("--resume gone.pth.tar", "gone.pth.tar does not exist"),
-        ("--start-epoch 90", "leaves nothing to train"),
+        ("--dummy --start-epoch 90", "leaves nothing to train"),
+        ("--dummy --start-epoch 1 dataset.image_size=8 sparse=lottery", "a run in stages"),
         ("--world-size 2", "needs --dist-url"),
         ("--arch resnet51 --dummy", "resnet50"),
         ("--arch resnet51 --pretrained", "resnet50"),
@@ -235,3 +250,14 @@ def test_mistakes_get_a_message_and_no_checkpoint(script, tmp_path, flags, words
     assert run.code == 1
     assert words in run.output.partition("Error: ")[2]
     assert not list(tmp_path.rglob("checkpoint.pth.tar"))
+
+
+def test_gpu_0_means_the_npu_where_there_is_one(tree, tmp_path):
+    simulation = Path(__file__).parent / "hardware" / "simulation"
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [simulation, simulation.parents[2]]))}
+    flags = ("--gpu", "0", "--epochs", "1", "-j", "0", "-a", "squeezenet1_1", "dataset.image_size=32")
+    command = [sys.executable, "-m", "runner.imagenet", str(tree), *flags, "hydra.run.dir=run"]
+    result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    run = completed(Run(result.returncode, result.stdout + result.stderr, tmp_path / "run"))
+    assert run.summary["device"] == "npu"
+    assert (tmp_path / "checkpoint.pth.tar").is_file()

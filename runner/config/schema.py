@@ -55,6 +55,7 @@ class Config:
     weights: str | None = None
     epochs: Count = 6
     steps: Count | None = None
+    start_epoch: Count = 0
     batch_size: PositiveInt = 64
     accumulate: PositiveInt = 1
     clip_grad_norm: Positive | None = None

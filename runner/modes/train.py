@@ -19,6 +19,7 @@ from runner.training.loop import Trainer
 from runner.training.rebudget import stages_for_budget
 from runner.training.results import add_results, outline
 from runner.training.state import Progress, RunState
+from runner.training.takeover import skip_epochs, take_over
 from runner.training.timeline import Span, lay_out
 from runner.weights.fit import load_weights
 from runner.weights.read import read_weights
@@ -39,6 +40,11 @@ def train(experiment: Experiment, request: Request, summary: Summary) -> None:
             budget = {"epochs": config.epochs, "steps": config.steps}
             stages = bench.strategy.plan(setting)
             state = RunState(bench.strategy.begin(_starting_weights(bench, config.weights)))
+            if config.start_epoch:
+                skip_epochs(state, config.start_epoch, stages, setting)
+                is_plain_sgd = config.optimizer.kind.endswith("sgd") and config.sparse.kind == "none"
+                if config.weights and is_plain_sgd and "optimizer" not in config.user_classes:
+                    take_over(state, read_weights(Path(config.weights)), bench.build_model())
         else:
             budget = earlier.planned_budget
             first = experiment.setting(info, epochs=budget["epochs"] or 0, steps=budget["steps"])

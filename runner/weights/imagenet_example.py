@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 import torchvision
@@ -10,6 +11,8 @@ from torch import Tensor
 
 from runner.errors import UserError, suggest
 from runner.weights.read import read_torch_file, read_weights
+
+Key = TypeVar("Key")
 
 _OUTPUTS = 1000  # the script's models have this many, whatever the dataset
 _AUXILIARY_HEADS = ("AuxLogits.", "aux1.", "aux2.")
@@ -47,12 +50,20 @@ def trim_head(path: Path, data: Path, folder: Path, say: Callable[[str], None]) 
     rows = [label for label, name in enumerate(labelled) if not name.startswith((".", "__MACOSX"))]
     if not 0 < len(labelled) < _OUTPUTS:
         return path
-    tensors = read_weights(path).tensors
-    head = [name for name, tensor in tensors.items() if tensor.shape[:1] == (_OUTPUTS,)][-2:]
-    if not head:
+    source = read_weights(path)
+    weights = _with_head_rows(source.tensors, rows)
+    if all(weights[name] is tensor for name, tensor in source.tensors.items()):
         return path
     say(f"The checkpoint has {_OUTPUTS} outputs; keeping the {len(rows)} that the script trained on these classes.")
-    return _save(tensors | {name: tensors[name][rows] for name in head}, folder)
+    buffers = _with_head_rows(dict(enumerate(source.momentum)), rows)
+    state = {index: {"momentum_buffer": buffer} for index, buffer in buffers.items()}
+    optimizer = {"state": state, "param_groups": [{"params": list(state)}]}
+    return _save({"state_dict": weights, "optimizer": optimizer, "best_acc1": source.best_acc1}, folder)
+
+
+def _with_head_rows(tensors: dict[Key, Tensor], rows: list[int]) -> dict[Key, Tensor]:
+    head = [key for key, tensor in tensors.items() if tensor.shape[:1] == (_OUTPUTS,)][-2:]
+    return tensors | {key: tensors[key][rows] for key in head}
 
 
 def save_pretrained(arch: str, folder: Path) -> tuple[Path, bool]:
@@ -74,11 +85,11 @@ def save_pretrained(arch: str, folder: Path) -> tuple[Path, bool]:
     return _save(tensors, folder), getattr(model, "transform_input", False)
 
 
-def _save(tensors: Mapping[str, Tensor], folder: Path) -> Path:
+def _save(content: Mapping[str, object], folder: Path) -> Path:
     path = folder / "starting_weights.pth"
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        torch.save(dict(tensors), path)
+        torch.save(dict(content), path)
     except (OSError, RuntimeError) as error:
         raise UserError(f"Cannot write {path}: {error}") from error
     return path

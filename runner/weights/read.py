@@ -32,6 +32,9 @@ class WeightsFile:
     classes: tuple[str, ...] | None = None
     image_size: int | None = None
     config: dict[str, Any] | None = None
+    # Of another tool's checkpoint, for a run that takes it over.
+    momentum: tuple[Tensor, ...] = ()  # SGD's, in the order of the model's parameters
+    best_acc1: float | None = None
 
 
 def read_weights(path: Path) -> WeightsFile:
@@ -47,7 +50,8 @@ def read_weights(path: Path) -> WeightsFile:
         return _our_file(path, content, tensors, ema)
     if ema is not None:
         ema = _strip_wrappers({name: tensor for name, tensor in ema.items() if name != "n_averaged"})
-    return WeightsFile(*_fold_torch_pruning(_strip_wrappers(tensors)), ema=ema)
+    tensors, masks = _fold_torch_pruning(_strip_wrappers(tensors))
+    return WeightsFile(tensors, masks, ema, momentum=_momentum(content), best_acc1=_best_score(content))
 
 
 def read_torch_file(path: Path) -> Any:
@@ -133,6 +137,22 @@ def _our_file(
         content.get("image_size"),
         content.get("config"),
     )
+
+
+def _momentum(content: Mapping[str, Any]) -> tuple[Tensor, ...]:
+    try:
+        # With several groups, the order of the parameters is lost.
+        (group,), state = content["optimizer"]["param_groups"], content["optimizer"]["state"]
+        return tuple(state[index]["momentum_buffer"].float() for index in group["params"])
+    except (AttributeError, LookupError, TypeError, ValueError):
+        return ()
+
+
+def _best_score(content: Mapping[str, Any]) -> float | None:
+    try:
+        return float(content["best_acc1"])
+    except (KeyError, RuntimeError, TypeError, ValueError):
+        return None
 
 
 def _first_state_dict(content: object, keys: tuple[str, ...]) -> dict[str, Tensor] | None:
