@@ -6,13 +6,14 @@ import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import hydra
 import yaml
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
 from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from runner import __version__
@@ -27,7 +28,7 @@ from runner.job import is_first_rank, run_job
 from runner.logs import logging_to
 from runner.run_folder import find_checkpoint
 from runner.sweeps.job import run_sweep_job
-from runner.sweeps.sweep import continued_arguments, run_sweep
+from runner.sweeps.sweep import continued_arguments, is_sweep, run_sweep
 
 FAILED = 1
 INTERRUPTED = 130
@@ -62,7 +63,7 @@ def _run(arguments: list[str]) -> int:
         if len(overrides) > 1:
             raise UserError("A sweep continues with the settings it began with. Give resume=FOLDER alone.")
         return run_sweep(continued, _launch)
-    if "-m" in flags or "--multirun" in flags or value_of(overrides, "hydra.mode") == "MULTIRUN":
+    if is_sweep(flags, overrides):
         return run_sweep([*flags, *overrides], _launch)
     _launch([*flags, *_for_one_run(overrides)])
     return 0
@@ -105,8 +106,9 @@ def _task(cfg: DictConfig) -> float | None:
     folder = Path(job.runtime.output_dir)
     # Slurm and torchrun restart a job with the same command, which then means "go on".
     restarted = any(os.environ.get(name, "0") != "0" for name in ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT"))
+    overrides: Any = OmegaConf.to_container(job.overrides.task)  # as typed, with any ${...} left alone
     try:
-        summary = run_job(cfg, folder, list(job.overrides.task), continue_existing=restarted)
+        summary = run_job(cfg, folder, overrides, continue_existing=restarted)
     except UserError as error:
         with suppress(OSError):
             if is_first_rank():

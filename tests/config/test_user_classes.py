@@ -11,7 +11,7 @@ from tests.support import ROOT, TINY
 EXAMPLE = ROOT / "examples" / "own_project"
 PLUGINS = """
 import torch
-from runner.hardware.devices import Cpu
+from runner.hardware.devices import Device
 from runner.hardware.precision import Precision
 from runner.sparse.stages import Stage, Strategy
 
@@ -23,12 +23,12 @@ class Halving:
     def __call__(self, done, total):
         return 0.5 ** int(done)
 
-class Labelled(Cpu):
+class Labelled(Device):
     def versions(self):
         return {"firmware": "7"}
 
 def plain():
-    return Precision.for_level("O0")
+    return Precision()
 """
 
 

@@ -6,7 +6,7 @@ from tests.support import TINY, assert_same_tensors
 
 @pytest.mark.parametrize("sparse", ["width", "depth", "compound"])
 def test_any_stage_scores_what_was_logged_with_no_other_argument(run_cli, sparse):
-    run = run_cli(*TINY, f"sparse={sparse}", "dataset.image_size=16")
+    run = run_cli(*TINY, f"sparse={sparse}", "dataset.image_size=24", "sparse.epochs_each_stage=[1,1,1]")
     assert len(run.metrics) == 3
     for index, row in enumerate(run.metrics):
         scored = run_cli("mode=eval", f"weights={run.folder / f'stage_{index}.pth.tar'}", "amp=O0").summary

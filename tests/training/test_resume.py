@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -86,7 +87,7 @@ def test_resuming_into_another_folder_leaves_the_first_alone(run_cli, tmp_path):
 
 def wait_for_epochs(process, count):
     for line in process.stdout:
-        if line.lower().startswith(f"epoch {count}/"):
+        if re.match(rf"epoch +{count}/", line):
             return
     pytest.fail("the run ended early")
 
