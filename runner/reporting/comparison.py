@@ -64,7 +64,9 @@ def results_table(groups: Sequence[Group], objective: str) -> str:
         "params": ("params", lambda mean, _: f"{mean:,.0f}"),
     }
     for name, (title, show) in figures.items():
-        statistics = [group.statistic(name) if group.has_figures else None for group in groups]
+        statistics = [group.statistic(name) for group in groups]
+        if name in ("train_seconds", "train_flops"):  # a run that was refused, or only scored, has none to show
+            statistics = [statistic if statistic and statistic[0] else None for statistic in statistics]
         if any(statistics):
             columns[title] = [show(*statistic) if statistic else units.MISSING for statistic in statistics]
     return format_table(list(columns), list(zip(*columns.values(), strict=True)))

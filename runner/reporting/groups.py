@@ -22,11 +22,6 @@ class Group:
     def status(self) -> str:
         return self.runs[0].status
 
-    @property
-    def has_figures(self) -> bool:
-        """False for a run that ended before its first step, whose zeros would read as results."""
-        return self.status == "completed" or any(run.figure("steps") for run in self.runs)
-
     def statistic(self, name: str) -> tuple[float, float | None] | None:
         """The mean and, with several runs, the sample standard deviation."""
         figures = [figure for run in self.runs if (figure := run.figure(name)) is not None]

@@ -56,6 +56,7 @@ def test_runs_that_did_not_complete_are_listed_last_and_kept_out_of_the_mean(tmp
         ("2", "unfinished", "52.00"),
         ("1", "failed", "-"),
     ]
+    assert [row["time"] for row in table[2:]] == ["3.0s", "-"]
     assert (rows[2]["epochs"], rows[2]["train_seconds"]) == ("2", "3.0")
     assert "Failed: b: out of memory" in output
     assert (tmp_path / "report/results.png").read_bytes().startswith(b"\x89PNG")
