@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import functools
 import os
 import signal
 import subprocess
@@ -13,6 +14,7 @@ import pytest
 import torch
 
 from runner.errors import UserError
+from runner.hardware import launch
 from runner.hardware.base import Device
 from runner.hardware.launch import _reserved_port, run_on_ranks
 from runner.hardware.ranks import Ranks
@@ -133,6 +135,28 @@ def test_every_rank_resumes_when_torchrun_restarts_them(started, run_cli, tmp_pa
     assert "Resuming at step" in run.output
     alone = completed(run_cli(*SEVEN_IMAGES, "model=brightest"))
     torch.testing.assert_close(run.checkpoint()["state_dict"], alone.checkpoint()["state_dict"])
+
+
+def on_each_rank(*sources):
+    """Work that needs no torch, so that the ranks start at once."""
+    imports = "import os, threading, runner.errors as errors"
+    return functools.partial(exec, f"{imports}; exec({sources!r}[int(os.environ['RANK'])])", {})
+
+
+@pytest.mark.parametrize(
+    ("sources", "error", "message"),
+    [
+        (("raise OSError('lost')", "raise errors.UserError('No data.')"), UserError, "^No data.$"),
+        (("pass", "1 / 0"), RuntimeError, "(?s)Rank 1 failed.*ZeroDivisionError"),
+        (("threading.Event().wait()", "os._exit(3)"), UserError, "Rank 1 exited with code 3"),
+    ],
+    ids=["a message wins", "a bug keeps its traceback", "a hung rank is ended"],
+)
+def test_the_cause_of_a_failure_reaches_the_launcher(monkeypatch, sources, error, message):
+    if "wait" in sources[0]:
+        monkeypatch.setattr(launch, "_GRACE_SECONDS", 0.1)
+    with pytest.raises(error, match=message):
+        run_on_ranks(on_each_rank(*sources), 2)
 
 
 def test_devices_under_torchrun_is_refused(monkeypatch):
