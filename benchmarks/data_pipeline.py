@@ -81,10 +81,10 @@ def seconds_to_first_step(tree: Path, scratch: Path, model: str) -> float:
     return seconds
 
 
-def worker_megabytes(tree: Path, scratch: Path, workers: int) -> list[float]:
-    """The private memory of the largest worker, sampled through one whole epoch of a very small model."""
+def worker_megabytes(tree: Path, scratch: Path, steps: int | None) -> list[float]:
+    """The private memory of the largest worker, sampled through an epoch of a very small model."""
     small = ("model=toy", "dataset.image_size=4", "batch_size=1024", "amp=O0", "device=cpu", "device.threads=1")
-    process = _start(tree, scratch, *small, f"workers={workers}")
+    process = _start(tree, scratch, *small, "workers=2", f"limit_train_batches={steps or 'null'}")
     first, samples = None, []
     while process.poll() is None:
         pids = _workers(process.pid)
@@ -119,15 +119,16 @@ def _private_megabytes(pid: int) -> float:
     return sum(int(line.split()[1]) for line in lines if line.startswith("Private_Dirty")) / 1024
 
 
-def scale(scratch: Path, trees: Path, sizes: list[int], model: str, starts: int, workers: int) -> None:
-    print(f"\nStart of `model={model} dataset=imagenet`, and a worker's private memory through an epoch\n")
+def scale(scratch: Path, trees: Path, sizes: list[int], model: str, starts: int, steps: int | None) -> None:
+    span = f"the first {steps} batches of 1,024" if steps else "an epoch"
+    print(f"\nStart of `model={model} dataset=imagenet`, and a worker's private memory through {span}\n")
     print("| Training files | First start, s | Later starts, s: median (range) | Worker's MiB at 10%, 50%, 100% |")
     print("|---|---|---|---|")
     for entries in sizes:
         tree = linked_tree(trees, entries)
         time.sleep(2)  # the index does not trust a folder that changed a moment ago
         first, *later = (seconds_to_first_step(tree, scratch, model) for _ in range(1 + starts))
-        samples = worker_megabytes(tree, scratch, workers)
+        samples = worker_megabytes(tree, scratch, steps)
         memory = ", ".join(f"{samples[int(part * (len(samples) - 1))]:.1f}" for part in (0.1, 0.5, 1) if samples)
         spread = f"{statistics.median(later):.1f} ({min(later):.1f} to {max(later):.1f})"
         print(f"| {entries:,} | {first:.1f} | {spread} | {memory or 'epoch too short'} |", flush=True)
@@ -136,14 +137,14 @@ def scale(scratch: Path, trees: Path, sizes: list[int], model: str, starts: int,
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.data_pipeline", description=__doc__)
     parser.add_argument("--only", choices=["decoding", "scale"])
-    parser.add_argument("--photos", type=int, default=256)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--photos", type=int, default=640)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--cpu-time", action="store_true", help="time decoding by process CPU time, on a busy machine")
     parser.add_argument("--entries", type=int, nargs="+", default=[128_116, 1_281_167])
     parser.add_argument("--trees", type=Path, help="where to generate and keep the trees (default: a temporary folder)")
     parser.add_argument("--model", default="resnet50")
     parser.add_argument("--starts", type=int, default=3, help="starts with the index cached")
-    parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--memory-steps", type=int, help="cut the epoch short after so many batches of 1,024")
     arguments = parser.parse_args(argv)
     threads = torch.get_num_threads()
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, RUNNER_CACHE_DIR=f"{folder}/cache"):
@@ -155,7 +156,7 @@ def main(argv: list[str] | None = None) -> None:
             torch.set_num_threads(threads)
         if arguments.only != "decoding":
             trees = arguments.trees or scratch
-            scale(scratch, trees, arguments.entries, arguments.model, arguments.starts, arguments.workers)
+            scale(scratch, trees, arguments.entries, arguments.model, arguments.starts, arguments.memory_steps)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ _LINKS_PER_FILE = 1000
 
 
 def photo(width: int, height: int, random: np.random.Generator) -> bytes:
-    """A JPEG with a photograph's 1/f spectrum. At 500 x 375 it is near ImageNet's mean of 110 kB."""
+    """A JPEG with a photograph's 1/f spectrum. At 500 x 375 it takes about 130 kB."""
     frequency = np.hypot(np.fft.fftfreq(height)[:, None], np.fft.rfftfreq(width)) + 1 / width
     planes = []
     for exponent, contrast in ((1.0, 48), (1.5, 14), (1.5, 14)):  # brightness has more detail than colour
@@ -30,10 +30,11 @@ def photo(width: int, height: int, random: np.random.Generator) -> bytes:
 def write_photos(root: Path, count: int) -> None:
     """`count` training photographs in two classes, and one of each to validate."""
     random = np.random.default_rng(0)
+    photos = [photo(*size, random) for size in _PHOTO_SIZES * min(10, count // len(_PHOTO_SIZES) + 1)]
     for number in range(count + 2):
         folder = root / ("train" if number < count else "val") / f"class{number % 2}"
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / f"{number}.JPEG").write_bytes(photo(*_PHOTO_SIZES[number % len(_PHOTO_SIZES)], random))
+        (folder / f"{number}.JPEG").write_bytes(photos[number % len(photos)])
 
 
 def linked_tree(parent: Path, entries: int) -> Path:

@@ -1,6 +1,7 @@
 """Augmentation and normalisation. torchvision takes seconds to import, so only what needs it imports it."""
 
 import math
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -11,11 +12,12 @@ from torch import Tensor
 
 from runner.data.decoding import image_of, pixels_of
 from runner.data.framing import Framing, planes_of, size_of
-from runner.data.images import Picture
+from runner.data.images import Picture, Size
 from runner.data.options import AugmentOptions
 from runner.data.sampling import derive, generator
 
 _HUGE_BATCH = 2**21  # values
+_WIDEST = 4 / 3
 
 
 @contextmanager
@@ -43,6 +45,19 @@ def mirror(batch: np.ndarray) -> np.ndarray:
     return planes_of(batch).flip(3).permute(0, 2, 3, 1).numpy()
 
 
+def random_region(size: Size, min_area: float) -> tuple[int, int, int, int]:
+    """Top, left, height and width, distributed as RandomResizedCrop's, whose tensor calls cost a tenth of an image."""
+    height, width = size
+    (down, across), *tries = torch.rand(11, 2).tolist()
+    for part, shape in tries:
+        area, aspect = height * width * (min_area + part * (1 - min_area)), _WIDEST ** (2 * shape - 1)
+        rows, columns = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
+        if 0 < rows <= height and 0 < columns <= width:
+            return int(down * (height - rows + 1)), int(across * (width - columns + 1)), rows, columns
+    rows, columns = min(height, round(width * _WIDEST)), min(width, round(height * _WIDEST))
+    return (height - rows) // 2, (width - columns) // 2, rows, columns
+
+
 class SampleAugment:
     """Crop, flip and TrivialAugmentWide for one image, drawn from torch's global generator."""
 
@@ -50,17 +65,14 @@ class SampleAugment:
         self._options = options
         self._framing = framing
         self._padding = padding
-        if options.crop == "resized" or options.trivial_augment:
-            from torchvision.transforms import InterpolationMode, RandomResizedCrop, v2
+        if options.trivial_augment:
+            from torchvision.transforms import InterpolationMode, v2
 
-            self._choose_region = RandomResizedCrop.get_params
             self._trivial = v2.TrivialAugmentWide(interpolation=InterpolationMode(framing.interpolation))
 
     def __call__(self, picture: Picture) -> np.ndarray:
         if self._options.crop == "resized":
-            outline = torch.empty(()).expand(1, *size_of(picture))
-            region = self._choose_region(outline, [self._options.min_area, 1.0], [3 / 4, 4 / 3])
-            pixels = self._framing.region(picture, *region)
+            pixels = self._framing.region(picture, *random_region(size_of(picture), self._options.min_area))
         else:
             pixels = self._framing.centre(picture)
         if self._padding:
@@ -108,6 +120,7 @@ class Delivery:
     ) -> None:
         self._device = device
         self._kind = device.type
+        self._spare: list[np.ndarray] = []
         self.layout = torch.channels_last if channels_last else torch.contiguous_format
         # As whole images in the batch's layout: broadcasting over three interleaved channels does not vectorise.
         self._scale, self._offset = (
@@ -125,16 +138,20 @@ class Delivery:
         elif self._kind != "cpu":
             planes, targets = planes.contiguous(memory_format=self.layout).to(self._device), targets.to(self._device)
         if self._kind == "cpu" and pixels.size >= _HUGE_BATCH:
-            images = self._in_huge_pages(pixels.shape).copy_(planes)
+            images = self._recycled(pixels.shape).copy_(planes)
         else:
             images = planes.to(torch.float32, memory_format=self.layout, copy=True)
         return torch.addcmul(self._offset, images, self._scale, out=images), targets
 
-    def _in_huge_pages(self, shape: tuple[int, ...]) -> Tensor:
-        """NumPy asks for huge pages and torch does not; faulting in small ones costs more than all the arithmetic."""
+    def _recycled(self, shape: tuple[int, ...]) -> Tensor:
+        """Memory that no earlier batch still uses. Faulting in fresh pages costs more than all the arithmetic."""
         count, height, width, channels = shape
-        block = np.empty(math.prod(shape) + 16, np.float32)
-        aligned = torch.from_numpy(block[-block.ctypes.data % 64 // 4 :][: math.prod(shape)])
+        values = math.prod(shape)
+        fits = self._spare and len(self._spare[-1]) >= values + 16
+        block = self._spare.pop() if fits else np.empty(values + 16, np.float32)
+        lent = block[-block.ctypes.data % 64 // 4 :][:values]
+        weakref.finalize(lent, self._spare.append, block)  # it lives as long as the tensor's storage
+        aligned = torch.from_numpy(lent)
         if self.layout == torch.channels_last:
             return aligned.view(shape).permute(0, 3, 1, 2)
         return aligned.view(count, channels, height, width)

@@ -109,7 +109,7 @@ class Batches:
 
     def _stream(self, renderer: Renderer, jobs: Iterable[Job], largest: int) -> Rendered:
         if self._workers == 0:
-            return render_here(renderer, jobs)
+            return render_here(renderer, jobs, largest)
         stream = render_in_workers(renderer, jobs, largest, self._workers)
         self._streams.add(stream)
         return stream

@@ -50,9 +50,10 @@ class Renderer:
                 pixels[row] = self.transform(picture)
 
 
-def render_here(renderer: Renderer, jobs: Iterable[Job]) -> Rendered:
+def render_here(renderer: Renderer, jobs: Iterable[Job], largest: int) -> Rendered:
+    slot: np.ndarray = np.empty((largest, *renderer.shape), renderer.images.dtype)
     for job in jobs:
-        pixels = np.empty((len(job[0]), *renderer.shape), renderer.images.dtype)
+        pixels = slot[: len(job[0])]
         labels = np.empty(len(job[0]), np.int64)
         renderer.render(job, pixels, labels)
         yield pixels, labels

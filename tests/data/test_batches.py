@@ -9,7 +9,9 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torchvision.transforms import RandomResizedCrop
 
+from runner.data.augment import random_region, seeded
 from runner.data.sampling import hold_out, share
 from runner.data.source import Feed
 from runner.errors import UserError
@@ -94,6 +96,28 @@ def test_padded_crops_take_every_shift_and_flip_and_nothing_else():
             if torch.equal(padded[:, top : top + 8, left : left + 8], image.flip(2) if flip else image)
         ]
     assert (len(seen), len(set(seen))) == (200, 18)
+
+
+@pytest.mark.parametrize("size", [(375, 500), (500, 200), (3, 400)])
+def test_resized_crops_are_distributed_as_torchvisions(size):
+    with seeded(0):
+        ours = np.array([random_region(size, 0.2) for _ in range(3000)])
+        image = torch.empty(1, *size)
+        theirs = np.array([RandomResizedCrop.get_params(image, [0.2, 1], [3 / 4, 4 / 3]) for _ in range(3000)])
+    assert (ours >= (0, 0, 1, 1)).all()
+    assert (ours[:, :2] + ours[:, 2:] <= size).all()
+    for one, other in zip(ours.T, theirs.T, strict=True):
+        # Kolmogorov and Smirnov's distance, at the 0.1% level.
+        assert max(abs((one <= value).mean() - (other <= value).mean()) for value in range(500)) < 0.05
+
+
+def test_a_large_batchs_memory_is_reused_only_once_nothing_needs_it():
+    batches = synthetic(90, size=200).train_batches(Feed(18, CPU), 0, 0, 5)
+    view = next(batches).images[0].detach()
+    kept = view.clone()
+    addresses = {batch.images.data_ptr() for batch in batches}
+    assert torch.equal(view, kept)
+    assert len(addresses) == 2
 
 
 def test_mixup_blends_images_as_it_blends_labels():

@@ -116,7 +116,7 @@ def _held_out_files(
     if len(loose):
         source = source or find_source(layout.surroundings(root), layout.held_out.name)
     if source is not None:
-        labels[loose], classes = read_labels(source, [index.name(row) for row in loose], classes)
+        labels[loose], classes = read_labels(source, [index.name(row) for row in loose.tolist()], classes)
         log.info("The labels of the images in %s come from %s", folder, source)
     elif len(loose) and (options.kind == "imagenet" or not index.tops):
         if options.kind == "folder" and layout.train is not None and role_of(layout.held_out) == "test":
