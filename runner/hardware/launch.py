@@ -133,7 +133,8 @@ def _outcome(folder: Path, codes: list[int | None], *, interrupted: bool) -> Any
 
 def _serve(folder: Path) -> int:
     """The life of a rank."""
-    rank, error, result = os.environ["RANK"], None, None
+    rank, result = os.environ["RANK"], None
+    error: BaseException | None = None
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # until the work takes over, stop without a traceback
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     try:
