@@ -93,14 +93,14 @@ class Progress:
             log.info("%s  %s%s  (%s so far)", place, loss, pace, units.duration(now - self._began))
             return
         self._next_draw = now + SECONDS_BETWEEN_BARS
+        total = sum(stage.steps for stage in self._outline)
         if self._bar is None:
-            total = sum(stage.steps for stage in self._outline)
             # The bar comes last, so that a narrow terminal cuts it and not the figures.
             layout = "{desc} {percentage:3.0f}%|{bar}|"
             self._bar = Bar(
                 desc=place, total=total, bar_format=layout, file=sys.stderr, leave=False, dynamic_ncols=True
             )
-        self._bar.n = min(self._step, self._bar.total)
+        self._bar.n = min(self._step, total)
         self._bar.set_description_str(f"{place}  {pace}")
 
     def _place(self, epoch: int, stage: int) -> str:

@@ -90,6 +90,9 @@ class FitPlugins(Callback):
 
 
 def _fit_search(sweeper: DictConfig, objective: str) -> None:
+    import optuna
+
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
     sweeper.direction = "minimize" if objective in SMALLER_IS_BETTER else "maximize"
     # A seeded sampler that is told the same results asks for the same jobs, which is how a search continues.
     if sweeper.sampler.get("seed", 0) is None:

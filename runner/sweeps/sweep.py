@@ -93,7 +93,7 @@ def _job_name(_root_: DictConfig) -> str:
 
 
 def _show_results(folder: Path, outcomes: list[Outcome]) -> None:
-    for path in folder.iterdir():
+    for path in folder.glob("[0-9]*"):
         if path.is_dir() and not any(path.iterdir()):  # Hydra made it for a job that never began
             path.rmdir()
     # A job that was refused its folder left an earlier attempt's summary there.

@@ -8,6 +8,7 @@ from contextlib import ExitStack, suppress
 import pytest
 from omegaconf import OmegaConf
 
+from runner.cli import main
 from runner.sweeps import parallel, plugins
 from runner.sweeps.mailbox import Launch, Mailbox
 from tests.support import TINY, assert_same_tensors
@@ -32,6 +33,13 @@ def test_the_shipped_search_tries_rates_and_growth_schedules(run_cli):
     assert found.best_value == max(float(row["val_acc1"]) for row in rows)
     again = run_cli(*best_arguments(sweep.output))
     assert again.code == 0 and again.summary["val_acc1"] == found.best_value, again.output
+
+
+def test_a_search_needs_no_flag(tmp_path):
+    needs("hydra_optuna_sweeper")
+    short = ("epochs=8", "limit_train_batches=1", "hydra.sweeper.n_trials=1")
+    assert main(["search=lr_growth", *TINY, *short, f"hydra.sweep.dir={tmp_path / 'search'}"]) == 0
+    assert statuses(tmp_path / "search") == ["completed"]
 
 
 def test_a_search_outlives_failed_trials_minimises_a_loss_and_continues(run_cli, wires):
