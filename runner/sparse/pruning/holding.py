@@ -1,5 +1,7 @@
 """Keeps pruned weights at exactly zero while the rest train."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
@@ -42,7 +44,7 @@ def _stencil(parameter: nn.Parameter, mask: Tensor) -> Tensor:
     return (~mask).to(parameter.device)
 
 
-def _erase(pairs: list[tuple[Tensor, Tensor]]) -> None:
+def _erase(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
     if not pairs:
         return
     if pairs[0][1].dtype == torch.bool:
