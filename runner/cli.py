@@ -59,7 +59,11 @@ def _run(arguments: list[str]) -> int:
         print(f"runner {__version__}")
         return 0
     resume = value_of(overrides, "resume")
-    if resume and (continued := continued_arguments(Path(resume).absolute())) is not None:
+    continued = continued_arguments(Path(resume).absolute()) if resume else None
+    under_torchrun = "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
+    if under_torchrun and (continued is not None or is_sweep(flags, overrides)):
+        raise UserError("A sweep starts its own ranks. Run it without torchrun, with devices=N.")
+    if continued is not None:
         if len(overrides) > 1:
             raise UserError("A sweep continues with the settings it began with. Give resume=FOLDER alone.")
         return run_sweep(continued, _launch)

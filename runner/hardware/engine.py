@@ -19,6 +19,7 @@ from runner.hardware.optimizers import NamedOptimizer, NamedState, OptimizerFact
 from runner.hardware.precision import Precision
 from runner.hardware.ranks import Ranks
 from runner.hardware.scaling import DynamicScaler, StaticScaler
+from runner.hardware.small_maps import use_matrix_products
 from runner.hardware.sync_batchnorm import synchronize_batchnorm
 
 
@@ -51,6 +52,8 @@ class Engine:
         if sync_batchnorm and ranks.world_size > 1:
             model = synchronize_batchnorm(model, device.torch_device)
         self._model = _place(model, device.torch_device, self.channels_last)
+        if self.channels_last and device.kind == "cpu" and not compile:
+            use_matrix_products(model)
         ranks.copy_from_main([*model.parameters(), *model.buffers()])
         self._masters = MasterWeights(model, precision)
         self.parameters = {

@@ -56,6 +56,9 @@ class GrowthPlan:
                 more = f" and {len(layers) - 3} more layers" if len(layers) > 3 else ""
                 log.warning("Keeping %s%s at full width: %s.", ", ".join(layers[:3]), more, reason)
         self._runs = repeated_blocks(model, inputs, traces[0]) if any(size.depth < 1 for size in sizes) else []
+        unskippable = [block.modules[0] for run in self._runs for block in run[1:] if not block.silencers]
+        if unskippable and init != "copy":
+            log.info("Accuracy will dip when blocks without a skip connection are added, such as %s.", unskippable[0])
         self._normalised = _normalised_layers(traces[0]) if rescale else {}
 
     def architecture(self, size: Size) -> dict[str, Any]:
