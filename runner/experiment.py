@@ -29,6 +29,7 @@ from runner.sparse.pruning.lottery import Lottery
 from runner.sparse.pruning.options import LotteryOptions, PruneOptions
 from runner.sparse.pruning.prune import Prune
 from runner.sparse.stages import Setting, Strategy
+from runner.training.cost import measure_cost
 from runner.training.live import Workbench, square
 from runner.training.schedule import Schedule, built_in_curve, torch_scheduler_curve
 from runner.training.timeline import steps_per_epoch
@@ -83,8 +84,11 @@ class Experiment:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(self.config.seed if seed is None else seed)
             model = factory(**arguments)
-        if not isinstance(model, nn.Module):
-            raise UserError(f"model._target_ must give a torch.nn.Module, not {type(model).__name__}.")
+            if not isinstance(model, nn.Module):
+                raise UserError(f"model._target_ must give a torch.nn.Module, not {type(model).__name__}.")
+            if any(map(nn.parameter.is_lazy, model.parameters())):
+                measure_cost(model, info.input_shape, len(info.classes))  # its forward pass gives them their shapes
+                model.train()
         if "model" in self._user and self.device.kind in ("cuda", "npu"):
             allow_cpu_inputs(model)
         return model.to("cpu", torch.float32)
@@ -164,6 +168,8 @@ class Experiment:
     def _optimizer_factory(self) -> Callable[[list[dict[str, Any]]], torch.optim.Optimizer]:
         if bound := self._user.get("optimizer"):
             user_classes.require_arguments("optimizer", bound, positional=1)
+            if bound.func is torch.optim.LBFGS:
+                raise UserError("LBFGS evaluates the loss several times a step, which the loop does not. Use another.")
             return bound
         return optimizer_factory(self.config.optimizer, self.device)
 

@@ -27,6 +27,8 @@ def bind(group: str, user_class: UserClass, config_dir: str | None) -> partial[A
             "Its module must be installed, or lie in the folder given with --config-dir."
         ) from error
     parameters = inspect.signature(bound.func).parameters
+    for name in set(user_class.optional) - parameters.keys():
+        del bound.keywords[name]
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         for name in bound.keywords.keys() - parameters.keys():
             raise UserError(f"{user_class.target} takes no argument {name}. {suggest(name, parameters)}")

@@ -69,16 +69,13 @@ def _build_group(group: str, section: Mapping[str, Any]) -> Any:
 
 def _split_user_class(group: str, section: Mapping[str, Any]) -> tuple[dict[str, Any], UserClass]:
     stand_in, kept = _STAND_INS[group]
-    # `_target_` may sit on top of a built-in option, whose untouched defaults are not meant for the class.
+    # `_target_` may sit on top of a built-in option, whose defaults the class need not take.
     beneath = option_classes(group).get(section.get("kind", ""))
     defaults = {field.name: field.default for field in dataclasses.fields(beneath)} if beneath else {}
-    arguments = {
-        key: value
-        for key, value in section.items()
-        if key not in ("_target_", "kind", *kept) and not (key in defaults and defaults[key] == value)
-    }
+    arguments = {key: value for key, value in section.items() if key not in ("_target_", "kind", *kept)}
+    optional = tuple(key for key, value in arguments.items() if key in defaults and defaults[key] == value)
     options = {key: section[key] for key in kept if key in section}
-    return {**options, "kind": stand_in}, UserClass(str(section["_target_"]), arguments)
+    return {**options, "kind": stand_in}, UserClass(str(section["_target_"]), arguments, optional)
 
 
 def _check_combinations(config: Config) -> None:

@@ -6,6 +6,8 @@ from pathlib import Path
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
+from runner.config.schema import GROUPS, Config
+from runner.config.typed import field_types
 from runner.errors import UserError, suggest
 
 _PATH_KEYS = (
@@ -63,6 +65,13 @@ def split_arguments(arguments: list[str]) -> tuple[list[str], list[str]]:
         else:
             raise UserError(f"{argument!r} is not of the form key=value. Put quotes around a value that has spaces.")
     sweeping = "-m" in flags or "--multirun" in flags
+    for override in overrides:
+        if override.startswith("~") and key_of(override) in field_types(Config) and key_of(override) not in GROUPS:
+            raise UserError(f"{key_of(override)} cannot be removed. Give it a value, or null to leave it unset.")
+        if override.endswith("=null") and key_of(override) in GROUPS:
+            cure = "sparse=none" if key_of(override) == "sparse" else "one of the options that --help lists"
+            raise UserError(f"{override} chooses nothing. Use {cure}.")
+    overrides = [override for override in overrides if override != "recipe=null"]
     return flags, [_mend(override, sweeping) for override in overrides]
 
 

@@ -111,4 +111,14 @@ def _load_mapping(path: Path) -> dict[str, Any]:
         raise UserError(f"Cannot read the recipe {path}: {' '.join(str(error).split())}") from None
     if not isinstance(content, dict):
         raise UserError(f"The recipe {path} must hold `key: value` lines, not a list.")
+    if not content:
+        raise UserError(f"The recipe {path} is empty. Put its settings in it, or leave recipe= out.")
+    for key in [key for key in content if "." in str(key)]:  # `optimizer.lr: 0.1`, as on the command line
+        nested = content.pop(key)
+        for part in reversed(key.split(".")):
+            nested = {part: nested}
+        content = _merged(content, nested)
+    for group in GROUPS:
+        if isinstance(content.get(group), list | int | float):
+            raise UserError(f"In the recipe {path}, {group} must be an option's name or indented `key: value` lines.")
     return content

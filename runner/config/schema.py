@@ -33,6 +33,7 @@ class UserClass:
 
     target: str
     arguments: dict[str, Any]
+    optional: tuple[str, ...] = ()  # passed only if the class names them
 
 
 GROUPS = ("model", "dataset", "optimizer", "scheduler", "amp", "device", "sparse")

@@ -52,7 +52,7 @@ class Batches:
             return everyone[np.arange(own.start - borrowed, own.stop)]
 
         jobs = ((order[at], at) for at in map(positions, numbers))
-        rendered = self._augmented(jobs, framing, self._largest(feed, split) + borrowed, seed)
+        rendered = self._augmented(jobs, framing, self._largest(feed, split) + borrowed, epoch)
         deliver = self._delivery(feed, framing, split.images)
         finish = BatchAugment(augment, len(self.info.classes), count, seed) if mixes or augment.erasing else None
         with closing(rendered):
@@ -86,8 +86,9 @@ class Batches:
             stream.close()
         self._framed.clear()
 
-    def _augmented(self, jobs: Iterable[Job], framing: Framing, largest: int, seed: int) -> Rendered:
+    def _augmented(self, jobs: Iterable[Job], framing: Framing, largest: int, epoch: int) -> Rendered:
         split, augment = self._splits["train"], self._options.augment
+        seed = derive(self._seed, epoch)
         padding = 0
         if augment.crop == "padded" and augment.padding:
             padding = max(1, round(augment.padding * framing.size[0] / self.info.input_shape[1]))
@@ -98,12 +99,15 @@ class Batches:
             yield from self._stream(renderer, jobs, largest)
             return
         offsets = generator(seed, "shift").integers(2 * padding + 1, size=(len(split), 2))
-        flipped = generator(seed, "flip").random(len(split)) < 0.5
+        # An image is mirrored in every other epoch, so two epochs show both its sides. Repeats each toss a coin.
+        alternates = augment.repeats == 1
+        coins = generator(self._seed if alternates else seed, "flip").random(len(held)) < 0.5
+        flipped = coins ^ (epoch % 2 == 1)
         for indices, positions in jobs:
             pixels = held.take(indices, axis=0)
             if padding:
                 pixels = shift(pixels, padding, offsets[positions])
-            if augment.flip and (chosen := flipped[positions]).any():
+            if augment.flip and (chosen := flipped[indices if alternates else positions]).any():
                 pixels[chosen] = mirror(pixels[chosen])
             yield pixels, split.images.labels[indices]
 

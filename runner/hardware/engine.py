@@ -16,6 +16,7 @@ from runner.errors import UserError
 from runner.hardware.base import Device
 from runner.hardware.casting import MasterWeights
 from runner.hardware.optimizers import NamedOptimizer, NamedState, OptimizerFactory, portable, undecayed_names
+from runner.hardware.outputs import logits_of
 from runner.hardware.precision import Precision
 from runner.hardware.ranks import Ranks
 from runner.hardware.scaling import DynamicScaler, StaticScaler
@@ -187,9 +188,7 @@ class _Logits(nn.Module):
                     "Change that call to .reshape(), or set device.channels_last=false."
                 ) from error
             raise
-        while not isinstance(output, Tensor):
-            output = next(iter(output.values() if isinstance(output, Mapping) else output))
-        return output.float()
+        return logits_of(output).float()
 
 
 def _place(model: nn.Module, device: torch.device, channels_last: bool) -> nn.Module:

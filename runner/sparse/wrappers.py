@@ -17,9 +17,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from runner.errors import UserError
 from runner.sparse.growth.architecture import apply_architecture, saved_tensors
 from runner.sparse.growth.in_place import Resizer
+from runner.sparse.growth.optimizer_guard import check_optimizer, release, reserve
 from runner.sparse.growth.options import GrowthOptions
 from runner.sparse.growth.plan import GrowthPlan, Size
-from runner.sparse.growth.trace import Inputs, record, spare_copy
+from runner.sparse.growth.trace import Inputs, copy_of, record, spare_copy
 from runner.sparse.stages import Tensors
 
 log = logging.getLogger(__name__)
@@ -31,7 +32,9 @@ _NO_DDP = (
 )
 
 
-def sparse_model_width(model: Model, optimizer: Optimizer, steps_per_epoch: int, epochs_each_stage: Sequence[int]) -> Model:
+def sparse_model_width(
+    model: Model, optimizer: Optimizer, steps_per_epoch: int, epochs_each_stage: Sequence[int]
+) -> Model:
     """Makes `model` start narrow and double in width after each stage, and returns it.
 
     `epochs_each_stage=[10, 20, -1]` trains a quarter of the channels for 10 epochs, half for 20, and all from then
@@ -40,7 +43,9 @@ def sparse_model_width(model: Model, optimizer: Optimizer, steps_per_epoch: int,
     return _wrap(model, optimizer, steps_per_epoch, epochs_each_stage, "width")
 
 
-def sparse_model_depth(model: Model, optimizer: Optimizer, steps_per_epoch: int, epochs_each_stage: Sequence[int]) -> Model:
+def sparse_model_depth(
+    model: Model, optimizer: Optimizer, steps_per_epoch: int, epochs_each_stage: Sequence[int]
+) -> Model:
     """As `sparse_model_width`, with a share of each run of repeated blocks in place of a share of the channels."""
     return _wrap(model, optimizer, steps_per_epoch, epochs_each_stage, "depth")
 
@@ -67,6 +72,7 @@ class _GrowingForward:
         self._architecture: dict[str, Any] = {}
         self._whole: nn.Module | None = None  # a copy of that model, on the CPU
         self._plan: GrowthPlan | None = None
+        self._take_place()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._model.training:
@@ -94,6 +100,20 @@ class _GrowingForward:
             with torch.no_grad():
                 self._resizer.resize(state["architecture"], shaped.state_dict())
         self._steps, self._stage, self._architecture = state["steps"], state["stage"], state["architecture"]
+        self._take_place()
+
+    def _take_place(self) -> None:
+        """A fully grown model gets its own `forward` back, so that it can be scripted and exported."""
+        vars(self._model)["_growth"] = self
+        if self._stage + 1 < len(self._sizes):
+            self._model.forward = self
+            reserve(self._model, self._optimizer)
+            return
+        vars(self._model).pop("forward", None)
+        if self._own_forward is not None:
+            self._model.forward = self._own_forward
+        self._whole = self._plan = None
+        release(self._model)
 
     @torch.compiler.disable
     def _count_step(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -112,8 +132,8 @@ class _GrowingForward:
         size = self._sizes[stage]
         architecture = plan.architecture(size)
         if stage == 0:
-            _check_optimizer(self._model, self._optimizer)
-            if any(self._optimizer.state.values()):
+            check_optimizer(self._model, self._optimizer)
+            if any(state and state.get("step", 1) for state in self._optimizer.state.values()):
                 log.warning("Shrinking a model that has trained already. To resume instead, call restore_growth first.")
             self._resizer.resize(architecture, plan.shrink(_on_cpu(self._model), size))
         else:
@@ -121,6 +141,7 @@ class _GrowingForward:
             weights = plan.grow(_on_cpu(self._model), before, size, _on_cpu(self._whole_model()))
             self._resizer.resize(architecture, weights, plan.widening(before, size))
         self._stage, self._architecture = stage, architecture
+        self._take_place()
         count = sum(parameter.numel() for parameter in self._model.parameters())
         log.info("Stage %d from step %d: %s parameters", stage, self._steps, f"{count:,}")
 
@@ -135,8 +156,9 @@ class _GrowingForward:
 
     def _whole_model(self) -> nn.Module:
         if self._whole is None or self._stage < 0:
-            self._whole = copy.deepcopy(self._model, {id(self): self}).cpu()
-            del self._whole.forward
+            self._whole = copy_of(self._model, shared=[self]).cpu()
+            vars(self._whole).pop("forward", None)
+            vars(self._whole)["_growth"] = None
             if self._own_forward is not None:
                 self._whole.forward = copy.deepcopy(self._own_forward, {id(self._model): self._whole})
         return self._whole
@@ -164,49 +186,31 @@ def _wrap(model: Model, optimizer: Optimizer, steps_per_epoch: Any, epochs_each_
     if isinstance(model, nn.DataParallel):
         raise UserError("DataParallel copies the model in each pass, so it cannot follow growth. Use one device.")
     inner = _uncompiled(model)
-    if isinstance(inner.forward, _GrowingForward):
+    if "_growth" in vars(inner):
         raise UserError("This model grows already. For width and depth together, use python -m runner sparse=compound.")
-    _check_optimizer(inner, optimizer)
+    check_optimizer(inner, optimizer)
     starts = [int(steps_per_epoch * epochs) for epochs in itertools.accumulate(epochs_each_stage[:-1], initial=0)]
-    inner.forward = _GrowingForward(inner, optimizer, kind, starts)
+    _GrowingForward(inner, optimizer, kind, starts)
     inner.register_state_dict_post_hook(_add_state)
     inner.register_load_state_dict_pre_hook(_follow_state)
     return model
 
 
-def _check_optimizer(model: nn.Module, optimizer: Optimizer) -> None:
-    if getattr(optimizer, "is_fused_optimizer", False) or isinstance(optimizer, torch.optim.LBFGS):
-        raise UserError(
-            f"{type(optimizer).__name__} flattens its parameters once, so it cannot follow growth. Use torch.optim.SGD "
-            "or Adam here; python -m runner supports the fused NPU optimizers, by rebuilding them at each stage."
-        )
-    trained = {parameter for group in optimizer.param_groups for parameter in group["params"]}
-    for name, parameter in model.named_parameters():
-        if type(parameter) is not nn.Parameter:
-            raise UserError(f"{name} is a {type(parameter).__name__}, which cannot be resized. Use a plain model.")
-        if parameter.requires_grad and parameter not in trained:
-            raise UserError(
-                f"The optimizer does not hold {name}, so whatever trains it could not follow growth. Put it in this "
-                "optimizer, or freeze it with requires_grad_(False). For master weights, use torch.autocast "
-                "instead, or python -m runner amp=O2."
-            )
-
-
 def _add_state(module: nn.Module, state_dict: Any, prefix: str, metadata: dict[str, Any]) -> None:
-    if isinstance(module.forward, _GrowingForward):
-        metadata["growth"] = module.forward.state()
+    if growth := vars(module).get("_growth"):
+        metadata["growth"] = growth.state()
 
 
 def _follow_state(module: nn.Module, state_dict: Any, prefix: str, metadata: dict[str, Any], *_: Any) -> None:
-    if isinstance(module.forward, _GrowingForward) and "growth" in metadata:
-        module.forward.restore(metadata["growth"])
+    if "growth" in metadata and (growth := vars(module).get("_growth")):
+        growth.restore(metadata["growth"])
 
 
 def _growth_of(model: nn.Module) -> _GrowingForward:
-    forward = _uncompiled(model).forward
-    if not isinstance(forward, _GrowingForward):
+    growth = vars(_uncompiled(model)).get("_growth")
+    if growth is None:
         raise UserError("This model does not grow. Pass it to sparse_model_width or sparse_model_depth first.")
-    return forward
+    return growth
 
 
 def _uncompiled(model: nn.Module) -> nn.Module:

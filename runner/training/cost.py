@@ -8,6 +8,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from runner.errors import UserError
+from runner.hardware.outputs import logits_of
 
 _PASSES_PER_STEP = 3  # the forward pass, and a backward pass of twice its cost
 _PROBE_SAMPLES = 2
@@ -49,12 +50,12 @@ def check_trains_on_one_sample(model: nn.Module, input_shape: tuple[int, int, in
 def _forward(model: nn.Module, samples: int, input_shape: tuple[int, int, int]) -> torch.Tensor:
     try:
         output = model(torch.zeros(samples, *input_shape))
+    except TypeError as error:
+        raise UserError(f"The model must take one argument, a batch of images: {error}.") from error
     except (RuntimeError, ValueError, AssertionError) as error:
         cause = str(error).partition("\n")[0].rstrip(".")
         raise UserError(
             f"The model cannot take {'x'.join(map(str, input_shape))} images: {cause}. "
-            "Set dataset.image_size to a size that it was built for."
+            "Set dataset.image_size, and any sparse.image_sizes, to a size that it was built for."
         ) from error
-    if isinstance(output, dict):
-        output = list(output.values())
-    return output[0] if isinstance(output, tuple | list) else output
+    return logits_of(output)

@@ -47,6 +47,8 @@ from tests.support import ROOT, TINY
         ("epochs 3", "key=value"),
         ("--config-dir /no/such/folder", "not a folder"),
         ("seed=${nothing}", "nothing"),
+        ("sparse=null", "Use sparse=none"),
+        ("~epochs", "cannot be removed"),
     ],
 )
 def test_refused_with_the_cure(run_cli, arguments, expected):

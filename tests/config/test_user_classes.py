@@ -68,7 +68,9 @@ def test_optimizer(run_cli, project):
     assert run.checkpoint()["optimizer"]["state"]["head.weight"]["square_avg"].shape == (10, 16)
 
 
-@pytest.mark.parametrize("text", ["_target_: torch.optim.lr_scheduler.ExponentialLR\ngamma: 0.5", "_target_: plugins.Halving"])
+@pytest.mark.parametrize(
+    "text", ["_target_: torch.optim.lr_scheduler.ExponentialLR\ngamma: 0.5", "_target_: plugins.Halving"]
+)
 def test_scheduler(run_cli, project, text):
     run = run_cli(*TINY, *project("scheduler", text), "optimizer.lr=0.08")
     assert [float(row["lr"]) for row in run.metrics] == pytest.approx([0.08, 0.04, 0.02])
@@ -108,3 +110,11 @@ def test_weights_file_cannot_choose_code_to_run(run_cli, tmp_path):
     assert run_cli("mode=eval", f"weights={tmp_path / 'foreign.pth.tar'}").code == 1
     assert run_cli(f"resume={tmp_path / 'foreign.pth.tar'}").code == 1
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_recipes_own_optimizer_gets_every_value_that_the_config_shows(run_cli, tmp_path):
+    (tmp_path / "recipes").mkdir()
+    text = "optimizer:\n  _target_: torch.optim.RMSprop\n  momentum: 0.9\noptimizer.lr: 0.1\nsteps: 1\n"
+    (tmp_path / "recipes" / "mine.yaml").write_text(text)
+    group = run_cli(*TINY, "--config-dir", tmp_path, "recipe=mine").checkpoint()["optimizer"]["param_groups"][0]
+    assert (group["initial_lr"], group["momentum"], group["alpha"]) == (0.1, 0.9, 0.99)

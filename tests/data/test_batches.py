@@ -190,3 +190,9 @@ def test_holding_out_partitions_in_proportion(labels, fraction, seed):
     assert sorted([*kept, *held]) == list(range(len(labels)))
     expected = np.bincount(labels, minlength=4) * count / len(labels)
     assert np.abs(np.bincount(labels[held], minlength=4) - expected).max() < 2
+
+
+def test_two_epochs_show_both_sides_of_every_image():
+    data = synthetic(augment={"flip": True})
+    first, second = (images[labels.argsort()] for images, labels in (epoch(data, 4), epoch(data, 5)))
+    assert torch.equal(first, second.flip(3))

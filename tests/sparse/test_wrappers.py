@@ -44,7 +44,10 @@ def train(model, optimizer, steps):
 )
 def test_only_training_forwards_are_steps(wrap, counts):
     model = MODELS["toy"]()
-    assert wrap(model, torch.optim.SGD(model.parameters(), lr=0.1), steps_per_epoch=2, epochs_each_stage=[1, 2, 1]) is model
+    assert (
+        wrap(model, torch.optim.SGD(model.parameters(), lr=0.1), steps_per_epoch=2, epochs_each_stage=[1, 2, 1])
+        is model
+    )
     images, seen = torch.randn(2, 3, 4, 4), []
     for _ in range(10):
         model.eval()(images)
@@ -158,7 +161,11 @@ def test_compiled_models_train_as_eager_ones_do(wrap, compile_first):
         blocks = [layer for _ in range(2) for layer in (nn.Linear(8, 8), nn.Tanh())]
         model = nn.Sequential(nn.Flatten(), nn.Linear(64, 8), nn.ReLU(), *blocks, nn.Linear(8, 10))
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        ready = wrap(prepare(model), optimizer, 2, [1, -1]) if compile_first else prepare(wrap(model, optimizer, 2, [1, -1]))
+        ready = (
+            wrap(prepare(model), optimizer, 2, [1, -1])
+            if compile_first
+            else prepare(wrap(model, optimizer, 2, [1, -1]))
+        )
         train(ready, optimizer, range(4))
         results.append(model.state_dict())
     assert_same_tensors(*results)
@@ -202,5 +209,19 @@ def test_what_cannot_follow_growth_is_refused(tmp_path):
 
 
 def test_importing_them_loads_neither_hydra_nor_tensorboard():
-    code = "import sys; from runner.sparse import sparse_model_width; print({'hydra', 'tensorboard'} & set(sys.modules))"
+    code = (
+        "import sys; from runner.sparse import sparse_model_width; print({'hydra', 'tensorboard'} & set(sys.modules))"
+    )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+@both
+def test_another_optimizer_is_refused_until_the_model_is_grown_and_plain_again(wrap):
+    model, optimizer = build()
+    wrap(model, optimizer, 2, [1, -1])
+    with pytest.raises(ValueError, match="not the optimizer"):
+        train(model, torch.optim.SGD(model.parameters()), [0])
+    train(model, optimizer, [1, 2])
+    train(model, torch.optim.SGD(model.parameters()), [3])
+    images = torch.randn(2, 1, 8, 8)
+    assert torch.equal(torch.export.export(model.eval(), (images,)).module()(images), model(images))

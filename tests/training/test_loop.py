@@ -34,7 +34,9 @@ def hand_written_run(steps, *, smoothing=0.0, clip=None, ema_decay=None):
             optimizer.step()
             scheduler.step()
             if ema_decay:
-                average = {key: ema_decay * average[key] + (1 - ema_decay) * new for key, new in model.state_dict().items()}
+                average = {
+                    key: ema_decay * average[key] + (1 - ema_decay) * new for key, new in model.state_dict().items()
+                }
         images, targets, _ = next(data.eval_batches(Feed(20, torch.device("cpu")), "val", None))
     logits = model(images)
     accuracy = 100 * (logits.argmax(1) == targets).sum().item() / 20

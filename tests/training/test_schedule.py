@@ -18,7 +18,10 @@ from runner.training.timeline import lay_out, steps_per_epoch
         (DecayOptions(warmup_epochs=2, warmup_start=0.1), {0: 0.1, 1: 0.55, 2: 1, 6: 0.5}),
         (DecayOptions(kind="linear", per_epoch=True), {0.9: 1, 1: 0.9, 1.9: 0.9}),
         (StepOptions(step_size=3), {2.99: 1, 3: 0.1, 6.5: 0.01}),
-        (MultiStepOptions(milestones=(2, 7), gamma=0.5, warmup_epochs=1, warmup_start=0), {0.5: 0.5, 1: 1, 2: 0.5, 7: 0.25}),
+        (
+            MultiStepOptions(milestones=(2, 7), gamma=0.5, warmup_epochs=1, warmup_start=0),
+            {0.5: 0.5, 1: 1, 2: 0.5, 7: 0.25},
+        ),
         (ConstantOptions(), {0: 1, 9.9: 1}),
     ],
 )
@@ -27,7 +30,9 @@ def test_factors_over_ten_epochs(options, factors):
     assert {done: schedule.factor(done, 10) for done in factors} == pytest.approx(factors)
 
 
-@pytest.mark.parametrize(("samples", "world_size", "steps"), [(64, 1, 4), (65, 1, 4), (66, 1, 5), (67, 2, 4), (5, 1, 1)])
+@pytest.mark.parametrize(
+    ("samples", "world_size", "steps"), [(64, 1, 4), (65, 1, 4), (66, 1, 5), (67, 2, 4), (5, 1, 1)]
+)
 def test_no_rank_is_left_a_single_sample(samples, world_size, steps):
     assert steps_per_epoch(16, samples=samples, world_size=world_size) == steps
 

@@ -11,6 +11,7 @@ from runner.sparse.growth.trace import Inputs, Op, Trace, Value, record, spare_c
 # Behind one of these, a branch that is exactly zero would get no gradient.
 _CLOSED_AT_ZERO = ("relu", "hardtanh", "threshold", "clamp", "clamp_min")
 _NEARLY_ZERO = 1e-6
+_REARRANGING = ("t", "transpose", "permute", "view", "_unsafe_view", "unsqueeze", "expand", "clone", "_to_copy")
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,8 @@ class _Finder:
         owners: dict[int, list[str]] = {}
         for name, tensor in saved_tensors(model):
             owners.setdefault(id(tensor), []).append(name)
-        self._tied = [name for names in owners.values() if len(names) > 1 for name in names]
+        self._indispensable = [name for names in owners.values() if len(names) > 1 for name in names]
+        self._indispensable += [name for name, parameter in model.named_parameters() if not parameter.requires_grad]
         self._calls: dict[str, list[_Call | None]] = {}
         entries = []
         for event in trace.events:
@@ -102,7 +104,7 @@ class _Finder:
             and _has_weights(self._model.get_submodule(unit[0]))
             and before.output.shape == call.input.shape == call.output.shape
             and self._derives(call.input, before.output)  # parallel branches are not a run
-            and not any(tied.startswith(f"{name}.") for name in unit for tied in self._tied)
+            and not any(kept.startswith(f"{name}.") for name in unit for kept in self._indispensable)
         )
 
     def _kind(self, unit: tuple[str, ...]) -> list[object]:
@@ -160,12 +162,21 @@ class _Finder:
             factor = _NEARLY_ZERO if step.name in _CLOSED_AT_ZERO else factor
             names = [name for value in step.inputs for name in value.made_of if name in self._parameters]
             found += names
+            if any(value.made_of and not _is_stored(value) for value in step.inputs):
+                return dict.fromkeys(found, 1.0)  # normalising a weight of zeros would give NaN
             features = [value for value in step.inputs if not value.made_of]
             if (names and step.name != "add") or not features:
                 break
             step = max(features, key=lambda value: sum(value.shape)).producer  # past a gate, to what it gates
         inside = all(name.startswith(tuple(f"{module}." for module in unit)) for name in found)
         return dict.fromkeys(found, factor) if inside else {}
+
+
+def _is_stored(value: Value) -> bool:
+    """Whether it is a saved tensor, at most rearranged or cast."""
+    while value.producer is not None and value.producer.name in _REARRANGING:
+        value = value.producer.inputs[0]
+    return value.producer is None
 
 
 def _is_layer(op: Op) -> bool:

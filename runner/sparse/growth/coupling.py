@@ -20,7 +20,8 @@ _ELEMENTWISE = re.compile(
 
 
 class Coupling:
-    def __init__(self, traces: list[Trace]) -> None:
+    def __init__(self, traces: list[Trace], constants: dict[str, str]) -> None:
+        """`constants` are the saved tensors whose values must last, each with the reason."""
         self.saved: dict[str, Dims] = {}  # by state_dict name
         self.groups: dict[str, Extent] = {}  # of convolutions, by weight name
         self.summed: set[Extent] = set()  # the weights' own dimensions that a layer sums over: its inputs
@@ -33,6 +34,8 @@ class Coupling:
                 self._follow(op)
             for output in trace.events[-1].values:
                 self._keep_whole(self.dims(output), "")
+        for name, because in constants.items():
+            self._keep_whole(self.saved.get(name, []), because)
         self._settle_heads()
 
     def dims(self, value: Value) -> Dims:

@@ -121,7 +121,9 @@ def _divide(sources: list[Extent], sizes: list[int]) -> list[Extent]:
             if missing % factor.size == 0:
                 taken.append(factor)
             elif factor.size % missing == 0 and not factor.parts:
-                outer, inner = (Extent(n, whole_because=factor.whole_because) for n in (missing, factor.size // missing))
+                outer, inner = (
+                    Extent(n, whole_because=factor.whole_because) for n in (missing, factor.size // missing)
+                )
                 factor.same_as = product([outer, inner])
                 taken.append(outer)
                 factors.insert(0, inner)

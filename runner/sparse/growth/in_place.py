@@ -95,7 +95,9 @@ class Resizer:
     def _fill_groups(self, parameters: dict[str, nn.Parameter]) -> None:
         state = self._optimizer.state
         for group, slots in zip(self._optimizer.param_groups, self._slots, strict=True):
-            present = [(member, label) for member, label in slots if not isinstance(member, str) or member in parameters]
+            present = [
+                (member, label) for member, label in slots if not isinstance(member, str) or member in parameters
+            ]
             group["params"][:] = [parameters[member] if isinstance(member, str) else member for member, _ in present]
             if "param_names" in group:
                 group["param_names"] = [label for _, label in present]

@@ -56,9 +56,11 @@ class GrowthPlan:
                 more = f" and {len(layers) - 3} more layers" if len(layers) > 3 else ""
                 log.warning("Keeping %s%s at full width: %s.", ", ".join(layers[:3]), more, reason)
         self._runs = repeated_blocks(model, inputs, traces[0]) if any(size.depth < 1 for size in sizes) else []
-        unskippable = [block.modules[0] for run in self._runs for block in run[1:] if not block.silencers]
-        if unskippable and init != "copy":
-            log.info("Accuracy will dip when blocks without a skip connection are added, such as %s.", unskippable[0])
+        loud = [block for run in self._runs for block in run[1:] if max(block.silencers.values(), default=1) == 1]
+        if loud and init != "copy":
+            log.info(
+                "Accuracy will dip at a growth: blocks such as %s cannot start as the identity.", loud[0].modules[0]
+            )
         self._normalised = _normalised_layers(traces[0]) if rescale else {}
 
     def architecture(self, size: Size) -> dict[str, Any]:
@@ -155,6 +157,8 @@ def _traced(model: nn.Module, inputs: Inputs, training: bool) -> Trace:
         cause = str(trace.error).partition("\n")[0].rstrip(".")
         mode = "training" if training else "evaluation"
         raise UserError(f"The model fails on its input in {mode} mode, at full size: {cause}.") from trace.error
+    if not trace.events[-1].values:
+        raise UserError("The model's output holds no tensor. Return tensors, alone or in a tuple, dict or dataclass.")
     return trace
 
 

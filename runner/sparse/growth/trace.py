@@ -8,7 +8,7 @@ import copy
 import random
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, is_dataclass
 from functools import partial
 from typing import Any
 
@@ -65,7 +65,14 @@ class Trace:
 
 def spare_copy(model: nn.Module) -> nn.Module:
     """A copy to run and resize freely. It shares the parameters, which a forward pass leaves alone."""
-    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+    return copy_of(model, list(model.parameters()))
+
+
+def copy_of(model: nn.Module, shared: list[Any]) -> nn.Module:
+    """deepcopy refuses tensors that are part of a graph, such as an activation that a model has kept."""
+    held = (leaf for module in model.modules() for leaf in tree_leaves(vars(module)) if isinstance(leaf, Tensor))
+    detached = {id(tensor): tensor.detach() for tensor in held if not tensor.is_leaf}
+    return copy.deepcopy(model, detached | {id(item): item for item in shared})
 
 
 def record(model: nn.Module, inputs: Inputs, *, training: bool, operators: bool = True) -> Trace:
@@ -144,4 +151,10 @@ class _Recorder(TorchDispatchMode):
         return known[1]
 
     def _values(self, tree: Any) -> list[Value]:
-        return [self._value(leaf) for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+        values = []
+        for leaf in tree_leaves(tree):
+            if isinstance(leaf, Tensor):
+                values.append(self._value(leaf))
+            elif is_dataclass(leaf) and not isinstance(leaf, type):
+                values += self._values([getattr(leaf, item.name) for item in fields(leaf)])
+        return values

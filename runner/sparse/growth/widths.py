@@ -28,7 +28,7 @@ class Widths:
         self, model: nn.Module, inputs: Inputs, traces: list[Trace], scales: list[float], multiple: int
     ) -> None:
         """`traces` are of the model in evaluation mode and in training mode."""
-        self.coupling = Coupling(traces)
+        self.coupling = Coupling(traces, _constants(model))
         self._model, self._inputs, self._traces = model, inputs, traces
         self._scales = sorted({scale for scale in scales if scale < 1})
         self._multiple = multiple
@@ -99,7 +99,7 @@ class Widths:
             elif isinstance(module, nn.LayerNorm | nn.RMSNorm):
                 sizes = {"normalized_shape": weight or given[-len(module.normalized_shape) :]}
             elif isinstance(module, nn.MultiheadAttention) and (out := self.dims.get(f"{prefix}out_proj.weight")):
-                sizes = {key: given[-1:] for key in ("embed_dim", "head_dim")}
+                sizes = dict.fromkeys(("embed_dim", "head_dim"), given[-1:])
                 sizes |= {f"{key}dim": self.dims.get(f"{prefix}{key}_proj_weight", given)[-1:] for key in "kv"}
                 sizes |= {"out_proj.out_features": out[:1], "out_proj.in_features": out[1:]}
             followers |= {prefix + key: extents for key, extents in sizes.items()}
@@ -167,6 +167,15 @@ class Widths:
             }
             for count in range(1, min(len(matches), _MOST_ATTRIBUTES) + 1):
                 yield from map(dict, itertools.combinations(matches.items(), count))
+
+
+def _constants(model: nn.Module) -> dict[str, str]:
+    """Training could never restore what shrinking took from these."""
+    constants = {name: "it meets frozen weights" for name, value in model.named_parameters() if not value.requires_grad}
+    for name, _ in model.named_buffers():
+        if not isinstance(owner_of(model, name)[0], nn.modules.batchnorm._NormBase):
+            constants[name] = "it meets a buffer of constants"
+    return constants
 
 
 def _entries(value: Any) -> list[int]:

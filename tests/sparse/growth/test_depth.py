@@ -84,3 +84,24 @@ def test_parallel_branches_are_not_a_run():
             return sum(expert(x) for expert in self.experts)
 
     assert present(stages(Experts(), torch.randn(2, 6), "depth")[0].experts) == 4
+
+
+def test_a_frozen_block_is_never_left_out():
+    model = nn.Sequential(EndsInRelu(8), EndsInRelu(8).requires_grad_(False), EndsInRelu(8))
+    small = stages(model, torch.randn(4, 8), "depth")[0]
+    assert [isinstance(block, AbsentBlock) for block in small] == [False, False, True]
+
+
+def test_a_normalised_weight_is_not_zeroed():
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.utils.parametrizations.weight_norm(nn.Linear(8, 8))
+
+        def forward(self, x):
+            return x + self.layer(x)
+
+    inputs = torch.randn(4, 8)
+    small, full = stages(nn.Sequential(Block(), Block()), inputs, "depth", (0.5, 1.0))
+    assert present(small) == 1
+    assert full(inputs).isfinite().all()

@@ -1,3 +1,5 @@
+import dataclasses
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -165,3 +167,36 @@ def test_planning_leaves_the_model_and_the_random_stream_alone():
     assert model.training
     assert torch.equal(stream, torch.get_rng_state())
     assert all(torch.equal(value, weights[name]) for name, value in model.state_dict().items())
+
+
+def test_frozen_weights_and_constant_buffers_keep_their_values(caplog):
+    class Positioned(nn.Linear):
+        def __init__(self):
+            super().__init__(8, 8)
+            self.register_buffer("table", torch.arange(8.0))
+
+        def forward(self, x):
+            return super().forward(x) + self.table
+
+    model = nn.Sequential(nn.Linear(4, 8).requires_grad_(False), Positioned(), nn.Linear(8, 8), nn.Linear(8, 2))
+    sizes = [Size(0.5), Size()]
+    plan = GrowthPlan(model, Inputs((torch.randn(2, 4),)), sizes, init="preserve")
+    assert plan.architecture(sizes[0])["shapes"] == {"2.weight": [4, 8], "2.bias": [4], "3.weight": [2, 4]}
+    assert "frozen weights" in caplog.text
+    assert "buffer of constants" in caplog.text
+
+
+def test_outputs_in_a_dataclass_stay_whole_and_kept_activations_are_no_obstacle():
+    @dataclasses.dataclass
+    class Output:
+        logits: torch.Tensor
+
+    class Net(nn.Sequential):
+        def forward(self, x):
+            self.kept = super().forward(x)
+            return Output(self.kept)
+
+    model, inputs = Net(nn.Linear(4, 8), nn.Linear(8, 10)), torch.randn(2, 4)
+    model(inputs)
+    plan = GrowthPlan(model, Inputs((inputs,)), [Size(0.5), Size()], init="preserve")
+    assert plan.architecture(Size(0.5))["shapes"]["1.weight"] == [10, 4]

@@ -1,0 +1,86 @@
+"""Runs the benchmarks and prints their tables. Keep the machine otherwise idle."""
+
+import argparse
+import importlib.util
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from benchmarks import accuracy, speed
+from benchmarks.harness import Bench
+
+
+def masks(bench: Bench) -> None:
+    """What holding pruning masks adds to a ResNet-50 step."""
+    bench.show("mask_overhead", "--device", bench.device)
+
+
+def decoding(bench: Bench) -> None:
+    """JPEG decoding and augmentation, against ImageFolder."""
+    bench.show("data_pipeline", "--only", "decoding")
+
+
+# Each with the flag for the data that it needs.
+BENCHMARKS: dict[Callable[[Bench], None], str | None] = {
+    speed.lenet: "mnist",
+    speed.resnet50: None,
+    speed.overhead: None,
+    speed.stage_change: None,
+    speed.stage_steps: None,
+    speed.amp_levels: "mnist",
+    masks: None,
+    decoding: None,
+    accuracy.inheritance: "cifar10",
+    accuracy.depth: "cifar10",
+    accuracy.time_to_accuracy: "cifar10",
+}
+
+
+def main() -> None:
+    by_name = {benchmark.__name__: benchmark for benchmark in BENCHMARKS}
+    listing = "\n".join(f"  {name:<18}{benchmark.__doc__}" for name, benchmark in by_name.items())
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks", None, __doc__, f"benchmarks:\n{listing}", [], argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("names", nargs="*", metavar="NAME", help="default: all whose data is given")
+    parser.add_argument("--mnist", type=_folder, metavar="DIR")
+    parser.add_argument("--cifar10", type=_folder, metavar="DIR")
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda", "npu", "mps"])
+    parser.add_argument("--repeats", type=int, default=3, help="rounds, each with its own seed (default: 3)")
+    parser.add_argument("--slow-repeats", type=int, help="fewer rounds for the two scripts in time_to_accuracy")
+    parser.add_argument("--out", type=Path, default=Path("outputs/benchmarks"), help="for raw results and the plot")
+    flags = parser.parse_args()
+
+    def lacks(name: str) -> str | None:
+        data = BENCHMARKS[by_name[name]]
+        if data and getattr(flags, data) is None:
+            return f"{name} needs --{data} DIR"
+        if name == "time_to_accuracy" and importlib.util.find_spec("msmodelslim") is None:
+            return f"{name} needs its baseline: pip install msmodelslim"
+        return None
+
+    if flags.repeats < 1 or (flags.slow_repeats or 1) < 1:
+        parser.error("repeats must be 1 or more")
+    for name in flags.names:
+        if problem := (lacks(name) if name in by_name else f"there is no {name}; choose from {', '.join(by_name)}"):
+            parser.error(problem)
+    flags.out.mkdir(parents=True, exist_ok=True)
+    bench = Bench(
+        flags.device, flags.repeats, flags.slow_repeats or flags.repeats, flags.out, flags.mnist, flags.cifar10
+    )
+    for name in flags.names or by_name:
+        if problem := lacks(name):
+            print(f"Skipped: {problem}", file=sys.stderr)
+        else:
+            by_name[name](bench)
+
+
+def _folder(text: str) -> Path:
+    path = Path(text).expanduser().absolute()
+    if not path.is_dir():
+        raise argparse.ArgumentTypeError(f"{text} is not a folder")
+    return path
+
+
+if __name__ == "__main__":
+    main()

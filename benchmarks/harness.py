@@ -1,0 +1,82 @@
+"""Runs contenders in turn, each in a process of its own, and tabulates what they report."""
+
+import csv
+import json
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+Result = dict[str, Any]
+ROOT = Path(__file__).resolve().parents[1]
+
+
+@dataclass(frozen=True)
+class Bench:
+    device: str
+    repeats: int
+    slow_repeats: int
+    out: Path
+    mnist: Path | None
+    cifar10: Path | None
+
+    def runner(self, *overrides: str, seed: int) -> Result:
+        """A real `python -m runner`: its summary, with metrics.csv's rows as `epochs`."""
+        with TemporaryDirectory() as folder:
+            settings = (f"device={self.device}", f"seed={seed}", f"hydra.run.dir={folder}/run")
+            _, wall = _run([sys.executable, "-m", "runner", *overrides, *settings])
+            summary = json.loads(Path(folder, "run", "summary.json").read_text())
+            metrics = Path(folder, "run", "metrics.csv")
+            rows = list(csv.DictReader(metrics.read_text().splitlines())) if metrics.exists() else []
+        epochs = [{key: float(value) for key, value in row.items() if value} for row in rows]
+        return summary | {"epochs": epochs, "wall_seconds": wall}
+
+    def script(self, module: str, *arguments: str, seed: int) -> Result:
+        """A baseline, which prints the same figures as its last line."""
+        settings = (f"--device={self.device}", f"--seed={seed}")
+        output, wall = _run([sys.executable, "-m", f"benchmarks.{module}", *arguments, *settings])
+        return json.loads(output.splitlines()[-1]) | {"wall_seconds": wall}
+
+    def show(self, module: str, *arguments: str) -> None:
+        """A benchmark that prints its own table."""
+        print(_run([sys.executable, "-m", f"benchmarks.{module}", *arguments])[0], flush=True)
+
+    def alternate(
+        self, name: str, contenders: dict[str, Callable[..., Result]], slow: Sequence[str] = ()
+    ) -> dict[str, list[Result]]:
+        """Each contender once a round, with the round as its seed. The results so far are kept in `out`."""
+        results: dict[str, list[Result]] = {label: [] for label in contenders}
+        for seed in range(self.repeats):
+            for label, contender in contenders.items():
+                if label in slow and seed >= self.slow_repeats:
+                    continue
+                results[label].append(contender(seed=seed))
+                print(f"{name}: {label}, round {seed + 1}: {results[label][-1]['wall_seconds']:.0f} s", file=sys.stderr)
+                (self.out / f"{name}.json").write_text(json.dumps(results))
+        return results
+
+
+def spread(values: Iterable[float], digits: int = 1) -> str:
+    """The median, then the range."""
+    ordered = sorted(values)
+    middle = f"{statistics.median(ordered):,.{digits}f}"
+    return middle if len(ordered) == 1 else f"{middle} ({ordered[0]:,.{digits}f} to {ordered[-1]:,.{digits}f})"
+
+
+def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    print(f"\n{title}\n")
+    for row in (header, ["---"] * len(header), *rows):
+        print(f"| {' | '.join(row)} |", flush=True)
+
+
+def _run(command: list[str]) -> tuple[str, float]:
+    start = time.perf_counter()
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    if done.returncode:
+        sys.exit(f"{' '.join(command)} failed:\n{done.stdout[-2000:]}{done.stderr[-2000:]}")
+    return done.stdout, time.perf_counter() - start

@@ -1,0 +1,27 @@
+from dataclasses import make_dataclass
+
+import pytest
+import torch
+
+from runner.errors import UserError
+from runner.hardware.outputs import logits_of
+
+MAIN, OTHER = torch.ones(1), torch.zeros(1)
+
+
+@pytest.mark.parametrize(
+    "output",
+    [
+        (MAIN, OTHER),
+        {"aux": OTHER, "logits": MAIN},
+        {"scores": [MAIN], "aux": OTHER},
+        make_dataclass("Output", ["loss", "logits"])(None, MAIN),
+    ],
+)
+def test_the_named_output_wins_over_the_first(output):
+    assert logits_of(output) is MAIN
+
+
+def test_an_output_without_a_tensor_is_refused():
+    with pytest.raises(UserError, match="returns NoneType"):
+        logits_of(None)

@@ -1,0 +1,84 @@
+"""The manual's commands compose and pass the schema, its example runs, and its links lead somewhere."""
+
+import re
+import shlex
+
+import pytest
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from omegaconf import OmegaConf
+
+from runner import cli, imagenet
+from runner.config.load import load_config
+from tests.support import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def fenced(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+
+
+def commands(module):
+    lines = (line for page in PAGES for block in fenced(page, "sh") for line in block.replace("\\\n", " ").splitlines())
+    found = (re.search(rf"-m {re.escape(module)}( .*|$)", line) for line in lines)
+    return sorted({shlex.join(shlex.split(match[1], comments=True)) for match in found if match})
+
+
+def single_values(argument):
+    """The overrides that a swept one stands for."""
+    if argument.startswith("-") or "=" not in argument:
+        return [argument]
+    override = OverridesParser.create().parse_override(argument)
+    if override.is_interval_sweep():
+        return [f"{override.key_or_group}={override.value().start}"]
+    if override.is_sweep_override():
+        return [f"{override.key_or_group}={value}" for value in override.sweep_string_iterator()]
+    return [argument]
+
+
+@pytest.mark.parametrize("command", commands("runner"))
+def test_a_command_composes(command, monkeypatch, tmp_path, capsys):
+    configs = []
+
+    def check(cfg, *_, **__):
+        configs.append(load_config(OmegaConf.to_container(cfg, resolve=True)))
+        return {"status": "completed"}
+
+    monkeypatch.setattr(cli, "run_job", check)
+    monkeypatch.chdir(ROOT)
+    words = [word for word in shlex.split(command) if word != "-m" and not word.startswith("resume=")]
+    choices = [single_values(word) for word in words]
+    for pick in {0, max(map(len, choices), default=1) - 1}:
+        arguments = [values[pick % len(values)] for values in choices]
+        flag = [] if "--cfg" in words else ["--run"]
+        assert cli.main([*flag, *arguments, f"hydra.run.dir={tmp_path}"]) == 0, capsys.readouterr().err
+    assert configs or capsys.readouterr().out
+
+
+@pytest.mark.parametrize("command", commands("runner.imagenet"))
+def test_an_imagenet_command_translates(command, monkeypatch):
+    parsed = []
+    monkeypatch.setattr(imagenet, "_run", lambda flags, settings: parsed.append(flags) or 0)
+    assert imagenet.main(shlex.split(command)) == 0
+    assert parsed[0].data == "DIR"
+
+
+def test_the_custom_model_on_the_growth_page_grows(run_cli, tmp_path):
+    page = ROOT / "docs" / "growth.md"
+    for source in (*fenced(page, "python"), *fenced(page, "yaml")):
+        if named := re.match(r"# (mine/\S+)", source):
+            (tmp_path / named[1]).parent.mkdir(exist_ok=True)
+            (tmp_path / named[1]).write_text(source)
+    trial = ("sparse.epochs_each_stage=[1,1]", "epochs=2", "limit_train_batches=2", "limit_val_batches=1")
+    run = run_cli("--config-dir", tmp_path / "mine", "model=net", "sparse=width", *trial)
+    assert [stage["params"] for stage in run.summary["stages"]] == [320 + 9_248 + 330, 640 + 36_928 + 650]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
