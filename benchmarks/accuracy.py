@@ -11,8 +11,8 @@ from benchmarks.harness import ROOT, Bench, Result, print_table, spread
 from runner.reporting.canvas import colours, picture
 
 TARGET = 80.0
-# msModelSlim's shortest schedule to the target, found with the runner's `sparse.init=copy` on the validation split.
-MSMODELSLIM_STAGES = (4, 8, 4)
+# Found on the validation split, with the runner's `sparse=width sparse.init=copy` standing in for msModelSlim.
+MSMODELSLIM_STAGES = (11, 1)
 
 
 def time_to_accuracy(bench: Bench) -> None:

@@ -105,7 +105,10 @@ def main() -> None:
     else:
         classes = 10 if flags.dataset == "cifar10" else 1000
         model = torchvision.models.get_model(flags.model, num_classes=classes).to(device)
-        optimizer = torch.optim.SGD(model.parameters(), flags.lr, 0.9, 0, flags.weight_decay, flags.nesterov)
+        weights = [parameter for name, parameter in model.named_parameters() if parameter.ndim > 1 or "fc." in name]
+        norms = [parameter for parameter in model.parameters() if parameter not in set(weights)]
+        groups = [{"params": weights}, {"params": norms, "weight_decay": 0.0}]
+        optimizer = torch.optim.SGD(groups, flags.lr, 0.9, 0, flags.weight_decay, flags.nesterov)
     if flags.stages:
         from msmodelslim.pytorch.sparse import sparse_model_width
 

@@ -6,7 +6,7 @@ defaults:
   - override /optimizer: sgd
   - override /scheduler: linear
 
-epochs: 9
+epochs: 7
 batch_size: 256
 label_smoothing: 0.1
 dataset:

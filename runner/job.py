@@ -16,6 +16,7 @@ from omegaconf.errors import OmegaConfBaseException
 from runner import run_folder
 from runner.config import saved
 from runner.config.load import load_config, with_absolute_paths
+from runner.config.overrides import key_of
 from runner.errors import UserError
 from runner.hardware.launch import run_on_ranks
 from runner.logs import append_to_log, logging_to
@@ -98,6 +99,8 @@ def _plain_values(cfg: DictConfig) -> dict[str, Any]:
 
 
 def _request(values: dict[str, Any], overrides: list[str], folder: Path) -> Request:
+    if {"epochs", "steps"} & set(map(key_of, overrides)) == {"epochs"}:
+        values["steps"] = None  # the command line's budget wins over a recipe's
     if values["weights"] is not None:
         path = Path(values["weights"]).expanduser()
         if not path.exists():

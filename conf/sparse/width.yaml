@@ -6,6 +6,7 @@ depths: null # a fraction of the repeated blocks for each stage, ending at 1. nu
 image_sizes: null # pixels for each stage. null: the dataset's
 batch_sizes: null # one for each stage. null: batch_size
 lr_scales: null # a factor on the learning rate for each stage. null: 1
+last_epoch_share: 1.0 # the part of the run's last epoch to train, for a last stage shorter than one
 width_multiple: auto # channels round up to a multiple of this. auto: only when epochs_each_stage is null
 init: preserve # how new units start: preserve (outputs unchanged), copy, or pairs (that cancel)
 rescale: false # rescale old weights for their new fan-in, where a BatchNorm undoes it

@@ -22,6 +22,5 @@ def keep_freed_memory(keep: bool) -> None:
 
 
 def return_freed_memory() -> None:
-    """For when the next steps will need other sizes."""
     if _GLIBC:
         _GLIBC.malloc_trim(0)

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from runner.hardware.allocator import keep_freed_memory, return_freed_memory
 from runner.hardware.options import DeviceOptions
 
 
@@ -32,6 +33,10 @@ class Device:
         if threads != torch.get_num_threads():
             self._undo.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(threads)
+        if self.torch_device.type == "cpu":
+            keep_freed_memory(True)
+            self._undo.callback(return_freed_memory)
+            self._undo.callback(keep_freed_memory, False)
         if self.options.deterministic and not torch.are_deterministic_algorithms_enabled():
             self._undo.callback(torch.use_deterministic_algorithms, False)
             torch.use_deterministic_algorithms(True)

@@ -14,7 +14,7 @@ from runner.hardware.options import AmpOptions, half_dtypes_for, needs_masters
 log = logging.getLogger(__name__)
 
 # Without convolutions, a model smaller than this spends more on casting than half precision saves.
-_LEAST_PARAMETERS_FOR_HALF = 1_000_000
+_LEAST_PARAMETERS_FOR_HALF = 200_000
 
 
 @dataclass(frozen=True)

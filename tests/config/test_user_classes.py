@@ -116,5 +116,7 @@ def test_a_recipes_own_optimizer_gets_every_value_that_the_config_shows(run_cli,
     (tmp_path / "recipes").mkdir()
     text = "optimizer:\n  _target_: torch.optim.RMSprop\n  momentum: 0.9\noptimizer.lr: 0.1\nsteps: 1\n"
     (tmp_path / "recipes" / "mine.yaml").write_text(text)
-    group = run_cli(*TINY, "--config-dir", tmp_path, "recipe=mine").checkpoint()["optimizer"]["param_groups"][0]
+    run = run_cli(*TINY, "--config-dir", tmp_path, "recipe=mine", "epochs=1")
+    assert run.summary["steps"] == 4  # epochs on the command line replaces the recipe's steps
+    group = run.checkpoint()["optimizer"]["param_groups"][0]
     assert (group["initial_lr"], group["momentum"], group["alpha"]) == (0.1, 0.9, 0.99)

@@ -27,8 +27,8 @@ def summary(precision):
         (BOTH, conv_net(), ("O1", "bfloat16", 1.0)),
         ((torch.float16,), conv_net(), ("O1", "float16", "dynamic")),
         ((), conv_net(), ("O0", "float32", 1.0)),
-        (BOTH, nn.Linear(784, 300), ("O0", "float32", 1.0)),
-        (BOTH, nn.Linear(2000, 1000, device="meta"), ("O1", "bfloat16", 1.0)),
+        (BOTH, nn.Linear(784, 100), ("O0", "float32", 1.0)),
+        (BOTH, nn.Linear(784, 300), ("O1", "bfloat16", 1.0)),
     ],
 )
 def test_auto_takes_half_precision_only_where_it_is_faster(fast, model, expected, caplog):

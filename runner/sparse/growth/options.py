@@ -10,7 +10,7 @@ Init = Literal["preserve", "copy", "pairs"]
 
 # Each stage's part of the budget when `epochs_each_stage` is unset. With another number of stages, the last keeps
 # its part and the others split the rest evenly.
-DEFAULT_SHARES = (0.4, 0.35, 0.25)
+DEFAULT_SHARES = (0.25, 0.55, 0.2)
 AUTO_WIDTH_MULTIPLE = 8
 
 _PER_STAGE = ("epochs_each_stage", "widths", "depths", "image_sizes", "batch_sizes", "lr_scales")
@@ -25,6 +25,7 @@ class GrowthOptions:
     image_sizes: tuple[PositiveInt, ...] | None = None
     batch_sizes: tuple[PositiveInt, ...] | None = None
     lr_scales: tuple[Positive, ...] | None = None
+    last_epoch_share: Scale = 1.0
     width_multiple: PositiveInt | Literal["auto"] = "auto"
     init: Init = "preserve"
     rescale: bool = False

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import math
 from typing import Any
 
 import torch
@@ -115,9 +116,8 @@ class Growth(Strategy):
         per_epoch = [setting.steps_per_epoch(batch_size) for batch_size in batch_sizes]
         if setting.steps is None:
             early = given[:-1] if given else _shares(setting.epochs, len(per_epoch))[:-1]
-            return [
-                epochs * steps for epochs, steps in zip([*early, setting.epochs - sum(early)], per_epoch, strict=True)
-            ]
+            last = setting.epochs - sum(early) - 1 + self._options.last_epoch_share
+            return [math.ceil(epochs * steps) for epochs, steps in zip([*early, last], per_epoch, strict=True)]
         if given is None and setting.steps >= len(per_epoch):
             return _shares(setting.steps, len(per_epoch))
         steps = [epochs * count for epochs, count in zip(given or [1] * len(per_epoch), per_epoch, strict=True)]

@@ -90,3 +90,10 @@ def test_optimizer_state_and_ema_pass_through_a_widening():
     assert torch.equal(new["exp_avg"], torch.nn.functional.pad(old["exp_avg"], (0, 150, 0, 50)))
     assert torch.equal(new["exp_avg_sq"], old["exp_avg_sq"].repeat(2, 2))
     assert all(torch.equal(state.ema[name], weight) for name, weight in state.weights.items())
+
+
+def test_a_last_stage_may_be_shorter_than_an_epoch_and_the_rate_still_decays(run_cli):
+    schedule = ("sparse=width", "sparse.epochs_each_stage=[2,1]", "sparse.last_epoch_share=0.5", "scheduler=linear")
+    run = run_cli(*TINY, *schedule)
+    assert (column(run, "step"), column(run, "stage")) == ([4, 8, 10], [0, 0, 1])
+    assert column(run, "lr", float)[-1] == pytest.approx(0.1 / 10)
