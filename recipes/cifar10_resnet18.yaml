@@ -6,7 +6,7 @@ defaults:
   - override /optimizer: sgd
   - override /scheduler: linear
 
-epochs: 7
+epochs: 8
 batch_size: 256
 label_smoothing: 0.1
 dataset:

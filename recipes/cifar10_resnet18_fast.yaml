@@ -4,9 +4,9 @@ defaults:
   - cifar10_resnet18
   - override /sparse: compound
 
-epochs: 9
+epochs: 10
 sparse:
-  epochs_each_stage: [8, -1]
+  epochs_each_stage: [9, -1]
   last_epoch_share: 0.25
   widths: [0.75, 1]
   depths: [0.5, 1]
