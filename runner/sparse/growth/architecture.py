@@ -72,7 +72,7 @@ def set_size_attribute(model: nn.Module, name: str, value: Any) -> None:
     current = vars(module).get(key)
     if not (is_size(current) and is_size(value) and isinstance(current, int) == isinstance(value, int)):
         raise ValueError(f"{name} is not an integer attribute")
-    setattr(module, key, type(current)(value))  # type: ignore[misc]
+    setattr(module, key, type(current)(value))  # type: ignore[call-arg]
 
 
 def _shrink_tensors(model: nn.Module, shapes: dict[str, list[int]]) -> None:

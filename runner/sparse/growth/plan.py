@@ -177,7 +177,7 @@ def _within(block: Block, tensors: Tensors) -> Tensors:
 def _normalised_layers(trace: Trace) -> dict[str, tuple[list[str], str, float]]:
     """For each weight whose output only a BatchNorm reads: what scales with it, the variance, and the eps."""
     readers = Counter(value for op in trace.ops for value in op.inputs)
-    layers = {}
+    layers: dict[str, tuple[list[str], str, float]] = {}
     for op in trace.ops:
         if "batch_norm" not in op.name or op.arguments.get("running_var") is None:
             continue
