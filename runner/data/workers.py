@@ -28,12 +28,12 @@ from runner.data.augment import seeded
 from runner.data.images import Images, Picture
 from runner.data.sampling import derive, share
 from runner.errors import UserError
+from runner.signals import STOP_SIGNALS
 
 Job = tuple[np.ndarray, np.ndarray]  # the index of each image in a batch, and the position that seeds it
 Rendered = Generator[tuple[np.ndarray, np.ndarray], None, None]  # pixels, valid until the next batch, and labels
 
 _SLOTS = 4
-_STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ class _Pool:
         # Named, because a spawned rank would otherwise spawn its workers too, at seconds and a copy of the data each.
         context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
         # A stop signal waits until the new worker has set itself to ignore it.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS) if os.name == "posix" else None
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS) if os.name == "posix" else None
         try:
             for _ in range(count):
                 ours, theirs = context.Pipe()
@@ -146,7 +146,7 @@ class _Pool:
 
 def _work(renderer: Renderer, ring: _Ring, pipe: Connection, parent: int) -> None:
     # Ctrl-C and job schedulers signal the whole process group. The main process saves, then ends its workers.
-    for stop in _STOP_SIGNALS:
+    for stop in STOP_SIGNALS:
         signal.signal(stop, signal.SIG_IGN)
     threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
     torch.set_num_threads(1)

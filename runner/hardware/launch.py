@@ -21,12 +21,12 @@ from typing import Any, TypeVar
 
 from runner.errors import UserError
 from runner.hardware.startup import RANK_DEFAULTS
+from runner.signals import on_stop_signal
 
 T = TypeVar("T")
 
 _GRACE_SECONDS = 5.0  # after one rank fails, for the others to notice and record it
 _POLL_SECONDS = 0.05
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def run_on_ranks(work: Callable[[], T], count: int) -> T:
@@ -70,10 +70,7 @@ def _forwarding_signals(ranks: list[subprocess.Popen[bytes]]) -> Iterator[list[i
         for process in ranks:
             process.send_signal(number)
 
-    with contextlib.ExitStack() as undo:
-        if threading.current_thread() is threading.main_thread():
-            for number in _STOP_SIGNALS:
-                undo.callback(signal.signal, number, signal.signal(number, forward))
+    with on_stop_signal(forward):
         yield received
 
 

@@ -5,7 +5,7 @@ import logging
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, chdir, contextmanager
+from contextlib import chdir, contextmanager
 from pathlib import Path
 from types import FrameType
 
@@ -16,6 +16,7 @@ from runner.errors import UserError
 from runner.reporting.comparison import compare
 from runner.reporting.results import RunResult, find_runs, read_run
 from runner.run_folder import resume_command
+from runner.signals import on_stop_signal
 from runner.sweeps.folder import Command, choose_folder, claim
 from runner.sweeps.mailbox import Mailbox, Outcome
 from runner.sweeps.names import job_name, swept_overrides
@@ -123,10 +124,7 @@ def _stopping_in_order(mailbox: Mailbox) -> Iterator[None]:
             return
         raise KeyboardInterrupt
 
-    with ExitStack() as undo:
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                undo.callback(signal.signal, number, signal.signal(number, stop))
+    with on_stop_signal(stop):
         yield
 
 

@@ -10,6 +10,7 @@ import torch
 from runner.data.source import Data, HeldOut
 from runner.reporting.records import EpochRecord, StepRecord
 from runner.reporting.run import RunReporter
+from runner.signals import on_stop_signal
 from runner.sparse.stages import Tensors
 from runner.training.checkpoint import CheckpointWriter
 from runner.training.cost import Cost
@@ -45,7 +46,7 @@ class Trainer:
 
     def run(self) -> bool:
         """Trains to the end and returns True, or saves on a stop request and returns False."""
-        with self._stop:
+        with on_stop_signal(self._stop):
             self._live = LiveStage(self.bench, self._span.stage, self.state)
             try:
                 self._restore_randomness()
