@@ -22,6 +22,7 @@ from runner.hardware.optimizers import optimizer_factory
 from runner.hardware.precision import Precision, choose_precision
 from runner.hardware.probing import allow_cpu_inputs
 from runner.hardware.ranks import Ranks
+from runner.models.blank import BlankWeights
 from runner.models.catalog import MODELS
 from runner.sparse.growth.options import GrowthOptions
 from runner.sparse.growth.strategy import Growth
@@ -93,6 +94,13 @@ class Experiment:
             allow_cpu_inputs(model)
         return model.to("cpu", torch.float32)
 
+    def build_blank_model(self, info: DataInfo) -> nn.Module:
+        """The plain model, to measure or to load weights into."""
+        if "model" in self._user:  # it may draw values that no state_dict holds
+            return self.build_model(info)
+        with BlankWeights():
+            return self.build_model(info)
+
     def precision(self, model: nn.Module) -> Precision:
         if "amp" in self._user:
             return self._user_object("amp", Precision)
@@ -121,6 +129,7 @@ class Experiment:
             ranks=self.ranks,
             strategy=self._strategy(),
             build_model=partial(self.build_model, info),
+            build_blank_model=partial(self.build_blank_model, info),
             build_engine=build_engine,
             train_size=config.dataset.train_size,
             accumulate=config.accumulate,

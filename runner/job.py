@@ -1,9 +1,12 @@
 """One job, from its composed config to its summary: checks, the folder, then the ranks."""
 
+import gc
 import logging
 import os
+import sys
 import traceback
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -78,9 +81,24 @@ def _run(request: Request, writes: bool) -> dict[str, Any]:
 
 def _run_rank(request: Request) -> dict[str, Any]:
     # Imported late, so that a wrong config is refused without waiting for torch.
-    from runner.modes.dispatch import run_rank
+    with _importing_torch():
+        from runner.modes.dispatch import run_rank
 
     return run_rank(request)
+
+
+@contextmanager
+def _importing_torch() -> Iterator[None]:
+    """Its million objects live for good, so the collector is kept from walking them, now and in every later pass."""
+    if "torch" in sys.modules or not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _plain_values(cfg: DictConfig) -> dict[str, Any]:

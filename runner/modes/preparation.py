@@ -22,7 +22,7 @@ def announce_precision(experiment: Experiment, precision: Precision, summary: Su
 
 
 def prepare_workbench(experiment: Experiment, info: DataInfo, summary: Summary) -> Workbench:
-    precision = experiment.precision(experiment.build_model(info))
+    precision = experiment.precision(experiment.build_blank_model(info))
     announce_precision(experiment, precision, summary)
     held_out = f", {info.test_samples:,} to test" if info.test_samples else ""
     log.info(

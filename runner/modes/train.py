@@ -44,7 +44,7 @@ def train(experiment: Experiment, request: Request, summary: Summary) -> None:
                 skip_epochs(state, config.start_epoch, stages, setting)
                 is_plain_sgd = config.optimizer.kind.endswith("sgd") and config.sparse.kind == "none"
                 if config.weights and is_plain_sgd and "optimizer" not in config.user_classes:
-                    take_over(state, read_weights(Path(config.weights)), bench.build_model())
+                    take_over(state, read_weights(Path(config.weights)), bench.build_blank_model())
         else:
             budget = earlier.planned_budget
             first = experiment.setting(info, epochs=budget["epochs"] or 0, steps=budget["steps"])

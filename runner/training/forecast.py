@@ -8,6 +8,7 @@ import torch
 
 from runner.data.source import Batch
 from runner.reporting.tables import format_table
+from runner.sparse.growth.architecture import apply_architecture
 from runner.sparse.stages import ModelState, Stage, Strategy
 from runner.training.cost import Cost
 from runner.training.live import LiveStage, Workbench
@@ -86,7 +87,9 @@ def forecast_table(stages: list[Forecast], dense: Forecast) -> str:
 def _time_step(bench: Workbench, stage: Stage) -> tuple[float, int]:
     """Doubles the batch while steps stay quick, then extends the line through the last two timings."""
     bench = dataclasses.replace(bench, strategy=Strategy())
-    live = LiveStage(bench, stage, RunState(ModelState(bench.stage_model(stage).state_dict())))
+    model = bench.build_model()  # real values, since some kernels are quicker on zeros
+    apply_architecture(model, stage.architecture)
+    live = LiveStage(bench, stage, RunState(ModelState(model.state_dict())))
     live.engine.train()
     size = min(stage.batch_size, _FIRST_PROBE * bench.ranks.world_size)
     timings = [(size, _time_batch(bench, live, stage, size))]

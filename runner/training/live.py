@@ -28,6 +28,7 @@ class Workbench:
     ranks: Ranks
     strategy: Strategy
     build_model: Callable[[], nn.Module]
+    build_blank_model: Callable[[], nn.Module]
     build_engine: Callable[..., Engine]  # (model, optimizer_state=, scaler_state=)
     train_size: int | None  # the training crop, where it differs from the evaluation size
     accumulate: int
@@ -35,7 +36,8 @@ class Workbench:
     ema: EmaOptions
 
     def stage_model(self, stage: Stage) -> nn.Module:
-        model = self.build_model()
+        """The values in it mean nothing."""
+        model = self.build_blank_model()
         apply_architecture(model, stage.architecture)
         return model
 

@@ -2,6 +2,7 @@ import pytest
 import torch
 import torchvision
 
+from runner.models.blank import BlankWeights
 from runner.models.catalog import MODELS
 
 
@@ -43,3 +44,14 @@ def test_resnet18_is_torchvisions():
 def test_torchvision_model_takes_the_datasets_channels_and_classes():
     model = MODELS["torchvision"]("mobilenet_v3_small", (1, 28, 28), num_classes=2)
     assert model(torch.zeros(2, 1, 28, 28)).shape == (2, 2)
+
+
+@pytest.mark.parametrize("name", ["resnet18", "swin_v2_t"])
+def test_a_blank_model_draws_nothing_and_is_the_real_one_once_loaded(name):
+    real, generator = MODELS["torchvision"](name, (1, 32, 32), 2).eval(), torch.get_rng_state()
+    with BlankWeights():
+        blank = MODELS["torchvision"](name, (1, 32, 32), 2).eval()
+    assert torch.equal(torch.get_rng_state(), generator)
+    blank.load_state_dict(real.state_dict())
+    images = torch.randn(2, 1, 32, 32)
+    assert torch.equal(blank(images), real(images))
