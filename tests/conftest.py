@@ -1,3 +1,5 @@
+import contextlib
+import gc
 import itertools
 import os
 from pathlib import Path
@@ -25,6 +27,10 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if "device" in item.fixturenames or item.get_closest_marker("device")]
 
 
+def pytest_collection_finish():
+    gc.freeze()  # sweeps collect garbage after every job, which would walk all of torch each time
+
+
 @pytest.fixture
 def device(request):
     return request.config.getoption("--device")
@@ -40,11 +46,11 @@ def run_cli(tmp_path, capfd):
     """Runs the real command line in this process, in a new folder unless it resumes."""
     from runner.cli import main
     from runner.config.overrides import split_arguments, value_of
-    from tests.support import Run
+    from tests.support import Run, without_pictures
 
     numbers = itertools.count()
 
-    def run(*arguments, folder=None):
+    def run(*arguments, folder=None, pictures=False):
         arguments = [str(argument) for argument in arguments]
         resume = next((argument for argument in arguments if argument.startswith("resume=")), None)
         if resume and folder is None:
@@ -54,7 +60,8 @@ def run_cli(tmp_path, capfd):
             folder = Path(folder or tmp_path / f"run{next(numbers)}")
             arguments.append(f"hydra.{'sweep' if '-m' in arguments else 'run'}.dir={folder}")
         capfd.readouterr()
-        code = main(arguments)
+        with contextlib.nullcontext() if pictures else without_pictures():
+            code = main(arguments)
         captured = capfd.readouterr()
         return Run(code, captured.out + captured.err, folder)
 

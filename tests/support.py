@@ -6,8 +6,11 @@ import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import torch
+
+from runner.reporting.run import RunReporter
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -43,6 +46,11 @@ class Run:
 
     def checkpoint(self, name="checkpoint.pth.tar"):
         return torch.load(self.folder / name, weights_only=True)
+
+
+def without_pictures():
+    """Drawing curves.png takes longer than these runs' training."""
+    return mock.patch.object(RunReporter, "_draw")
 
 
 def start_process(*arguments, cwd=None):

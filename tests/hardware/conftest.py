@@ -5,7 +5,7 @@ import torch
 
 from runner.hardware.devices import open_device
 from runner.hardware.options import DeviceOptions
-from tests.hardware.runs import assert_mostly_close, trained_state, without_pictures
+from tests.hardware.runs import assert_mostly_close, trained_state
 
 
 @pytest.fixture
@@ -40,9 +40,3 @@ def assert_repeats(opened, is_simulated):
 def needs_npu(device):
     if device != "npu":
         pytest.skip("needs --device npu")
-
-
-@pytest.fixture(autouse=True)
-def _without_pictures():
-    with without_pictures():
-        yield

@@ -14,8 +14,8 @@ from runner.hardware import ranks
 from runner.hardware.launch import run_on_ranks
 from runner.training.checkpoint import CheckpointWriter
 from runner.training.live import LiveStage
-from tests.hardware.runs import stopping_at, without_pictures
-from tests.support import Run
+from tests.hardware.runs import stopping_at
+from tests.support import Run, without_pictures
 
 
 @dataclass

@@ -7,7 +7,6 @@ from unittest import mock
 
 import torch
 
-from runner.reporting.run import RunReporter
 from runner.training.live import LiveStage
 from tests.support import TINY
 
@@ -40,11 +39,6 @@ def stopping_at(step):
 
     with mock.patch.object(LiveStage, "train_step", signalling):
         yield
-
-
-def without_pictures():
-    """Drawing curves.png takes longer than these runs' training."""
-    return mock.patch.object(RunReporter, "_draw")
 
 
 def trained_state(run):

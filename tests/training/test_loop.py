@@ -66,7 +66,9 @@ def test_matches_a_hand_written_loop(run_cli, overrides, reference):
 
 
 def test_run_folder_follows_the_contract(run_cli):
-    run = run_cli(*TINY, "sparse=width", "sparse.epochs_each_stage=[1,1,-1]", "epochs=4", "scheduler=linear")
+    run = run_cli(
+        *TINY, "sparse=width", "sparse.epochs_each_stage=[1,1,-1]", "epochs=4", "scheduler=linear", pictures=True
+    )
     files = ["checkpoint.pth.tar", "model_best.pth.tar", "stage_0.pth.tar", "stage_1.pth.tar", "stage_2.pth.tar"]
     files += ["curves.png", "train.log", "tensorboard", ".hydra/config.yaml", ".hydra/overrides.yaml"]
     assert [name for name in files if not (run.folder / name).exists()] == []

@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import torch
 
@@ -27,6 +29,20 @@ def test_a_run_ends_as_the_plain_model_on_one_unbroken_schedule(run_cli, kind):
     for index, stage in enumerate(run.summary["stages"]):
         scored = run_cli("mode=eval", f"weights={run.folder / f'stage_{index}.pth.tar'}", "amp=O0").summary
         assert (scored["params"], scored["val_acc1"]) == (stage["params"], stage["val_acc1"])
+
+
+def test_each_stage_is_compiled_anew_and_trains_as_it_does_uncompiled(run_cli, monkeypatch):
+    head_widths = []
+
+    def backend(graph, inputs):  # torch's own needs a C++ compiler, and a minute
+        head_widths.extend(value.shape[1] for value in inputs if value.dim() == 2)
+        return graph
+
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
+    settings = (*TINY, "model.blocks=2", "sparse=compound", "sparse.epochs_each_stage=[1,1]", "epochs=2")
+    compiled, eager = (run_cli(*settings, "device.channels_last=false", f"compile={on}") for on in ("true", "false"))
+    assert head_widths == [8, 16]
+    torch.testing.assert_close(compiled.checkpoint()["state_dict"], eager.checkpoint()["state_dict"])
 
 
 def test_a_stage_sets_its_own_scale_image_size_batch_and_rate(run_cli):

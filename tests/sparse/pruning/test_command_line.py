@@ -139,7 +139,7 @@ def test_a_round_begins_at_the_snapshot_with_a_new_optimizer_and_schedule(run_cl
 
 
 def test_the_result_of_a_lottery_is_its_last_round_and_never_a_control(run_cli):
-    run = completed(run_cli(*ROUNDS, "sparse.reinit_rounds=[1]", "sparse.random_rounds=[1]"))
+    run = completed(run_cli(*ROUNDS, "sparse.reinit_rounds=[1]", "sparse.random_rounds=[1]", pictures=True))
     stages = run.summary["stages"]
     assert [stage["name"] for stage in stages] == ["round 0", "round 1", "round 2", "reinit 1", "random 1"]
     assert [stage["sparsity"] for stage in stages] == pytest.approx([0, 0.2, 0.36, 0.2, 0.2])
