@@ -20,6 +20,11 @@ def decoding(bench: Bench) -> None:
     bench.show("data_pipeline", "--only", "decoding")
 
 
+def scale(bench: Bench) -> None:
+    """The start and the workers' memory, on a generated tree of 1.28 million files (Linux)."""
+    bench.show("data_pipeline", "--only", "scale")
+
+
 # Each with the flag for the data that it needs.
 BENCHMARKS: dict[Callable[[Bench], None], str | None] = {
     speed.lenet: "mnist",
@@ -30,6 +35,7 @@ BENCHMARKS: dict[Callable[[Bench], None], str | None] = {
     speed.amp_levels: "mnist",
     masks: None,
     decoding: None,
+    scale: None,
     accuracy.inheritance: "cifar10",
     accuracy.depth: "cifar10",
     accuracy.time_to_accuracy: "cifar10",

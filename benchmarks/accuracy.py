@@ -58,7 +58,7 @@ def depth(bench: Bench) -> None:
 def inheritance(bench: Bench) -> None:
     """The ways that new units can start, on a split of the training images."""
     common = ("recipe=cifar10_resnet18", f"dataset.root={bench.cifar10}", "dataset.val_fraction=0.1", "epochs=6")
-    common += ("model=convnet", "model.blocks=2", "sparse=width", "sparse.epochs_each_stage=[2,2,2]")
+    common += ("model=convnet", "model.width=32", "model.blocks=2", "sparse=width", "sparse.epochs_each_stage=[2,2,2]")
     choices = (
         "init=preserve",
         "init=copy",
