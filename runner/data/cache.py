@@ -50,7 +50,12 @@ def cached_from_files(purpose: str, source: Path, files: Iterable[str], build: C
     digest, prefix = hashlib.sha256(), os.fsencode(source)
     for file in files:
         digest.update(os.fsencode(file).removeprefix(prefix) + struct.pack("3q", *stamp(file)))
-    version = np.frombuffer(bytearray(digest.digest()), np.uint8)
+    return cached_version(purpose, source, digest.digest(), build)
+
+
+def cached_version(purpose: str, source: Path, digest: bytes, build: Callable[[], Arrays]) -> Arrays:
+    """An entry that stands while `digest` is the same."""
+    version = np.frombuffer(bytearray(digest), np.uint8)
     return cached(
         purpose,
         source,

@@ -40,6 +40,16 @@ def labels_of(root, **options):
     return checked_labels(held_out(load(root, "imagenet", **options)))
 
 
+def test_a_table_is_matched_once_and_again_when_it_changes(tmp_path, monkeypatch):
+    root = imagenet(tmp_path, SOURCES["solution"])
+    assert labels_of(root) == LABELS
+    with monkeypatch.context() as patch:
+        patch.delattr("runner.data.folders.labels.labels_by_name")
+        assert labels_of(root) == LABELS
+    write(root / "LOC_val_solution.csv", SOLUTION.replace(WNIDS[2], WNIDS[0]))
+    assert held_out(load(root, "imagenet"))[1].tolist() == [0, 0, 1, 0]
+
+
 @pytest.mark.parametrize("source", SOURCES)
 def test_each_source_gives_the_labels_and_no_file_moves(tmp_path, source):
     before = sorted(imagenet(tmp_path, SOURCES[source]).rglob("*"))

@@ -20,7 +20,21 @@ _SETTLED_NS = 2 * 10**9
 
 def listing(folder: str | Path, extensions: tuple[str, ...] = EXTENSIONS) -> tuple[list[str], list[str]]:
     """The sorted names of a folder's subfolders and images, without hidden entries or what tools leave behind."""
-    folders, images = [], []
+    folders: list[str] = []
+    images: list[str] = []
+    for name, is_image in _entries(folder, extensions):
+        (images if is_image else folders).append(name)
+    return sorted(folders), sorted(images)
+
+
+def has_images(folder: Path) -> bool:
+    # Stopping at the first spares listing all of a flat folder.
+    at_top = any(is_image for _, is_image in _entries(folder, EXTENSIONS))
+    return at_top or any(images for _, _, images in _walk(str(folder)))
+
+
+def _entries(folder: str | Path, extensions: tuple[str, ...]) -> Iterator[tuple[str, bool]]:
+    """Each name, and whether it is an image's. The others are folders."""
     with os.scandir(folder) as entries:
         for entry in entries:
             name = entry.name
@@ -28,14 +42,9 @@ def listing(folder: str | Path, extensions: tuple[str, ...] = EXTENSIONS) -> tup
                 continue
             # The name first: a farm of a million symbolic links then needs no stat for each.
             if name.lower().endswith(extensions) and not entry.is_dir(follow_symlinks=False):
-                images.append(name)
+                yield name, True
             elif entry.is_dir() and name.lower() not in _LITTER:
-                folders.append(name)
-    return sorted(folders), sorted(images)
-
-
-def has_images(folder: Path) -> bool:
-    return any(images for _, _, images in _walk(str(folder)))
+                yield name, False
 
 
 class FileIndex:

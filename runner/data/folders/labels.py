@@ -1,12 +1,17 @@
 """Labels for validation images that lie in one flat folder."""
 
+import hashlib
+import json
 import os
 import re
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+import numpy as np
+
 from runner.data.archives import read_members
+from runner.data.cache import Arrays, cached_version
 from runner.data.decoding import EXTENSIONS
 from runner.data.folders.matlab import read_synsets
 from runner.data.folders.tables import WNID, Names, labels_by_name, lines_of, read_bytes, single_column, unknown_class
@@ -66,7 +71,7 @@ def read_labels(source: Path, files: Sequence[str], classes: Sequence[str]) -> t
             source = _ground_truth_in(source) or source
             lines = lines_of(read_bytes(source), source)
             named = tuple(classes) or _sorted_ids(WNID.findall("\n".join(lines)))
-            if (labels := labels_by_name(lines, files, named, source)) is not None:
+            if labels := _from_table(lines, files, named, source):
                 return labels, named
             listed = _from_list(lines, source, files[0])
         wnids = _in_file_order(listed, files, source)
@@ -78,6 +83,16 @@ def read_labels(source: Path, files: Sequence[str], classes: Sequence[str]) -> t
             raise unknown_class(wnid, classes, f"{source}, for {file}")
         labels.append(label)
     return labels, classes
+
+
+def _from_table(lines: list[str], files: Sequence[str], classes: Sequence[str], source: Path) -> list[int]:
+    """Empty when no row names a file. Cached, since matching ImageNet's 50,000 rows takes over a second."""
+    version = hashlib.sha256(json.dumps([lines, files, classes]).encode()).digest()
+
+    def match() -> Arrays:
+        return {"labels": np.array(labels_by_name(lines, files, classes, source) or [], np.int64)}
+
+    return cached_version("labels", source, version, match)["labels"].tolist()
 
 
 def _sorted_ids(wnids: list[str]) -> tuple[str, ...]:
