@@ -91,24 +91,24 @@ def worker_megabytes(tree: Path, scratch: Path, steps: int | None) -> list[float
         first = first or next(iter(pids), None)
         if first in pids and (size := max(map(_private_megabytes, pids))):  # validation has workers of its own
             samples.append(size)
-        time.sleep(0.1)
+        time.sleep(0.5)
     _finish(process)
     return samples
 
 
 def _workers(parent: int) -> list[int]:
     """Its forked children, which share its command line."""
-    found = []
-    for folder in Path("/proc").glob("[0-9]*"):
-        try:
-            if int(folder.name) > 1 and int((folder / "stat").read_text().rpartition(")")[2].split()[1]) == parent:
-                same = (folder / "cmdline").read_bytes() == Path(f"/proc/{parent}/cmdline").read_bytes()
-                # A worker has a second thread, unlike a child caught between fork and exec.
-                if same and len(list((folder / "task").iterdir())) > 1:
-                    found.append(int(folder.name))
-        except OSError:
-            continue
-    return found
+    try:
+        command = Path(f"/proc/{parent}/cmdline").read_bytes()
+        children = [Path("/proc", pid) for pid in Path(f"/proc/{parent}/task/{parent}/children").read_text().split()]
+        # A worker has a second thread, unlike a child caught between fork and exec.
+        return [
+            int(child.name)
+            for child in children
+            if (child / "cmdline").read_bytes() == command and len(list((child / "task").iterdir())) > 1
+        ]
+    except OSError:
+        return []
 
 
 def _private_megabytes(pid: int) -> float:

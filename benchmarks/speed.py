@@ -51,14 +51,15 @@ def stage_change(bench: Bench) -> None:
         contenders[kind] = partial(bench.runner, *common, f"sparse={kind}", "sparse.epochs_each_stage=[1,2,2]")
     results = bench.alternate("stage_change", contenders)
 
-    def extra(result: Result, first: int) -> float:
-        return result["epochs"][first]["train_seconds"] - result["epochs"][first + 1]["train_seconds"]
+    def seconds(runs: list[Result], first: int) -> str:
+        pairs = (run["epochs"][first : first + 2] for run in runs)
+        return spread((cold["train_seconds"] - warm["train_seconds"] for cold, warm in pairs), 2)
 
     rows = [
-        [name, *("" if name == "dense" else spread((extra(run, at) for run in runs), 2) for at in (1, 3)), _peak(runs)]
+        [name, *(("", seconds(runs, 0)) if name == "dense" else (seconds(runs, 1), seconds(runs, 3))), _peak(runs)]
         for name, runs in results.items()
     ]
-    title = "ResNet-50: the extra seconds of a stage's first step, kernel warm-up included"
+    title = "ResNet-50: the extra seconds of a stage's first step. The dense run's are its warm-up alone"
     print_table(title, ["Run", "To half", "To full", "Peak MiB"], rows)
 
 
