@@ -66,8 +66,10 @@ class Batches:
     def eval_batches(self, feed: Feed, split: HeldOut, limit: int | None) -> Generator[Batch, None, None]:
         images, indices = self._splits[split].images, self._splits[split].indices
         framing = self._framing(feed)
+        if limit is not None:  # the first images of a folder are all of one class
+            indices = indices[np.sort(generator("capped").permutation(len(indices))[: limit * feed.batch_size])]
         batches = [indices[first : first + feed.batch_size] for first in range(0, len(indices), feed.batch_size)]
-        shares = [(batch[share(len(batch), feed.rank, feed.world_size)], len(batch)) for batch in batches[:limit]]
+        shares = [(batch[share(len(batch), feed.rank, feed.world_size)], len(batch)) for batch in batches]
         shares = [(own, global_size) for own, global_size in shares if len(own)]
         if not shares:
             return

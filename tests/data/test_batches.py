@@ -15,7 +15,7 @@ from runner.data.augment import random_region, seeded
 from runner.data.sampling import hold_out, share
 from runner.data.source import Feed
 from runner.errors import UserError
-from tests.data.kit import CPU, as_bytes, encoded, epoch, held_out, joined, load, texture, write
+from tests.data.kit import CPU, as_bytes, class_folders, encoded, epoch, held_out, joined, load, texture, write
 
 AUGMENTS = {
     "none": {},
@@ -80,6 +80,14 @@ def test_ranks_evaluate_each_sample_once(world_size):
     labels = [batch.targets.tolist() for feed in feeds for batch in data.eval_batches(feed, "val", None)]
     assert all(labels)
     assert sorted(label for batch in labels for label in batch) == list(range(7))
+
+
+def test_a_capped_evaluation_samples_every_class_and_the_same_images_each_time(tmp_path):
+    class_folders(tmp_path / "train")
+    class_folders(tmp_path / "val", each=30)
+    first, second = (joined(load(tmp_path, seed=seed).eval_batches(Feed(10, CPU), "val", 3))[1] for seed in (0, 1))
+    assert len(first) == 30 and first.bincount(minlength=3).min() >= 5
+    assert torch.equal(first, second)
 
 
 def test_padded_crops_take_every_shift_and_flip_and_nothing_else():
