@@ -143,7 +143,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--entries", type=int, nargs="+", default=[128_116, 1_281_167])
     parser.add_argument("--trees", type=Path, help="where to generate and keep the trees (default: a temporary folder)")
     parser.add_argument("--model", default="resnet50")
-    parser.add_argument("--starts", type=int, default=3, help="starts with the index cached")
+    parser.add_argument("--starts", type=int, default=5, help="starts with the index cached")
     parser.add_argument("--memory-steps", type=int, help="cut the epoch short after so many batches of 1,024")
     arguments = parser.parse_args(argv)
     threads = torch.get_num_threads()
