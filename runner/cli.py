@@ -24,11 +24,11 @@ from runner.config.recipes import default_option, register_recipes
 from runner.config.schema import GROUPS
 from runner.errors import UserError
 from runner.hardware.startup import prepare_process
-from runner.job import is_first_rank, run_job
+from runner.jobs.job import is_first_rank, run_job
+from runner.jobs.run_folder import find_checkpoint
+from runner.jobs.sweeps.job import run_sweep_job
+from runner.jobs.sweeps.sweep import continued_arguments, is_sweep, run_sweep
 from runner.logs import logging_to
-from runner.run_folder import find_checkpoint
-from runner.sweeps.job import run_sweep_job
-from runner.sweeps.sweep import continued_arguments, is_sweep, run_sweep
 
 FAILED = 1
 INTERRUPTED = 130

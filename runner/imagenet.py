@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from runner import cli
+from runner.compat.links import linked_into
 from runner.config.overrides import quote, split_arguments, value_of
 from runner.errors import UserError
 from runner.hardware.startup import prepare_process
-from runner.job import is_first_rank
-from runner.weights.links import linked_into
+from runner.jobs.job import is_first_rank
 
 _DEFAULTS = {"arch": "resnet18", "workers": 4, "epochs": 90, "batch_size": 256, "lr": 0.1, "momentum": 0.9}
 _DEFAULTS |= {"weight_decay": 1e-4, "print_freq": 10}
@@ -124,7 +124,7 @@ def _starting_point(flags: argparse.Namespace, folder: Path) -> tuple[list[str],
         if flags.evaluate:
             raise UserError("--evaluate needs weights to score. Add --resume PATH or --pretrained.")
         return [], None
-    from runner.weights import imagenet_example as example
+    from runner.compat import imagenet_example as example
 
     if not flags.resume:
         path, centres_inputs = example.save_pretrained(flags.arch or str(_DEFAULTS["arch"]), folder)

@@ -14,8 +14,8 @@ from runner.modes.preparation import announce_precision
 from runner.modes.request import Request
 from runner.reporting.records import Summary
 from runner.reporting.tables import sparsity_table
-from runner.sparse.growth.architecture import apply_architecture
 from runner.sparse.pruning.census import count_zeros, prunable_names
+from runner.sparse.structure.architecture import apply_architecture
 from runner.training.cost import measure_cost
 from runner.training.evaluation import evaluate
 from runner.training.live import overall_sparsity, square

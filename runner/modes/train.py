@@ -13,7 +13,7 @@ from runner.reporting.records import Summary
 from runner.reporting.run import RunReporter
 from runner.sparse.stages import ModelState, Stage
 from runner.training.checkpoint import CheckpointWriter, RunIdentity, read_checkpoint, set_later_files_aside
-from runner.training.files import LATEST
+from runner.training.checkpoint_names import LATEST
 from runner.training.live import Workbench
 from runner.training.loop import Trainer
 from runner.training.rebudget import stages_for_budget

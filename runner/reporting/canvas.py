@@ -10,7 +10,7 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 
-from runner.reporting.files import write_atomically
+from runner.files import write_atomically
 
 _STYLE: dict[Any, Any] = {
     "font.size": 9,

@@ -5,8 +5,8 @@ import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from runner.files import write_atomically
 from runner.reporting import units
-from runner.reporting.files import write_atomically
 from runner.reporting.groups import Group, objective_of, ranked_groups
 from runner.reporting.metrics import csv_text
 from runner.reporting.results import RunResult

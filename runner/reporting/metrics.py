@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import fields
 from pathlib import Path
 
-from runner.reporting.files import write_atomically
+from runner.files import write_atomically
 from runner.reporting.records import EpochRecord
 
 METRICS_FILE = "metrics.csv"

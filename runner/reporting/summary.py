@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from runner.reporting.files import write_atomically
+from runner.files import write_atomically
 from runner.reporting.records import Summary
 
 SUMMARY_FILE = "summary.json"

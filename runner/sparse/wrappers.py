@@ -15,13 +15,13 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from runner.errors import UserError
-from runner.sparse.growth.architecture import apply_architecture, saved_tensors
 from runner.sparse.growth.in_place import Resizer
 from runner.sparse.growth.optimizer_guard import check_optimizer, release, reserve
 from runner.sparse.growth.options import GrowthOptions
 from runner.sparse.growth.plan import GrowthPlan, Size
-from runner.sparse.growth.trace import Inputs, copy_of, record, spare_copy
 from runner.sparse.stages import Tensors
+from runner.sparse.structure.architecture import apply_architecture, saved_tensors
+from runner.sparse.structure.trace import Inputs, copy_of, record, spare_copy
 
 log = logging.getLogger(__name__)
 Model = TypeVar("Model", bound=nn.Module)

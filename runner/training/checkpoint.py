@@ -14,7 +14,7 @@ import torch
 from runner.errors import UserError
 from runner.reporting.records import EpochRecord
 from runner.sparse.stages import ModelState, Stage
-from runner.training.files import BEST, LATEST, stage_file
+from runner.training.checkpoint_names import BEST, LATEST, stage_file
 from runner.training.state import EpochTally, Progress, RunState
 from runner.weights.read import FORMAT_VERSION, read_torch_file
 

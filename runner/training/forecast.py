@@ -8,8 +8,8 @@ import torch
 
 from runner.data.source import Batch
 from runner.reporting.tables import format_table
-from runner.sparse.growth.architecture import apply_architecture
 from runner.sparse.stages import ModelState, Stage, Strategy
+from runner.sparse.structure.architecture import apply_architecture
 from runner.training.cost import Cost
 from runner.training.live import LiveStage, Workbench
 from runner.training.results import stage_samples

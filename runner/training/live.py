@@ -11,9 +11,9 @@ from runner.data.source import Batch, DataInfo, Feed
 from runner.hardware.devices import Device
 from runner.hardware.engine import Engine
 from runner.hardware.ranks import Ranks
-from runner.sparse.growth.architecture import apply_architecture
 from runner.sparse.pruning.census import count_zeros
 from runner.sparse.stages import LiveWeights, Stage, Strategy
+from runner.sparse.structure.architecture import apply_architecture
 from runner.training.ema import MovingAverage
 from runner.training.options import EmaOptions
 from runner.training.state import RunState

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from runner.data.folders import files, index
+from runner.data.folders import image_files, index
 from tests.data.kit import as_bytes, checked_labels, epoch, flat, held_out, load, tidy, write
 
 

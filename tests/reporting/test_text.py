@@ -61,7 +61,7 @@ def test_warnings_go_to_stderr(capsys):
 
 def test_what_the_command_line_loads_first_is_light():
     code = (
-        "import sys, runner.report, runner.reporting.console, runner.sweeps.job, runner.sweeps.sweep;"
+        "import sys, runner.report, runner.reporting.console, runner.jobs.sweeps.job, runner.sweeps.sweep;"
         "print(sorted({'torch', 'matplotlib', 'tensorboard'} & set(sys.modules)))"
     )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "[]\n"

@@ -9,8 +9,8 @@ import pytest
 from omegaconf import OmegaConf
 
 from runner.cli import main
-from runner.sweeps import parallel, plugins
-from runner.sweeps.mailbox import Launch, Mailbox
+from runner.jobs.sweeps import parallel, plugins
+from runner.jobs.sweeps.mailbox import Launch, Mailbox
 from tests.support import TINY, assert_same_tensors
 from tests.sweeps.kit import TRIPPING, best_arguments, job, log_of, results, statuses, weights
 

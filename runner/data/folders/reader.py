@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from runner.data.decoding import EXTENSIONS
-from runner.data.folders.files import FileImages, prepare
+from runner.data.folders.image_files import FileImages, prepare
 from runner.data.folders.index import FileIndex, has_images, listing
 from runner.data.folders.labels import find_source, read_labels
 from runner.data.folders.layout import Layout, find_layout, role_of, unwrapped

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from runner.errors import UserError
-from runner.sparse.growth.architecture import AbsentBlock, owner_of, saved_tensors, set_size_attribute
 from runner.sparse.growth.plan import widened_state
 from runner.sparse.growth.widening import Widening
 from runner.sparse.stages import Tensors
+from runner.sparse.structure.architecture import AbsentBlock, owner_of, saved_tensors, set_size_attribute
 
 
 class Resizer:

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from runner.errors import UserError
-from runner.sparse.growth.blocks import Block, absent_modules, repeated_blocks
 from runner.sparse.growth.options import Init
-from runner.sparse.growth.trace import Inputs, Trace, record, spare_copy
 from runner.sparse.growth.widening import Widening
-from runner.sparse.growth.widths import Widths
 from runner.sparse.stages import Tensors
+from runner.sparse.structure.blocks import Block, absent_modules, repeated_blocks
+from runner.sparse.structure.trace import Inputs, Trace, record, spare_copy
+from runner.sparse.structure.widths import Widths
 
 log = logging.getLogger(__name__)
 

@@ -12,8 +12,8 @@ from runner.errors import UserError
 from runner.sparse.growth.cohorts import CohortRates
 from runner.sparse.growth.options import DEFAULT_SHARES, GrowthOptions
 from runner.sparse.growth.plan import GrowthPlan, Size, widened_state
-from runner.sparse.growth.trace import Inputs, record, spare_copy
 from runner.sparse.stages import LiveWeights, ModelState, Setting, Stage, StepHook, Strategy
+from runner.sparse.structure.trace import Inputs, record, spare_copy
 
 log = logging.getLogger(__name__)
 

@@ -14,9 +14,9 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from runner.sparse.growth.extents import Extent
 from runner.sparse.growth.options import Init
-from runner.sparse.growth.widths import Widths
+from runner.sparse.structure.extents import Extent
+from runner.sparse.structure.widths import Widths
 
 # How unevenly duplicates share a weight, against the layer's typical weight. Equal shares would never part.
 _UNEVENNESS = 0.5

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from runner.sparse.growth.architecture import apply_architecture
 from runner.sparse.growth.plan import GrowthPlan, Size
-from runner.sparse.growth.trace import Inputs
+from runner.sparse.structure.architecture import apply_architecture
+from runner.sparse.structure.trace import Inputs
 
 
 def count(model):

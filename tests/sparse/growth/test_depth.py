@@ -4,7 +4,7 @@ from torch import nn
 
 from runner.models.catalog import MODELS
 from runner.models.zoo import torchvision_model
-from runner.sparse.growth.architecture import AbsentBlock
+from runner.sparse.structure.architecture import AbsentBlock
 from tests.sparse.growth.nets import EndsInRelu, Transformer, count, largest_change, stages
 
 

@@ -9,7 +9,7 @@ from torch import nn
 from runner.models.catalog import MODELS
 from runner.models.zoo import torchvision_model
 from runner.sparse.growth.plan import GrowthPlan, Size
-from runner.sparse.growth.trace import Inputs
+from runner.sparse.structure.trace import Inputs
 from tests.sparse.growth.nets import (
     Branches,
     SizeInAttribute,

@@ -13,7 +13,7 @@ from omegaconf import OmegaConf
 from runner.config.overrides import quote
 from runner.errors import UserError
 from runner.reporting.summary import read_summary
-from runner.training.files import BEST, LATEST, stage_file
+from runner.training.checkpoint_names import BEST, LATEST, stage_file
 
 # The data workers of a killed run hold its lock until they notice that it is gone.
 _ORPHAN_SECONDS = 7

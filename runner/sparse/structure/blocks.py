@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
-from runner.sparse.growth.architecture import apply_architecture, saved_tensors
-from runner.sparse.growth.trace import Inputs, Op, Trace, Value, record, spare_copy
+from runner.sparse.structure.architecture import apply_architecture, saved_tensors
+from runner.sparse.structure.trace import Inputs, Op, Trace, Value, record, spare_copy
 
 # Behind one of these, a branch that is exactly zero would get no gradient.
 _CLOSED_AT_ZERO = ("relu", "hardtanh", "threshold", "clamp", "clamp_min")

@@ -11,10 +11,10 @@ from typing import Any
 
 from torch import nn
 
-from runner.sparse.growth.architecture import apply_architecture, is_size, owner_of, saved_tensors
-from runner.sparse.growth.coupling import Coupling
-from runner.sparse.growth.extents import Extent, LeafSize, fixed, product
-from runner.sparse.growth.trace import Inputs, Trace, record, spare_copy
+from runner.sparse.structure.architecture import apply_architecture, is_size, owner_of, saved_tensors
+from runner.sparse.structure.coupling import Coupling
+from runner.sparse.structure.extents import Extent, LeafSize, fixed, product
+from runner.sparse.structure.trace import Inputs, Trace, record, spare_copy
 
 # "module.attribute" -> for each integer in it, the extent that it stays in proportion to
 Followers = dict[str, list[Extent]]

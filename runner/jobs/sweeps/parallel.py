@@ -14,7 +14,7 @@ from typing import TextIO
 
 from omegaconf import DictConfig
 
-from runner.sweeps.mailbox import Mailbox
+from runner.jobs.sweeps.mailbox import Mailbox
 
 _POLL_SECONDS = 0.1
 

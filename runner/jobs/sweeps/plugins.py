@@ -13,10 +13,10 @@ from omegaconf import DictConfig, read_write
 
 from runner.config.overrides import key_of, value_of
 from runner.errors import UserError
+from runner.jobs.sweeps.mailbox import Launch, Mailbox
+from runner.jobs.sweeps.names import grid_size
 from runner.reporting.results import SMALLER_IS_BETTER, find_runs
 from runner.reporting.summary import read_summary
-from runner.sweeps.mailbox import Launch, Mailbox
-from runner.sweeps.names import grid_size
 
 # The extra that installs a plugin: its module, and the choices that need it.
 _EXTRAS = {

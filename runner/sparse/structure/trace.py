@@ -18,7 +18,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from runner.sparse.growth.architecture import saved_tensors
+from runner.sparse.structure.architecture import saved_tensors
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Container
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from runner.reporting.files import write_atomically
+from runner.files import write_atomically
 
 
 @dataclass(frozen=True)

@@ -16,16 +16,16 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from runner import run_folder
 from runner.config import saved
 from runner.config.load import load_config, with_absolute_paths
 from runner.config.overrides import key_of
 from runner.errors import UserError
 from runner.hardware.launch import run_on_ranks
+from runner.jobs import run_folder
 from runner.logs import append_to_log, logging_to
 from runner.modes.request import Request
 from runner.reporting.summary import read_summary
-from runner.training.files import LATEST
+from runner.training.checkpoint_names import LATEST
 
 log = logging.getLogger(__name__)
 

@@ -13,15 +13,15 @@ from omegaconf import DictConfig, OmegaConf
 
 from runner.config.overrides import key_of, value_of
 from runner.errors import UserError
+from runner.jobs.run_folder import resume_command
+from runner.jobs.sweeps.folder import Command, choose_folder, claim
+from runner.jobs.sweeps.mailbox import Mailbox, Outcome
+from runner.jobs.sweeps.names import job_name, swept_overrides
+from runner.jobs.sweeps.parallel import stop_workers
+from runner.jobs.sweeps.plugins import FitPlugins, lost_a_process, require_plugins
 from runner.reporting.comparison import compare
 from runner.reporting.results import RunResult, find_runs, read_run
-from runner.run_folder import resume_command
 from runner.signals import on_stop_signal
-from runner.sweeps.folder import Command, choose_folder, claim
-from runner.sweeps.mailbox import Mailbox, Outcome
-from runner.sweeps.names import job_name, swept_overrides
-from runner.sweeps.parallel import stop_workers
-from runner.sweeps.plugins import FitPlugins, lost_a_process, require_plugins
 
 log = logging.getLogger(__name__)
 

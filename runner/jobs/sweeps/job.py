@@ -14,18 +14,18 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from runner.errors import UserError
-from runner.job import run_job
+from runner.jobs.job import run_job
+from runner.jobs.sweeps.folder import Command
+from runner.jobs.sweeps.mailbox import Mailbox, Outcome
+from runner.jobs.sweeps.names import swept_overrides
+from runner.jobs.sweeps.parallel import as_worker, share_of_machine
+from runner.jobs.sweeps.plugins import uses
+from runner.jobs.sweeps.requeue import saving_before_requeue
 from runner.logs import logging_to
 from runner.reporting.records import Summary
 from runner.reporting.results import OVERRIDES_FILE, SMALLER_IS_BETTER
 from runner.reporting.summary import read_summary, write_summary
 from runner.reporting.tables import printable
-from runner.sweeps.folder import Command
-from runner.sweeps.mailbox import Mailbox, Outcome
-from runner.sweeps.names import swept_overrides
-from runner.sweeps.parallel import as_worker, share_of_machine
-from runner.sweeps.plugins import uses
-from runner.sweeps.requeue import saving_before_requeue
 
 log = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from runner.config.overrides import key_of, quote, split_arguments, value_of
 from runner.errors import UserError
-from runner.reporting.files import write_atomically
+from runner.files import write_atomically
 from runner.reporting.results import SWEEP_FILE, find_runs, is_run
 
 FOLDER_KEYS = ("hydra.sweep.dir", "hydra.run.dir")

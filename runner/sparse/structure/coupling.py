@@ -6,8 +6,8 @@ An operator without a rule here keeps whatever it touches whole, so an unknown o
 import re
 from collections.abc import Callable
 
-from runner.sparse.growth.extents import Extent, concatenation, fixed, product, regroup, tie
-from runner.sparse.growth.trace import Op, Trace, Value
+from runner.sparse.structure.extents import Extent, concatenation, fixed, product, regroup, tie
+from runner.sparse.structure.trace import Op, Trace, Value
 
 Dims = list[Extent]
 

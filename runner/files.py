@@ -1,0 +1,37 @@
+"""Writing a file so that no reader or failure ever leaves half of it, and holding a lock."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+
+@contextmanager
+def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
+    """Yields the place to write to, which becomes `path` if the block succeeds. `durable` also outlasts a power cut."""
+    # One name for all attempts, so that the next one clears away what a killed process left.
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        yield partial
+        if durable:
+            with partial.open("rb+") as file:
+                os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+def write_atomically(path: Path, content: str | bytes) -> None:
+    """For a file that can be made again."""
+    with replacing(path, durable=False) as partial:
+        partial.write_bytes(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
+
+
+@contextmanager
+def locked(path: Path, *, timeout: float = -1) -> Iterator[None]:
+    """Raises TimeoutError if another holder keeps the lock for `timeout` seconds. The default waits for good."""
+    import filelock  # it loads asyncio, which a quick refusal should not wait for
+
+    with filelock.FileLock(path, timeout=timeout):
+        yield

@@ -1,0 +1,1 @@
+"""One job with its folder and ranks, and sweeps of many."""
