@@ -8,6 +8,8 @@ defaults:
   - amp: auto
   - device: auto
   - sparse: none
+  - task: classification
+  - logger: none
   - recipe: null
   # A recipe's values for a group reach only the options that they suit (runner/config/recipes.py).
   - optional recipe_values/model@model: ${recipe}-${model}
@@ -17,6 +19,8 @@ defaults:
   - optional recipe_values/amp@amp: ${recipe}-${amp}
   - optional recipe_values/device@device: ${recipe}-${device}
   - optional recipe_values/sparse@sparse: ${recipe}-${sparse}
+  - optional recipe_values/task@task: ${recipe}-${task}
+  - optional recipe_values/logger@logger: ${recipe}-${logger}
   - optional hydra/sweep: default
   - search: null
   - override hydra/job_logging: none
@@ -49,7 +53,7 @@ checkpoint_every: null     # also save within an epoch, every so many minutes
 log_every: 50              # steps between points of the loss curve, each a host sync
 limit_train_batches: null  # caps per epoch, for trial runs
 limit_val_batches: null
-objective: val_acc1        # the figure that a job returns to a search
+objective: null            # the figure that ranks a sweep's jobs; null: the task's headline, such as val_acc1
 config_dir: null           # where a user's classes are imported from; --config-dir sets it
 
 hydra:

@@ -21,10 +21,10 @@ from runner.config.catalog import CONF_DIR, option_files, register_defaults
 from runner.config.explain import explain
 from runner.config.overrides import flag_value, key_of, quote, split_arguments, value_of
 from runner.config.recipes import default_option, register_recipes
-from runner.config.schema import GROUPS
 from runner.errors import UserError
-from runner.hardware.startup import prepare_process
-from runner.jobs.job import is_first_rank, run_job
+from runner.groups import GROUPS
+from runner.hardware.startup import is_first_rank, prepare_process, under_torchrun
+from runner.jobs.job import run_job
 from runner.jobs.run_folder import find_checkpoint
 from runner.jobs.sweeps.job import run_sweep_job
 from runner.jobs.sweeps.sweep import continued_arguments, is_sweep, run_sweep
@@ -60,8 +60,7 @@ def _run(arguments: list[str]) -> int:
         return 0
     resume = value_of(overrides, "resume")
     continued = continued_arguments(Path(resume).absolute()) if resume else None
-    under_torchrun = "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
-    if under_torchrun and (continued is not None or is_sweep(flags, overrides)):
+    if under_torchrun() and os.environ["WORLD_SIZE"] != "1" and (continued is not None or is_sweep(flags, overrides)):
         raise UserError("A sweep starts its own ranks. Run it without torchrun, with devices=N.")
     if continued is not None:
         if len(overrides) > 1:

@@ -15,8 +15,7 @@ from runner import cli
 from runner.compat.links import linked_into
 from runner.config.overrides import quote, split_arguments, value_of
 from runner.errors import UserError
-from runner.hardware.startup import prepare_process
-from runner.jobs.job import is_first_rank
+from runner.hardware.startup import is_first_rank, prepare_process, under_torchrun
 
 _DEFAULTS = {"arch": "resnet18", "workers": 4, "epochs": 90, "batch_size": 256, "lr": 0.1, "momentum": 0.9}
 _DEFAULTS |= {"weight_decay": 1e-4, "print_freq": 10}
@@ -151,7 +150,7 @@ def _starting_point(flags: argparse.Namespace, folder: Path) -> tuple[list[str],
 
 def _count_cards(flags: argparse.Namespace, settings: list[str]) -> int:
     """Like the original, every card is used unless one is chosen."""
-    chosen = flags.gpu is not None or "DEVICE_ID" in os.environ or _is_under_torchrun()
+    chosen = flags.gpu is not None or "DEVICE_ID" in os.environ or under_torchrun()
     if chosen or flags.no_accel or any(value_of(settings, key) for key in ("device", "devices", "device.index")):
         return 1
     import torch
@@ -165,18 +164,14 @@ def _count_cards(flags: argparse.Namespace, settings: list[str]) -> int:
     return max(1, torch.cuda.device_count())
 
 
-def _is_under_torchrun() -> bool:
-    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
-
-
 def _count_machines(flags: argparse.Namespace) -> int:
-    if _is_under_torchrun():
+    if under_torchrun():
         return int(os.environ["WORLD_SIZE"]) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     return max(1, flags.world_size)
 
 
 def _torchrun_arguments(flags: argparse.Namespace, cards: int) -> list[str]:
-    if flags.world_size <= 1 or _is_under_torchrun():
+    if flags.world_size <= 1 or under_torchrun():
         return []
     address = re.fullmatch(r"tcp://(.+):([0-9]+)/?", flags.dist_url)
     if not address or not 0 <= flags.rank < flags.world_size:

@@ -16,7 +16,11 @@ MOVED = {
         for name in ("architecture", "blocks", "coupling", "extents", "trace", "widths")
     },
     "runner.data.folders.files": "runner.data.folders.image_files",
+    "runner.hardware.outputs": "runner.model_calls",
+    "runner.modes.preparation": "runner.training.workbench",
     "runner.reporting.files": "runner.files",
+    "runner.reporting.lottery": "runner.sparse.pruning.lottery_picture",
+    "runner.reporting.records": "runner.reporting.figures",
     "runner.training.files": "runner.training.checkpoint_names",
 }
 

@@ -3,14 +3,23 @@
 import inspect
 import sys
 from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from hydra.errors import HydraException
 from hydra.utils import instantiate
 
-from runner.config.schema import UserClass
 from runner.errors import UserError, suggest
+
+
+@dataclass(frozen=True)
+class UserClass:
+    """A group's `_target_`, with the group's other keys as its arguments."""
+
+    target: str
+    arguments: dict[str, Any]
+    optional: tuple[str, ...] = ()  # passed only if the class names them
 
 
 def bind(group: str, user_class: UserClass, config_dir: str | None) -> partial[Any]:
@@ -45,9 +54,5 @@ def require_arguments(group: str, bound: partial[Any], supplied: Iterable[str] =
 
 def accepted(function: Any, offered: dict[str, Any]) -> dict[str, Any]:
     """The `offered` arguments that `function` names and that are not bound already."""
-    bound = getattr(function, "keywords", {})
-    return {
-        name: value
-        for name, value in offered.items()
-        if name in inspect.signature(function).parameters and name not in bound
-    }
+    wanted = inspect.signature(function).parameters.keys() - getattr(function, "keywords", {}).keys()
+    return {name: value for name, value in offered.items() if name in wanted}

@@ -9,10 +9,10 @@ from typing import Any
 from hydra.errors import MissingConfigException
 
 from runner.config.catalog import option_files
-from runner.config.load import option_classes
-from runner.config.schema import GROUPS, Config
+from runner.config.schema import Config
 from runner.config.typed import field_types
 from runner.errors import suggest
+from runner.groups import GROUPS
 
 
 def explain(error: Exception, config_dir: Path | None) -> str:
@@ -32,9 +32,9 @@ def explain(error: Exception, config_dir: Path | None) -> str:
 
 def _unknown_key(key: str) -> str:
     owners: dict[str, list[str]] = {}
-    for group in GROUPS:
-        for kind, options in option_classes(group).items():
-            for name in _keys(options, f"{group}."):
+    for group, table in GROUPS.items():
+        for kind in table.options:
+            for name in _keys(table.settings(kind), f"{group}."):
                 owners.setdefault(name, []).append(kind)
     if key in owners:
         group = key.partition(".")[0]

@@ -3,33 +3,19 @@
 import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
-from runner.config.schema import GROUPS, Config, UserClass
-from runner.config.typed import alternatives, build, convert_fields, field_types
+from runner.config.schema import Config
+from runner.config.typed import checked, convert_fields, field_types
 from runner.errors import UserError, suggest
+from runner.groups import GROUPS, with_newer_groups
 from runner.hardware.options import check_combination
-
-# For a group with a `_target_`: the built-in kind that stands in for it, and the keys that stay the runner's.
-_STAND_INS: dict[str, tuple[str, tuple[str, ...]]] = {
-    "model": ("toy", ()),
-    "dataset": ("custom", tuple(field_types(field_types(Config)["dataset"]))),
-    "optimizer": ("sgd", ("decay_norms", "decay_biases")),
-    "scheduler": ("constant", ("warmup_epochs", "warmup_start", "per_epoch")),
-    "amp": ("custom", ()),
-    "device": ("custom", ()),
-    "sparse": ("none", ()),
-}
-
-
-def option_classes(group: str) -> dict[str, Any]:
-    """A group's options class for each `kind`."""
-    classes = alternatives(field_types(Config)[group])
-    return {kind: options for options in classes for kind in get_args(field_types(options)["kind"])}
+from runner.user_classes import UserClass
 
 
 def load_config(values: Mapping[str, Any], *, resumed: bool = False) -> Config:
     """A `resumed` run's stages are fixed already, so they are not checked against its budget."""
+    values = with_newer_groups(dict(values))
     settings = convert_fields(Config, {key: value for key, value in values.items() if key not in GROUPS})
     user_classes = {}
     for group in GROUPS:
@@ -41,7 +27,7 @@ def load_config(values: Mapping[str, Any], *, resumed: bool = False) -> Config:
         settings[group] = _build_group(group, section)
     config = Config(**settings, user_classes=user_classes)
     _check_combinations(config)
-    if config.mode in ("train", "plan") and not resumed:
+    if config.mode in ("train", "plan") and not resumed and hasattr(config.sparse, "check_budget"):
         config.sparse.check_budget(config.epochs if config.steps is None else None)
     return config
 
@@ -58,24 +44,24 @@ def with_absolute_paths(values: Mapping[str, Any], config: Config) -> dict[str, 
 
 
 def _build_group(group: str, section: Mapping[str, Any]) -> Any:
-    classes = option_classes(group)
-    kind = section.get("kind")
-    if not isinstance(kind, str) or kind not in classes:
+    kind, kinds = section.get("kind"), GROUPS[group].options
+    if not isinstance(kind, str) or kind not in kinds:
         raise UserError(
-            f"The {group} config needs either `_target_: module.Class` or a built-in `kind`. {suggest(kind, classes)}"
+            f"The {group} config needs either `_target_: module.Class` or a built-in `kind`. {suggest(kind, kinds)}"
         )
-    return build(classes[kind], section, f"{group}.")
+    return checked(GROUPS[group].settings(kind), section, group)
 
 
 def _split_user_class(group: str, section: Mapping[str, Any]) -> tuple[dict[str, Any], UserClass]:
-    stand_in, kept = _STAND_INS[group]
+    table, kind = GROUPS[group], str(section.get("kind"))
+    kept = tuple(field_types(table.settings(table.stand_in))) if table.kept is None else table.kept
     # `_target_` may sit on top of a built-in option, whose defaults the class need not take.
-    beneath = option_classes(group).get(section.get("kind", ""))
-    defaults = {field.name: field.default for field in dataclasses.fields(beneath)} if beneath else {}
+    beneath = dataclasses.fields(table.settings(kind)) if kind in table.options else ()
+    defaults = {field.name: field.default for field in beneath}
     arguments = {key: value for key, value in section.items() if key not in ("_target_", "kind", *kept)}
     optional = tuple(key for key, value in arguments.items() if key in defaults and defaults[key] == value)
     options = {key: section[key] for key in kept if key in section}
-    return {**options, "kind": stand_in}, UserClass(str(section["_target_"]), arguments, optional)
+    return {**options, "kind": table.stand_in}, UserClass(str(section["_target_"]), arguments, optional)
 
 
 def _check_combinations(config: Config) -> None:

@@ -14,8 +14,8 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from runner.config.catalog import CONF_DIR, option_files
-from runner.config.schema import GROUPS
 from runner.errors import UserError, suggest
+from runner.groups import GROUPS
 
 _FAMILIES = (
     {"sgd", "npu_fused_sgd"},
@@ -24,7 +24,7 @@ _FAMILIES = (
     {"width", "depth", "compound"},
 )
 _FOR_ANY_OPTION = {
-    "optimizer": {"decay_norms", "decay_biases"},
+    "optimizer": {"decay_norms", "decay_biases", "param_groups"},
     "scheduler": {"warmup_epochs", "warmup_start", "per_epoch"},
     "amp": {"dtype"},
 }

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from runner.config.overrides import key_of
-from runner.config.schema import GROUPS
 from runner.config.typed import shown
 from runner.errors import UserError
+from runner.groups import GROUPS
 
 log = logging.getLogger(__name__)
 Values = dict[str, Any]
@@ -18,6 +18,7 @@ _MAY_CHANGE = (
     *("epochs", "steps", "optimizer", "scheduler", "amp", "device", "devices", "workers", "dataset.root"),
     *("accumulate", "clip_grad_norm", "label_smoothing", "sync_batchnorm", "compile", "checkpoint_every"),
     *("log_every", "limit_val_batches", "config_dir", "objective", "export", "dataset.skip_unreadable"),
+    "logger",
 )
 _SAME_STATE = ({"sgd", "npu_fused_sgd"}, {"adam", "npu_fused_adam"})
 _IDENTITY = ("kind", "name", "_target_")
@@ -61,15 +62,15 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any], prefix: str = ""
             yield prefix + key, (before, after)
 
 
-def values_for_weights(saved: Values, composed: Values, overrides: list[str]) -> Values:
-    """`composed`, with the model and data of the run that wrote the weights unless the command names others."""
+def values_for_weights(saved: Values, data: Values | None, composed: Values, overrides: list[str]) -> Values:
+    """`composed`, with the model, data and task of the run that wrote the weights unless the command names others."""
     named = {key_of(override) for override in overrides}
     if "recipe" in named:
         return composed
     inherited = _overlay(saved, composed, overrides)
     scoring = composed["mode"] in ("eval", "export")
     values = dict(composed)
-    for group in ("model", "dataset"):
+    for group in ("model", "dataset", "task"):
         if group in named and not scoring:
             continue
         if "_target_" in inherited[group] and inherited[group]["_target_"] != composed[group].get("_target_"):
@@ -85,7 +86,21 @@ def values_for_weights(saved: Values, composed: Values, overrides: list[str]) ->
             log.info("Using the %s of the run that wrote the weights: %s", group, label(values[group]))
     if scoring and "seed" not in named:
         values["seed"] = saved["seed"]  # it decides the validation split
+    kinds = [values["dataset"].get("kind"), saved["dataset"].get("kind")]
+    if scoring and data and kinds[0] != kinds[1] and not targets([values["dataset"], saved["dataset"]]):
+        values["dataset"] = values["dataset"] | _preprocessing(data, named)
     return values
+
+
+def _preprocessing(data: Values, named: set[str]) -> Values:
+    """Other images must reach the model as its own did, whatever is usual for their dataset."""
+    channels, side, _ = data["input_shape"]
+    own = {"channels": channels, "image_size": side} | {key: data[key] for key in ("interpolation", "mean", "std")}
+    if "dataset.image_size" not in named:
+        own["resize"] = data["resize"]
+    kept = {key: value for key, value in own.items() if f"dataset.{key}" not in named}
+    log.info("Preparing the images as the model's own: %s", " ".join(f"{key}={shown(kept[key])}" for key in kept))
+    return kept
 
 
 def label(section: Mapping[str, Any]) -> str:

@@ -1,36 +1,22 @@
-"""Builds options classes from plain values, refusing what their annotations do not allow.
-
-OmegaConf's structured configs cannot express choices, limits or a group with several shapes.
-"""
+"""Builds options classes from plain values. pydantic checks each against its annotation; the wording is ours."""
 
 import dataclasses
-import math
 import types
 from collections.abc import Mapping
 from functools import cache
-from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from runner.errors import UserError, suggest
 
-Options = TypeVar("Options")
 _DESCRIPTIONS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", type(None): "null"}
-
-
-class _MismatchError(Exception):
-    pass
+_LIMITS = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}
 
 
 @cache
 def field_types(options_class: Any) -> dict[str, Any]:
     return get_type_hints(options_class, include_extras=True)
-
-
-def alternatives(annotation: Any) -> tuple[Any, ...]:
-    return get_args(annotation) if get_origin(annotation) in (Union, types.UnionType) else (annotation,)
-
-
-def build(options_class: type[Options], values: Mapping[str, Any], prefix: str = "") -> Options:
-    return options_class(**convert_fields(options_class, values, prefix))
 
 
 def convert_fields(options_class: Any, values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -39,7 +25,25 @@ def convert_fields(options_class: Any, values: Mapping[str, Any], prefix: str = 
         if key not in known:
             choices = [prefix + name for name in known if name != "kind"]
             raise UserError(f"There is no setting {prefix}{key}. {suggest(f'{prefix}{key}', choices)}".strip())
-    return {key: _checked(known[key], value, prefix + key) for key, value in values.items()}
+    return {key: checked(known[key], value, prefix + key) for key, value in values.items()}
+
+
+def checked(annotation: Any, value: Any, key: str) -> Any:
+    """`value` as the annotation's type. Sections are opened here, so that an error names the very key."""
+    items = value if isinstance(value, list | tuple) else [value]
+    if isinstance(annotation, type) and dataclasses.is_dataclass(annotation) and isinstance(value, Mapping):
+        return annotation(**convert_fields(annotation, value, f"{key}."))
+    if items is value and get_origin(annotation) is tuple and dataclasses.is_dataclass(get_args(annotation)[0]):
+        return tuple(checked(get_args(annotation)[0], item, f"{key}.{at}") for at, item in enumerate(items))
+    try:
+        # Left lenient, pydantic would take `true` for the number 1.
+        return _adapter(annotation).validate_python(value, strict=any(isinstance(item, bool) for item in items))
+    except ValidationError:
+        options = (option for option in _alternatives(annotation) if get_origin(option) is Literal)
+        words = [str(word) for option in options for word in get_args(option)]
+        nearest = suggest(value, words).partition("Choices:")[0] if isinstance(value, str) else ""
+        message = f"{key}={shown(value)} is not valid: it must be {_describe(annotation)}. {nearest}"
+        raise UserError(message.strip()) from None
 
 
 def shown(value: Any) -> str:
@@ -51,63 +55,27 @@ def shown(value: Any) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def _checked(annotation: Any, value: Any, key: str) -> Any:
-    try:
-        return _convert(annotation, value, key)
-    except _MismatchError:
-        message = f"{key}={shown(value)} is not valid: it must be {_describe(annotation)}."
-        words = [str(word) for option in alternatives(annotation) for word in _literals(option)]
-        nearest = suggest(value, words).partition("Choices:")[0] if isinstance(value, str) else ""
-        raise UserError(f"{message} {nearest}".strip()) from None
+@cache
+def _adapter(annotation: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(
+        annotation, config=None if dataclasses.is_dataclass(annotation) else ConfigDict(allow_inf_nan=False)
+    )
 
 
-def _literals(annotation: Any) -> tuple[Any, ...]:
-    return get_args(annotation) if get_origin(annotation) is Literal else ()
-
-
-def _convert(annotation: Any, value: Any, key: str) -> Any:
-    origin, arguments = get_origin(annotation), get_args(annotation)
-    if len(alternatives(annotation)) > 1:
-        for option in arguments:
-            try:
-                return _convert(option, value, key)
-            except _MismatchError:
-                continue
-    elif origin is Annotated:
-        converted = _convert(arguments[0], value, key)
-        if all(bounds.admits(converted) for bounds in arguments[1:]):
-            return converted
-    elif origin is Literal:
-        if any(type(value) is type(choice) and value == choice for choice in arguments):
-            return value
-    elif origin is tuple:
-        if isinstance(value, list | tuple):
-            item_types = arguments[:1] * len(value) if arguments[-1] is Ellipsis else arguments
-            if len(item_types) == len(value):
-                return tuple(_convert(item_type, item, key) for item_type, item in zip(item_types, value, strict=True))
-    elif isinstance(annotation, type) and dataclasses.is_dataclass(annotation):
-        if isinstance(value, Mapping):
-            return build(annotation, value, f"{key}.")
-    elif annotation is float:
-        if type(value) in (int, float) and math.isfinite(value):
-            return float(value)
-    elif annotation is int and type(value) is float:
-        if value.is_integer():  # 5e4 steps
-            return int(value)
-    elif type(value) is annotation:
-        return value
-    raise _MismatchError
+def _alternatives(annotation: Any) -> tuple[Any, ...]:
+    return get_args(annotation) if get_origin(annotation) in (Union, types.UnionType) else (annotation,)
 
 
 def _describe(annotation: Any) -> str:
     origin, arguments = get_origin(annotation), get_args(annotation)
-    if len(alternatives(annotation)) > 1:
+    if len(_alternatives(annotation)) > 1:
         return ", or ".join(map(_describe, arguments))
     if origin is Annotated:
-        return f"{_describe(arguments[0])} {' and '.join(map(str, arguments[1:]))}".replace("r at ", "r, at ", 1)
+        limits = ((words, getattr(arguments[1], name)) for name, words in _LIMITS.items())
+        bounds = " and ".join(f"{words} {limit}" for words, limit in limits if limit is not None)
+        return f"{_describe(arguments[0])}{',' * bounds.startswith('at')} {bounds}"
     if origin is Literal:
         return shown(arguments[0]) if len(arguments) == 1 else f"one of {', '.join(map(shown, arguments))}"
     if origin is tuple:
-        count = "" if arguments[-1] is Ellipsis else f" of {len(arguments)}"
-        return f"a list{count} in brackets (each {_describe(arguments[0])})"
+        return f"a list in brackets (each {_describe(arguments[0])})"
     return _DESCRIPTIONS.get(annotation, "a section of settings")

@@ -12,7 +12,7 @@ from runner.data.augment import BatchAugment, Delivery, SampleAugment, mirror, s
 from runner.data.framing import Framing
 from runner.data.images import ArrayImages, Images, Size, Split
 from runner.data.options import DatasetOptions
-from runner.data.sampling import batch_positions, derive, epoch_order, generator, share
+from runner.data.sampling import batch_positions, derive, epoch_order, generator, scored_shares, share
 from runner.data.source import Batch, DataInfo, Feed, HeldOut
 from runner.data.workers import Job, Rendered, Renderer, render_here, render_in_workers
 
@@ -66,11 +66,7 @@ class Batches:
     def eval_batches(self, feed: Feed, split: HeldOut, limit: int | None) -> Generator[Batch, None, None]:
         images, indices = self._splits[split].images, self._splits[split].indices
         framing = self._framing(feed)
-        if limit is not None:  # the first images of a folder are all of one class
-            indices = indices[np.sort(generator("capped").permutation(len(indices))[: limit * feed.batch_size])]
-        batches = [indices[first : first + feed.batch_size] for first in range(0, len(indices), feed.batch_size)]
-        shares = [(batch[share(len(batch), feed.rank, feed.world_size)], len(batch)) for batch in batches]
-        shares = [(own, global_size) for own, global_size in shares if len(own)]
+        shares = scored_shares(indices, feed.batch_size, feed.rank, feed.world_size, limit)
         if not shares:
             return
         if (held := self._held(split, framing)) is not None:

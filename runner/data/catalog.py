@@ -10,15 +10,16 @@ import numpy as np
 
 from runner.data.batches import Batches
 from runner.data.cifar import CIFAR10, CIFAR10_CLASSES, CIFAR100, read_cifar
-from runner.data.custom import read_custom
 from runner.data.folders.reader import read_folders
 from runner.data.images import Corpus, Images, Split
 from runner.data.mnist import FASHION_MNIST, MNIST, SAMPLE_FOLDER, read_mnist
 from runner.data.options import DatasetOptions
-from runner.data.sampling import hold_out
+from runner.data.sampling import held_out_count, hold_out
 from runner.data.source import Data, DataInfo
 from runner.data.synthetic import generate
 from runner.errors import UserError
+from runner.groups import GROUPS
+from runner.user_classes import accepted
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +39,6 @@ _USUAL = {
     "imagenet": DataInfo((3, 224, 224), _numbered(1000), 1_281_167, 50_000),
     "synthetic": DataInfo((3, 32, 32), _numbered(10), 1_280, 256),
     "folder": DataInfo((3, 224, 224), (), 0, 0),
-    "custom": DataInfo((0, 0, 0), (), 0, 0),
 }
 
 
@@ -49,8 +49,18 @@ def describe(options: DatasetOptions) -> DataInfo | None:
         return None
     if options.val_fraction == 0:
         return info
-    count = _held_out_count(info.train_samples, options.val_fraction)
+    count = held_out_count(info.train_samples, options.val_fraction)
     return replace(info, train_samples=info.train_samples - count, val_samples=count, test_samples=info.val_samples)
+
+
+def stored_description(info: DataInfo, options: DatasetOptions) -> dict[str, Any]:
+    """What a checkpoint says of the data, with nothing left to a default."""
+    if not info.input_shape:
+        return {"input_shape": [], "sample": info.sample}
+    channels, height, _ = info.input_shape
+    scaling = {key: np.broadcast_to(getattr(options, key), channels).tolist() for key in ("mean", "std")}
+    framing = {"resize": options.resize_for(height), "interpolation": options.interpolation}
+    return {"input_shape": list(info.input_shape), **framing, **scaling}
 
 
 def open_data(
@@ -64,7 +74,12 @@ def open_data(
 ) -> Data:
     """`classes` is a checkpoint's class map: evaluation labels by it, and training must find the same."""
     need_train = train or options.val_fraction > 0
-    corpus = _read(options, need_train, None if train else classes, workers, factory)
+    read = GROUPS["dataset"].builder(options.kind)
+    offered = {"options": options, "need_train": need_train, "workers": workers, "factory": factory}
+    try:
+        corpus = read(**accepted(read, offered | {"classes": None if train else classes}))
+    except OSError as error:
+        raise UserError(f"Cannot read {error.filename or options.root}: {error.strerror or error}.") from None
     _check_declared(options, corpus)
     if classes is not None and tuple(classes) != corpus.classes:
         corpus = _relabelled(corpus, tuple(classes), train)
@@ -73,11 +88,11 @@ def open_data(
         splits.pop("train", None)
     sizes = [len(splits.get(name, ())) for name in ("train", "val", "test")]
     shape = _input_shape(options, splits["val"].images)
-    return Batches(DataInfo(shape, corpus.classes, *sizes), splits, options, seed, workers)
+    return Batches(DataInfo(shape, corpus.classes, sizes[0], sizes[1], sizes[2]), splits, options, seed, workers)
 
 
 def _declared(options: DatasetOptions) -> DataInfo:
-    usual = _USUAL[options.kind]
+    usual = _USUAL.get(options.kind, DataInfo((0, 0, 0), (), 0, 0))
     side = options.image_size or usual.input_shape[1]
     return DataInfo(
         (options.channels or usual.input_shape[0], side, side),
@@ -87,35 +102,32 @@ def _declared(options: DatasetOptions) -> DataInfo:
     )
 
 
-def _read(
-    options: DatasetOptions,
-    need_train: bool,
-    classes: tuple[str, ...] | None,
-    workers: int,
-    factory: Callable[..., Any] | None,
-) -> Corpus:
+def mnist_corpus(options: DatasetOptions, need_train: bool) -> Corpus:
     if options.kind == "sample":
         return read_mnist(FASHION_MNIST, SAMPLE_FOLDER, need_train, download=False)
-    if options.kind == "synthetic":
-        return generate(_declared(options), need_train)
-    if options.kind == "custom":
-        if factory is None:
-            raise UserError("dataset.kind=custom needs dataset._target_, the class or function that makes the data.")
-        return read_custom(factory, options, need_train, classes)
-    if options.root is None and options.kind in ("folder", "imagenet"):
+    return read_mnist(MNIST if options.kind == "mnist" else FASHION_MNIST, _root(options), need_train, options.download)
+
+
+def cifar_corpus(options: DatasetOptions, need_train: bool, classes: tuple[str, ...] | None, workers: int) -> Corpus:
+    edition = CIFAR10 if options.kind == "cifar10" else CIFAR100
+    return read_cifar(edition, _root(options), options, need_train, classes, workers)
+
+
+def folder_corpus(options: DatasetOptions, need_train: bool, classes: tuple[str, ...] | None, workers: int) -> Corpus:
+    if options.root is None:
         raise UserError(f"dataset={options.kind} needs dataset.root=FOLDER, the folder that holds the images.")
+    return read_folders(Path(options.root).expanduser(), options, need_train, classes, workers)
+
+
+def synthetic_corpus(options: DatasetOptions, need_train: bool) -> Corpus:
+    return generate(_declared(options), need_train)
+
+
+def _root(options: DatasetOptions) -> Path:
     root = Path(options.root or "data").expanduser()
-    try:
-        if options.kind in ("folder", "imagenet"):
-            return read_folders(root, options, need_train, classes, workers)
-        if root.is_file():
-            raise UserError(f"dataset.root is the file {root}. Set it to the folder that holds the data.")
-        if options.kind in ("mnist", "fashion_mnist"):
-            return read_mnist(MNIST if options.kind == "mnist" else FASHION_MNIST, root, need_train, options.download)
-        edition = CIFAR10 if options.kind == "cifar10" else CIFAR100
-        return read_cifar(edition, root, options, need_train, classes, workers)
-    except OSError as error:
-        raise UserError(f"Cannot read {error.filename or root}: {error.strerror or error}.") from None
+    if root.is_file():
+        raise UserError(f"dataset.root is the file {root}. Set it to the folder that holds the data.")
+    return root
 
 
 def _check_declared(options: DatasetOptions, corpus: Corpus) -> None:
@@ -153,7 +165,7 @@ def _split(corpus: Corpus, fraction: float, seed: int) -> dict[str, Split]:
     splits = {name: Split(images, np.arange(len(images))) for name, images in parts.items() if images is not None}
     if corpus.train is None or "val" in splits:
         return splits
-    count = _held_out_count(len(corpus.train), fraction or _UNSPLIT_FRACTION)
+    count = held_out_count(len(corpus.train), fraction or _UNSPLIT_FRACTION)
     # Without val_fraction this part stands in for the dataset's own split, so no run's seed may move it.
     kept, held = hold_out(corpus.train.labels, count, seed if fraction else 0)
     if corpus.held_out is None:
@@ -163,13 +175,6 @@ def _split(corpus: Corpus, fraction: float, seed: int) -> dict[str, Split]:
             f"{len(corpus.train):,}",
         )
     return {**splits, "train": Split(corpus.train, kept), "val": Split(corpus.train, held)}
-
-
-def _held_out_count(samples: int, fraction: float) -> int:
-    count = max(1, round(samples * fraction))
-    if count >= samples:
-        raise UserError(f"Holding out {fraction:g} of {samples} images (dataset.val_fraction) leaves none to train on.")
-    return count
 
 
 def _input_shape(options: DatasetOptions, images: Images) -> tuple[int, int, int]:

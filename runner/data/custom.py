@@ -26,7 +26,7 @@ _GREY_MODES = ("1", "L", "LA", "I", "F")
 
 
 @contextmanager
-def _all_seeded(seed: int) -> Iterator[None]:
+def seeded_everywhere(seed: int) -> Iterator[None]:
     python_state, numpy_state = random.getstate(), np.random.get_state()
     random.seed(seed)
     np.random.seed(seed)
@@ -44,10 +44,6 @@ class CustomImages(Images):
     def __init__(self, dataset: Any, channels: int | None) -> None:
         self._dataset = dataset
         self._name = type(dataset).__name__
-        if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
-            raise UserError(f"dataset._target_ gave a {self._name}; it must have __len__ and __getitem__.")
-        if len(dataset) == 0:
-            raise UserError(f"dataset._target_ gave a {self._name} with no samples.")
         self._wanted_channels = channels
         self._mapping: np.ndarray | None = None
         first, _ = self._sample(0, seed=0)
@@ -85,7 +81,7 @@ class CustomImages(Images):
         yield pixels, int(self._mapping[label])
 
     def _sample(self, index: int, seed: int) -> tuple[np.ndarray, int]:
-        with _explained(f"Sample {index} of {self._name} failed"), _all_seeded(seed):
+        with explained(f"Sample {index} of {self._name} failed"), seeded_everywhere(seed):
             sample = self._dataset[index]
             if not isinstance(sample, tuple | list) or len(sample) != 2:
                 raise UserError(f"Sample {index} of {self._name} is not a pair of an image and a label.")
@@ -119,7 +115,7 @@ class CustomImages(Images):
 
 
 @contextmanager
-def _explained(context: str) -> Iterator[None]:
+def explained(context: str) -> Iterator[None]:
     try:
         yield
     except UserError:
@@ -129,21 +125,32 @@ def _explained(context: str) -> Iterator[None]:
         raise UserError(f"{context} at {frame.filename}:{frame.lineno}: {type(error).__name__}: {error}") from None
 
 
-def read_custom(
-    factory: Callable[..., Any], options: DatasetOptions, need_train: bool, known: tuple[str, ...] | None
-) -> Corpus:
+def make_datasets(factory: Callable[..., Any] | None, options: DatasetOptions, need_train: bool) -> list[Any]:
+    """The training split, where it is needed, and the held-out one."""
+    if factory is None:
+        raise UserError("dataset.kind=custom needs dataset._target_, the class or function that makes the data.")
     parameters = inspect.signature(factory).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     if "train" not in parameters and not takes_any:
         raise UserError("dataset._target_ must take an argument `train`, which is True or False for the two splits.")
     arguments = {"root": options.root} if options.root is not None and ("root" in parameters or takes_any) else {}
-
-    def make(train: bool) -> Any:
+    datasets = []
+    for train in (True, False) if need_train else (False,):
         # One seed for both calls and every run, so that a random split inside the factory stays one split.
-        with _explained("dataset._target_ failed"), _all_seeded(0):
-            return factory(train=train, **arguments)
+        with explained("dataset._target_ failed"), seeded_everywhere(0):
+            dataset = factory(train=train, **arguments)
+        if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+            raise UserError(f"dataset._target_ gave a {type(dataset).__name__}; it must have __len__ and __getitem__.")
+        if len(dataset) == 0:
+            raise UserError(f"dataset._target_ gave a {type(dataset).__name__} with no samples.")
+        datasets.append(dataset)
+    return datasets
 
-    datasets = [make(train) for train in ((True, False) if need_train else (False,))]
+
+def read_custom(
+    factory: Callable[..., Any] | None, options: DatasetOptions, need_train: bool, classes: tuple[str, ...] | None
+) -> Corpus:
+    known, datasets = classes, make_datasets(factory, options, need_train)
     splits = [CustomImages(datasets[0], options.channels)]
     splits += [CustomImages(dataset, splits[0].channels) for dataset in datasets[1:]]
     if splits[-1].channels != splits[0].channels:

@@ -3,12 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
-from runner.bounds import Bounds, Count, NonNegative, Positive, PositiveInt, Probability, Scale, Share
+from annotated_types import Interval
+
+from runner.bounds import Count, NonNegative, Positive, PositiveInt, Probability, Scale, Share
 from runner.errors import UserError
 
-Kind = Literal["sample", "mnist", "fashion_mnist", "cifar10", "cifar100", "folder", "imagenet", "synthetic", "custom"]
 Interpolation = Literal["bilinear", "bicubic", "nearest"]
-Side = Annotated[int, Bounds(at_least=1, at_most=8192)]
+Side = Annotated[int, Interval(ge=1, le=8192)]
 
 
 @dataclass(frozen=True)
@@ -16,7 +17,7 @@ class AugmentOptions:
     """What happens to training images, in this order."""
 
     crop: Literal["none", "padded", "resized"] = "none"
-    padding: Annotated[int, Bounds(at_least=0, at_most=1024)] = 4  # crop=padded: black pixels on each side
+    padding: Annotated[int, Interval(ge=0, le=1024)] = 4  # crop=padded: black pixels on each side
     min_area: Scale = 0.08  # crop=resized: the smallest part of the image that a crop covers
     flip: bool = False
     trivial_augment: bool = False
@@ -28,7 +29,7 @@ class AugmentOptions:
 
 @dataclass(frozen=True)
 class DatasetOptions:
-    kind: Kind = "sample"
+    kind: str = "sample"
     root: str | None = None
     download: bool = True
     val_labels: str | None = None  # a label file for a flat validation folder; unset: looked for

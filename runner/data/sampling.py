@@ -4,6 +4,8 @@ import hashlib
 
 import numpy as np
 
+from runner.errors import UserError
+
 
 def derive(*parts: int | str) -> int:
     """A 32-bit seed that depends on every part."""
@@ -31,6 +33,23 @@ def share(count: int, rank: int, world_size: int) -> slice:
     each, remainder = divmod(count, world_size)
     start = rank * each + min(rank, remainder)
     return slice(start, start + each + (rank < remainder))
+
+
+def scored_shares(
+    indices: np.ndarray, batch_size: int, rank: int, world_size: int, limit: int | None
+) -> list[tuple[np.ndarray, int]]:
+    """One rank's part of each batch of a held-out split, where it has one, with the whole batch's size."""
+    if limit is not None:  # the first images of a folder are all of one class
+        indices = indices[np.sort(generator("capped").permutation(len(indices))[: limit * batch_size])]
+    batches = [indices[first : first + batch_size] for first in range(0, len(indices), batch_size)]
+    return [(own, len(batch)) for batch in batches if len(own := batch[share(len(batch), rank, world_size)])]
+
+
+def held_out_count(samples: int, fraction: float) -> int:
+    count = max(1, round(samples * fraction))
+    if count >= samples:
+        raise UserError(f"Holding out {fraction:g} of {samples} images (dataset.val_fraction) leaves none to train on.")
+    return count
 
 
 def hold_out(labels: np.ndarray, count: int, seed: int) -> tuple[np.ndarray, np.ndarray]:

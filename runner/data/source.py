@@ -2,27 +2,73 @@
 
 from collections.abc import Generator
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from runner.model_calls import ModelInputs, each_tensor
+
 HeldOut = Literal["val", "test"]
+
+
+class Batch(NamedTuple):
+    """This rank's share, on the device."""
+
+    inputs: Any  # a tensor or a dictionary of them. Images are float32, and normalised
+    targets: Any  # likewise. For images: int64 labels, or class probabilities after mixup or cutmix
+    global_size: int  # samples in the batch over all ranks
+
+    @property
+    def images(self) -> Tensor:
+        return self.inputs
+
+    @property
+    def size(self) -> int:
+        return len(next(iter(self.inputs.values())) if isinstance(self.inputs, dict) else self.inputs)
+
+    def to(self, device: torch.device) -> "Batch":
+        inputs, targets = (each_tensor(lambda tensor: tensor.to(device), part) for part in self[:2])
+        return Batch(inputs, targets, self.global_size)
+
+    def part(self, index: int, count: int) -> "Batch":
+        inputs, targets = (each_tensor(lambda tensor: tensor.tensor_split(count)[index], part) for part in self[:2])
+        return Batch(inputs, targets, self.global_size)
 
 
 @dataclass(frozen=True)
 class DataInfo:
-    input_shape: tuple[int, int, int]  # channels, height and width, as the model sees them in evaluation
+    input_shape: tuple[int, ...]  # of images: channels, height and width, as the model sees them in evaluation
     classes: tuple[str, ...]  # by label
     train_samples: int  # in one epoch; 0 when opened for evaluation only
     val_samples: int
     test_samples: int = 0  # above 0 when `val_fraction` has set the dataset's own held-out split aside
+    sample: dict[str, Any] | None = None  # of other data: its `inputs` and `targets`, each tensor as [dtype, *shape]
+
+    @property
+    def noun(self) -> str:
+        return "image" if self.input_shape else "sample"
+
+    def shape_at(self, height: int | None) -> tuple[int, ...]:
+        """Of the images when they are scaled to that height."""
+        if height is None or not self.input_shape:
+            return self.input_shape
+        channels, own_height, width = self.input_shape
+        return channels, height, max(1, round(width * height / own_height))
+
+    def blank_batch(self, samples: int, image_size: int | None = None) -> Batch:
+        sample = self.sample or {"inputs": ["float32", *self.shape_at(image_size)], "targets": ["int64"]}
+        return Batch(_blank(sample["inputs"], samples, 1), _blank(sample["targets"], samples, 0), samples)
 
 
-class Batch(NamedTuple):
-    images: Tensor  # this rank's share: float32, normalised, on the device
-    targets: Tensor  # int64 labels, or class probabilities after mixup or cutmix
-    global_size: int  # samples in the batch over all ranks
+def _blank(form: Any, samples: int, whole_number: int) -> ModelInputs:
+    """Inputs that are whole numbers get ones, since an attention mask of zeros would hide everything."""
+
+    def tensor(form: Any) -> Tensor:
+        dtype = getattr(torch, form[0])
+        return torch.full((samples, *form[1:]), 0 if dtype.is_floating_point else whole_number, dtype=dtype)
+
+    return each_tensor(tensor, form)
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from runner.hardware.precision import Precision
+from runner.torch_private import BatchNorm
 
 
 class MasterWeights:
@@ -14,7 +15,7 @@ class MasterWeights:
         if not precision.casts_model:
             return
         for module in model.modules():
-            if precision.keep_batchnorm_fp32 and isinstance(module, nn.modules.batchnorm._BatchNorm):
+            if precision.keep_batchnorm_fp32 and isinstance(module, BatchNorm):
                 continue
             for parameter in module.parameters(recurse=False):
                 if parameter.dtype == torch.float32:

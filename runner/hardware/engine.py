@@ -15,13 +15,17 @@ from torch.nn.parallel import DistributedDataParallel
 from runner.errors import UserError
 from runner.hardware.base import Device
 from runner.hardware.casting import MasterWeights
-from runner.hardware.optimizers import NamedOptimizer, NamedState, OptimizerFactory, portable, undecayed_names
-from runner.hardware.outputs import logits_of
+from runner.hardware.optimizers import NamedOptimizer, NamedState, OptimizerFactory, group_parameters, portable
+from runner.hardware.options import OptimizerOptions
 from runner.hardware.precision import Precision
 from runner.hardware.ranks import Ranks
 from runner.hardware.scaling import DynamicScaler, StaticScaler
 from runner.hardware.small_maps import use_matrix_products
 from runner.hardware.sync_batchnorm import synchronize_batchnorm
+from runner.model_calls import ModelInputs, call, each_tensor, logits_of
+from runner.torch_private import tree_map_only
+
+_NOT_SKIPPED = torch.tensor(False)
 
 
 class Engine:
@@ -37,16 +41,17 @@ class Engine:
         device: Device,
         precision: Precision,
         ranks: Ranks,
+        select_outputs: Callable[[Any], Any] = logits_of,
         make_optimizer: OptimizerFactory | None = None,
-        decay_norms: bool = True,
-        decay_biases: bool = True,
+        grouping: OptimizerOptions | None = None,
         optimizer_state: NamedState | None = None,
+        group_state: NamedState | None = None,
         scaler_state: dict[str, Any] | None = None,
         clip_norm: float | None = None,
         sync_batchnorm: bool = False,
         compile: bool = False,
     ) -> None:
-        self._ranks, self._clip_norm = ranks, clip_norm
+        self.ranks, self._clip_norm = ranks, clip_norm
         self._is_last_micro_batch = True
         self._is_compiled = compile and make_optimizer is not None
         self.channels_last = device.wants_channels_last(model)
@@ -67,26 +72,28 @@ class Engine:
         else:
             self._scaler = StaticScaler(precision.loss_scale, scaler_state or {})
 
-        self._logits = _Logits(model, device.torch_device, precision, self.channels_last)
-        self._training_logits: Callable[[Tensor], Tensor] = self._logits
+        self._forward = _Forward(model, device.torch_device, precision, self.channels_last, select_outputs)
+        self._training_forward: Callable[[ModelInputs], Any] = self._forward
         self._parallel: DistributedDataParallel | None = None
         if make_optimizer is not None:
-            undecayed = undecayed_names(model, decay_norms=decay_norms, decay_biases=decay_biases)
-            self._optimizer = NamedOptimizer(make_optimizer, self.parameters, undecayed, optimizer_state or {})
+            groups = group_parameters(model, grouping or OptimizerOptions())
+            self._optimizer = NamedOptimizer(
+                make_optimizer, self.parameters, groups, optimizer_state or {}, group_state or {}
+            )
             if ranks.world_size > 1:
                 # The search lets a model leave a head unused. It also stops DDP from reordering its buckets after
                 # the first step, which would make a resumed run add gradients in another order.
-                self._parallel = DistributedDataParallel(self._logits, find_unused_parameters=True)
-                self._training_logits = self._parallel
+                self._parallel = DistributedDataParallel(self._forward, find_unused_parameters=True)
+                self._training_forward = self._parallel
             if compile:
-                self._training_logits = torch.compile(self._training_logits)
+                self._training_forward = torch.compile(self._training_forward)
         self.state_tensors = self._state_tensors()
 
     def train(self) -> None:
-        self._logits.train()
+        self._forward.train()
 
-    def forward(self, images: Tensor) -> Tensor:
-        return self._training_logits(images)
+    def forward(self, inputs: ModelInputs) -> Any:
+        return self._training_forward(inputs)
 
     def micro_batch(self, last: bool) -> contextlib.AbstractContextManager[None]:
         """Wraps a forward and backward pass. Ranks exchange gradients only in a step's last one."""
@@ -99,8 +106,12 @@ class Engine:
         if self._is_last_micro_batch:
             self._masters.take_gradients()
 
-    def step(self, lr_factor: float) -> None:
+    def step(self, lr_factor: float, with_gradients: Callable[[Tensor], None] | None = None) -> None:
+        """`with_gradients` is called once they are unscaled, with whether the step will be skipped."""
         overflowed = self._scaler.unscale(self._optimizer.trained)
+        if with_gradients is not None:
+            with torch.no_grad():
+                with_gradients(_NOT_SKIPPED if overflowed is None else overflowed > 0)
         if self._clip_norm is not None:
             nn.utils.clip_grad_norm_(self._optimizer.trained, self._clip_norm)
         self._optimizer.step(lr_factor, overflowed)
@@ -110,8 +121,8 @@ class Engine:
         self._masters.publish()
 
     @contextlib.contextmanager
-    def evaluating(self, weights: Mapping[str, Tensor] | None = None) -> Iterator[Callable[[Tensor], Tensor]]:
-        """Yields images -> logits, for `weights` if given. Every rank scores rank 0's model, the one that is saved."""
+    def evaluating(self, weights: Mapping[str, Tensor] | None = None) -> Iterator[Callable[[ModelInputs], Any]]:
+        """Yields inputs -> outputs, for `weights` if given. Every rank scores rank 0's model, the one that is saved."""
         own = self._model.state_dict()
         was_training = self._model.training
         with torch.no_grad():
@@ -119,11 +130,11 @@ class Engine:
             try:
                 if weights is not None:
                     _copy_into(own, weights)
-                self._ranks.copy_from_main(list(self._model.buffers()))
-                self._logits.eval()
-                yield self._logits
+                self.ranks.copy_from_main(list(self._model.buffers()))
+                self._forward.eval()
+                yield self._forward
             finally:
-                self._logits.train(was_training)
+                self._forward.train(was_training)
                 if set_aside is not None:
                     _copy_into(own, set_aside)
 
@@ -162,25 +173,32 @@ class Engine:
         return {name: self._masters.behind(tensor).detach() for name, tensor in own.items()}
 
 
-class _Logits(nn.Module):
-    """fp32 images in and fp32 logits out, at any level. DDP wraps this, so it sees only the output that is used."""
+class _Forward(nn.Module):
+    """fp32 in and fp32 out, at any level. DDP wraps this, so it sees only the outputs that are used."""
 
-    def __init__(self, model: nn.Module, device: torch.device, precision: Precision, channels_last: bool) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        device: torch.device,
+        precision: Precision,
+        channels_last: bool,
+        select: Callable[[Any], Any],
+    ) -> None:
         super().__init__()
         self.model = model
-        self._device = device
+        self._device, self._select = device, select
         self._input_dtype = precision.dtype if precision.casts_model else torch.float32
         self._autocast_dtype = precision.dtype if precision.autocasts else None
         self._layout = torch.channels_last if channels_last else torch.contiguous_format
 
-    def forward(self, images: Tensor) -> Tensor:
-        images = images.to(self._device, self._input_dtype).contiguous(memory_format=self._layout)
+    def forward(self, inputs: ModelInputs) -> Any:
+        inputs = each_tensor(self._placed, inputs)
         try:
             if self._autocast_dtype is None:
-                output = self.model(images)
+                output = call(self.model, inputs)
             else:
                 with torch.autocast(self._device.type, self._autocast_dtype):
-                    output = self.model(images)
+                    output = call(self.model, inputs)
         except RuntimeError as error:
             if self._layout == torch.channels_last and "view size is not compatible" in str(error):
                 raise UserError(
@@ -188,7 +206,11 @@ class _Logits(nn.Module):
                     "Change that call to .reshape(), or set device.channels_last=false."
                 ) from error
             raise
-        return logits_of(output).float()
+        return tree_map_only(Tensor, lambda it: it.float() if it.is_floating_point() else it, self._select(output))
+
+    def _placed(self, tensor: Tensor) -> Tensor:
+        tensor = tensor.to(self._device, self._input_dtype if tensor.is_floating_point() else None)
+        return tensor.contiguous(memory_format=self._layout) if tensor.ndim == 4 else tensor
 
 
 def _place(model: nn.Module, device: torch.device, channels_last: bool) -> nn.Module:

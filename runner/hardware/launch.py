@@ -20,7 +20,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from runner.errors import UserError
-from runner.hardware.startup import RANK_DEFAULTS
+from runner.files import write_atomically
+from runner.hardware.startup import RANK_DEFAULTS, under_torchrun
 from runner.signals import on_stop_signal
 
 T = TypeVar("T")
@@ -33,7 +34,7 @@ def run_on_ranks(work: Callable[[], T], count: int) -> T:
     """Rank 0's result of `work`, which must be picklable."""
     if count == 1:
         return work()
-    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+    if under_torchrun():
         raise UserError(f"torchrun has already started the ranks. Remove devices={count} and set --nproc-per-node.")
     ranks: list[subprocess.Popen[bytes]] = []
     with tempfile.TemporaryDirectory() as name, _reserved_port() as port, _forwarding_signals(ranks) as received:
@@ -140,9 +141,7 @@ def _serve(folder: Path) -> int:
         error = stop
     except Exception:
         error = RuntimeError(f"Rank {rank} failed:\n{traceback.format_exc()}")
-    partial = folder / f"{rank}.partial"
-    partial.write_bytes(pickle.dumps((time.time(), error, result if rank == "0" else None)))
-    partial.rename(partial.with_suffix(".report"))
+    write_atomically(folder / f"{rank}.report", pickle.dumps((time.time(), error, result if rank == "0" else None)))
     return 1 if error else 0
 
 

@@ -1,7 +1,8 @@
 """Builds optimizers, and moves their state in and out by parameter name."""
 
+import copy
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,12 +11,14 @@ from torch.optim import Optimizer
 from runner.errors import UserError
 from runner.hardware import ascend
 from runner.hardware.base import Device
-from runner.hardware.options import NPU_FUSED_KINDS, AdamOptions, SgdOptions, needs_npu
+from runner.hardware.options import NPU_FUSED_KINDS, AdamOptions, OptimizerOptions, ParamGroup, SgdOptions, needs_npu
+from runner.patterns import matches
+from runner.torch_private import RunningNorm
 
 OptimizerFactory = Callable[[list[dict[str, Any]]], Optimizer]
 NamedState = dict[str, dict[str, Any]]
 
-_NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
+_NORMS = (RunningNorm, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
 
 
 def optimizer_factory(options: SgdOptions | AdamOptions, device: Device) -> OptimizerFactory:
@@ -41,35 +44,66 @@ def optimizer_factory(options: SgdOptions | AdamOptions, device: Device) -> Opti
     return build
 
 
-def undecayed_names(model: nn.Module, *, decay_norms: bool, decay_biases: bool) -> set[str]:
-    names = set()
+class Membership(NamedTuple):
+    """The group that a parameter belongs to."""
+
+    order: int
+    settings: ParamGroup
+    undecayed: bool
+
+    @property
+    def name(self) -> str:
+        return self.settings.match + " undecayed" * self.undecayed
+
+
+def group_parameters(model: nn.Module, options: OptimizerOptions) -> dict[str, Membership]:
+    rules, groups = [*enumerate(options.param_groups, start=1), (0, ParamGroup("*"))], {}
     for prefix, module in model.named_modules():
         for name, _ in module.named_parameters(prefix, recurse=False):
-            if (not decay_norms and isinstance(module, _NORMS)) or (not decay_biases and name.endswith("bias")):
-                names.add(name)
-    return names
+            is_norm, is_bias = isinstance(module, _NORMS), name.endswith("bias")
+            undecayed = (is_norm and not options.decay_norms) or (is_bias and not options.decay_biases)
+            groups[name] = next(Membership(at, rule, undecayed) for at, rule in rules if matches(name, rule.match))
+    return groups
 
 
 class NamedOptimizer:
     """An optimizer whose state is keyed by parameter name, so that it outlives the tensors it was built on."""
 
     def __init__(
-        self, make: OptimizerFactory, parameters: dict[str, nn.Parameter], undecayed: set[str], state: NamedState
+        self,
+        make: OptimizerFactory,
+        parameters: dict[str, nn.Parameter],
+        groups: dict[str, Membership],
+        state: NamedState,
+        group_state: NamedState,
     ) -> None:
         self._parameters = {name: parameter for name, parameter in parameters.items() if parameter.requires_grad}
         if not self._parameters:
             raise UserError("Every parameter of the model is frozen, so there is nothing to train.")
         self.trained: list[Tensor] = list(self._parameters.values())
-        self._optimizer = make(self._groups(undecayed, {}))
+        self._optimizer = make(self._groups(groups, {}))
         # torch_npu's optimizers lay parameters, gradients and state out in flat buffers once, and never look again.
         self._flattens = getattr(self._optimizer, "is_fused_optimizer", False)
         if self._flattens:
             # They also count steps by group, while layers added by growth are younger than the rest.
             ages = {name: int(values.get("step", 0)) for name, values in state.items()}
-            self._optimizer = make(self._groups(undecayed, ages))
+            self._optimizer = make(self._groups(groups, ages))
         self._refuse_vanishing_eps()
+        self._names = {parameter: name for name, parameter in self._parameters.items()}
         self._restore(state)
-        self._base_lrs = [float(group["lr"]) for group in self._optimizer.param_groups]
+        self._base_lrs: list[float] = []
+        # Each group by a name that outlasts growth, with its settings as built. What differs later is its state.
+        self._as_built: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {}
+        self._group_state = dict(group_state)
+        for group in self._optimizer.param_groups:
+            member = groups[self._names[group["params"][0]]] if group["params"] else next(iter(groups.values()))
+            self._base_lrs.append(float(group["lr"]) * member.settings.lr_scale)
+            name = member.name
+            while name in self._as_built:  # an optimizer may split a group
+                name += "+"
+            self._as_built[name] = group, _settings_of(group)
+            for key, value in group_state.get(name, {}).items():
+                group[key] = value.to(self.trained[0].device, copy=True) if isinstance(value, Tensor) else value
         self._skips_on_device = bool(self._optimizer.defaults.get("fused")) and isinstance(
             self._optimizer, torch.optim.SGD | torch.optim.Adam
         )
@@ -109,7 +143,6 @@ class NamedOptimizer:
 
     def state_dict(self) -> dict[str, Any]:
         """torch's form with names for ids. It is the same for an optimizer and its NPU twin."""
-        names = {parameter: name for name, parameter in self._parameters.items()}
         state = {}
         for name, parameter in self._parameters.items():
             if values := self._optimizer.state.get(parameter):
@@ -117,17 +150,28 @@ class NamedOptimizer:
                 if self._flattens and "step" in values:
                     state[name]["step"] = torch.tensor(float(values["step"]))
         groups = [
-            {key: portable(value) for key, value in group.items() if key != "params"}
-            | {"initial_lr": base_lr, "params": [names[parameter] for parameter in group["params"]]}
+            _settings_of(group)
+            | {
+                "lr": portable(group["lr"]),
+                "initial_lr": base_lr,
+                "params": [self._names[it] for it in group["params"]],
+            }
             for group, base_lr in zip(self._optimizer.param_groups, self._base_lrs, strict=True)
         ]
-        return {"state": state, "param_groups": groups}
+        for name, (group, built) in self._as_built.items():
+            now = _settings_of(group)
+            self._group_state[name] = {key: now[key] for key in now if not _is_as_built(now[key], built, key)}
+        return {"state": state, "param_groups": groups, "group_state": dict(self._group_state)}
 
-    def _groups(self, undecayed: set[str], ages: dict[str, int]) -> list[dict[str, Any]]:
-        groups: dict[tuple[bool, int], dict[str, Any]] = {}
+    def _groups(self, members: dict[str, Membership], ages: dict[str, int]) -> list[dict[str, Any]]:
+        groups: dict[tuple[int, bool, int], dict[str, Any]] = {}
         for name, parameter in self._parameters.items():
-            new = {"params": [], "weight_decay": 0.0} if name in undecayed else {"params": []}
-            groups.setdefault((name in undecayed, ages.get(name, 0)), new)["params"].append(parameter)
+            order, settings, undecayed = members[name]
+            own = {"lr": settings.lr, "weight_decay": 0.0 if undecayed else settings.weight_decay}
+            given = {key: value for key, value in own.items() if value is not None}
+            group = groups.setdefault((order, undecayed, ages.get(name, 0)), {"params": [], "param_names": [], **given})
+            group["params"].append(parameter)
+            group["param_names"].append(name)
         return [groups[key] for key in sorted(groups)]
 
     def _refuse_vanishing_eps(self) -> None:
@@ -141,11 +185,10 @@ class NamedOptimizer:
 
     def _restore(self, state: NamedState) -> None:
         optimizer = self._optimizer
-        names = {parameter: name for name, parameter in self._parameters.items()}
         is_sgd = isinstance(optimizer, torch.optim.SGD) or type(optimizer).__name__ == "NpuFusedSGD"
         for group in optimizer.param_groups:
             for parameter in group["params"]:
-                saved = state.get(names[parameter], {})
+                saved = state.get(self._names[parameter], {})
                 values = {key: self._placed(key, value, parameter, group) for key, value in saved.items()}
                 if is_sgd and group["momentum"] and not group["dampening"] and values.get("momentum_buffer") is None:
                     # Zeros give the same first update. Fused kernels need a buffer for every parameter or for
@@ -167,6 +210,15 @@ class NamedOptimizer:
             # Fused kernels walk memory in order, so the state needs its parameter's layout too.
             return torch.empty_like(parameter).copy_(value)
         return value.to(parameter.device if value.dim() else "cpu", copy=True)
+
+
+def _settings_of(group: dict[str, Any]) -> dict[str, Any]:
+    """Without the rate, which the schedule sets."""
+    return {key: copy.deepcopy(portable(group[key])) for key in group if key not in ("params", "param_names", "lr")}
+
+
+def _is_as_built(value: Any, built: dict[str, Any], key: str) -> bool:
+    return key in built and not isinstance(value, Tensor) and value == built[key]
 
 
 def portable(value: Any) -> Any:

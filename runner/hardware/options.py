@@ -1,6 +1,6 @@
 """The options of the `device`, `amp` and `optimizer` groups, and the refusals that need no torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from runner.bounds import Count, NonNegative, Positive, PositiveInt, Share
@@ -53,14 +53,37 @@ class AmpOptions:
 
 
 @dataclass(frozen=True)
-class SgdOptions:
+class ParamGroup:
+    """Settings of their own for the parameters whose names match. Unset, a setting is the optimizer's."""
+
+    match: str = ""
+    lr: NonNegative | None = None
+    lr_scale: NonNegative = 1.0
+    weight_decay: NonNegative | None = None
+
+    def __post_init__(self) -> None:
+        if not self.match:
+            raise UserError("Each of optimizer.param_groups needs a name to match, as in [{match:head,lr_scale:10}].")
+
+
+@dataclass(frozen=True)
+class OptimizerOptions:
+    """What the runner reads for any optimizer."""
+
+    kind: str = ""
+    lr: NonNegative = 0.0
+    decay_norms: bool = field(default=True, kw_only=True)
+    decay_biases: bool = field(default=True, kw_only=True)
+    param_groups: tuple[ParamGroup, ...] = field(default=(), kw_only=True)  # a parameter goes to the first that matches
+
+
+@dataclass(frozen=True)
+class SgdOptions(OptimizerOptions):
     kind: Literal["sgd", "npu_fused_sgd"] = "sgd"
     lr: NonNegative = 0.1
     momentum: Share = 0.9
     nesterov: bool = False
     weight_decay: NonNegative = 5e-4
-    decay_norms: bool = True
-    decay_biases: bool = True
 
     def __post_init__(self) -> None:
         if self.nesterov and not self.momentum:
@@ -68,14 +91,12 @@ class SgdOptions:
 
 
 @dataclass(frozen=True)
-class AdamOptions:
+class AdamOptions(OptimizerOptions):
     kind: Literal["adam", "adamw", "npu_fused_adam"] = "adam"
     lr: NonNegative = 1e-3
     betas: tuple[Share, ...] = (0.9, 0.999)
     eps: Positive = 1e-8
     weight_decay: NonNegative = 0.0
-    decay_norms: bool = True
-    decay_biases: bool = True
 
     def __post_init__(self) -> None:
         if len(self.betas) != 2:

@@ -10,6 +10,7 @@ from torch import nn
 from runner.errors import UserError
 from runner.hardware.base import Device
 from runner.hardware.options import AmpOptions, half_dtypes_for, needs_masters
+from runner.torch_private import Convolution
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +65,7 @@ def _choose_level(options: AmpOptions, device: Device, model: nn.Module) -> tupl
         return "O1", f"amp.dtype asks for {options.dtype}"
     if not (device.accelerates(torch.bfloat16) or device.accelerates(torch.float16)):
         return "O0", f"half precision is no faster on this {device.kind.upper()}"
-    has_convolutions = any(isinstance(module, nn.modules.conv._ConvNd) for module in model.modules())
+    has_convolutions = any(isinstance(module, Convolution) for module in model.modules())
     if not has_convolutions and sum(weight.numel() for weight in model.parameters()) < _LEAST_PARAMETERS_FOR_HALF:
         return "O0", "the model is too small to gain from half precision"
     return "O1", f"this {device.kind.upper()} has half-precision instructions"

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map
+
+from runner.torch_private import tree_map
 
 _ACCELERATOR = re.compile(r"(cuda|npu)(:\d+)?")
 

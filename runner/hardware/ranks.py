@@ -13,6 +13,7 @@ from torch import Tensor
 
 from runner.errors import UserError
 from runner.hardware.base import Device
+from runner.hardware.startup import under_torchrun
 
 T = TypeVar("T")
 
@@ -31,7 +32,7 @@ class Ranks:
     @classmethod
     def from_environment(cls) -> "Ranks":
         """Reads torchrun's variables. Without them there is one rank."""
-        if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
+        if not under_torchrun():
             return cls()
         ranks = cls(
             _number("RANK", 0), _number("WORLD_SIZE", 1), _number("LOCAL_RANK", 0), _number("LOCAL_WORLD_SIZE", 1)

@@ -12,7 +12,7 @@ def prepare_process(device_kinds: Iterable[str]) -> None:
     """Takes every device name that this command may use, such as both of `-m device=cpu,npu`."""
     # Otherwise torch imports torch_npu itself, and one installed without CANN breaks `import torch` for good.
     os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
-    if "WORLD_SIZE" in os.environ:
+    if under_torchrun():
         for name, value in RANK_DEFAULTS.items():
             os.environ.setdefault(name, value)
     kinds = set(device_kinds)
@@ -20,6 +20,15 @@ def prepare_process(device_kinds: Iterable[str]) -> None:
         os.environ[_NPU_MAY_FOLLOW] = "1"
     else:
         os.environ.pop(_NPU_MAY_FOLLOW, None)
+
+
+def under_torchrun() -> bool:
+    """Whether a launcher, torchrun or our own, has made this process a rank."""
+    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+def is_first_rank() -> bool:
+    return not under_torchrun() or os.environ["RANK"] == "0"
 
 
 def npu_may_follow() -> bool:

@@ -5,15 +5,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from runner.errors import UserError
+from runner.torch_private import BatchNorm
 
 
 def synchronize_batchnorm(model: nn.Module, device: torch.device) -> nn.Module:
     for name, module in model.named_modules():
-        if isinstance(module, _BatchNorm) and type(module).forward not in (
-            _BatchNorm.forward,
+        if isinstance(module, BatchNorm) and type(module).forward not in (
+            BatchNorm.forward,
             nn.SyncBatchNorm.forward,
         ):
             raise UserError(
@@ -23,12 +23,12 @@ def synchronize_batchnorm(model: nn.Module, device: torch.device) -> nn.Module:
     if device.type != "cpu":
         return nn.SyncBatchNorm.convert_sync_batchnorm(model)
     for module in model.modules():
-        if isinstance(module, _BatchNorm):
+        if isinstance(module, BatchNorm):
             module.__class__ = CpuSyncBatchNorm
     return model
 
 
-class CpuSyncBatchNorm(_BatchNorm):
+class CpuSyncBatchNorm(BatchNorm):
     """torch's SyncBatchNorm refuses CPU tensors."""
 
     def _check_input_dim(self, features: Tensor) -> None:

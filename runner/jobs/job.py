@@ -2,7 +2,6 @@
 
 import gc
 import logging
-import os
 import sys
 import traceback
 from collections.abc import Iterator
@@ -20,7 +19,9 @@ from runner.config import saved
 from runner.config.load import load_config, with_absolute_paths
 from runner.config.overrides import key_of
 from runner.errors import UserError
+from runner.groups import with_newer_groups
 from runner.hardware.launch import run_on_ranks
+from runner.hardware.startup import is_first_rank
 from runner.jobs import run_folder
 from runner.logs import append_to_log, logging_to
 from runner.modes.request import Request
@@ -28,11 +29,6 @@ from runner.reporting.summary import read_summary
 from runner.training.checkpoint_names import LATEST
 
 log = logging.getLogger(__name__)
-
-
-def is_first_rank() -> bool:
-    """False for all but one of the processes that torchrun starts."""
-    return os.environ.get("RANK", "0") == "0" or "WORLD_SIZE" not in os.environ
 
 
 def run_job(cfg: DictConfig, folder: Path, overrides: list[str], *, continue_existing: bool) -> dict[str, Any]:
@@ -113,7 +109,7 @@ def _plain_values(cfg: DictConfig) -> dict[str, Any]:
     for key in ("resume", "weights"):
         if values[key] == "" or not isinstance(values[key], str | None):
             raise UserError(f"{key}= needs a path.")
-    return values
+    return with_newer_groups(values)
 
 
 def _request(values: dict[str, Any], overrides: list[str], folder: Path) -> Request:
@@ -125,8 +121,8 @@ def _request(values: dict[str, Any], overrides: list[str], folder: Path) -> Requ
             raise UserError(f"weights={path} does not exist. Give a checkpoint, a weights file or a run's folder.")
         from runner.weights.read import read_weights
 
-        if (stored := read_weights(path).config) is not None:
-            values = saved.values_for_weights(stored, values, overrides)
+        if (stored := read_weights(path)).config is not None:
+            values = saved.values_for_weights(stored.config, stored.data, values, overrides)
     config = load_config(values)
     values = with_absolute_paths(values, config)
     return Request(load_config(values), values, overrides, folder)
@@ -156,8 +152,11 @@ def _resume_request(composed: dict[str, Any], overrides: list[str], folder: Path
 def _check_same_job(request: Request) -> None:
     # Where a job runs is its launcher's choice, and may differ from one attempt to the next.
     placement = ("device.index", "device.threads", "workers")
-    for key, (old, new) in saved.differences(run_folder.recorded_config(request.folder), request.values):
-        if key not in placement:
+    recorded = run_folder.recorded_config(request.folder)
+    for key, (old, new) in saved.differences(recorded, request.values):
+        # A key that the run's release did not have is settled by its checkpoint, unless the command names it.
+        is_newer = recorded and OmegaConf.select(OmegaConf.create(recorded), key, default=...) is ...
+        if key not in placement and not (is_newer and key not in map(key_of, request.overrides)):
             raise UserError(
                 f"{request.folder} holds a run with {key}={old}, not {new}. Choose another folder for this one."
             )

@@ -3,13 +3,14 @@
 import shlex
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import OmegaConf
 
+from runner import files
 from runner.config.overrides import quote
 from runner.errors import UserError
 from runner.reporting.summary import read_summary
@@ -21,20 +22,15 @@ _ORPHAN_SECONDS = 7
 
 @contextmanager
 def locked(folder: Path, *, patient: bool) -> Iterator[None]:
-    import filelock
-
-    lock = filelock.FileLock(folder / ".lock")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire(timeout=_ORPHAN_SECONDS if patient else 0)
-    except filelock.Timeout:
-        raise UserError(f"Another run is using {folder}. Stop it, or choose another hydra.run.dir.") from None
-    except OSError as error:
-        raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another hydra.run.dir.") from None
-    try:
+    with ExitStack() as stack:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(files.locked(folder / ".lock", timeout=_ORPHAN_SECONDS if patient else 0))
+        except TimeoutError:
+            raise UserError(f"Another run is using {folder}. Stop it, or choose another hydra.run.dir.") from None
+        except OSError as error:
+            raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another hydra.run.dir.") from None
         yield
-    finally:
-        lock.release()
 
 
 def holds_results(folder: Path) -> bool:

@@ -27,11 +27,6 @@ class ResNet20Options:
 
 
 @dataclass(frozen=True)
-class FixedModelOptions:
-    kind: Literal["toy", "lenet300", "mlp_bn", "swishnet"] = "toy"
-
-
-@dataclass(frozen=True)
 class TorchvisionOptions:
     kind: Literal["torchvision"] = "torchvision"
     name: str | None = None

@@ -1,6 +1,5 @@
 """One rank's part of a job: sets the device up, runs the mode, and leaves a summary whatever happens."""
 
-import dataclasses
 import platform
 from contextlib import ExitStack
 from typing import Any
@@ -17,36 +16,37 @@ from runner.modes.plan import plan
 from runner.modes.request import Request
 from runner.modes.score import export, score
 from runner.modes.train import train
-from runner.reporting.records import Summary
-from runner.reporting.summary import write_summary
+from runner.reporting.summary import new_summary, write_summary
 
 _MODES = {"train": train, "eval": score, "plan": plan, "export": export}
 
 
 def run_rank(request: Request) -> dict[str, Any]:
     ranks = Ranks.from_environment()
-    summary = Summary("failed", request.config.mode, world_size=ranks.world_size, hparams=_hparams(request.values))
+    summary = new_summary(
+        "failed", mode=request.config.mode, world_size=ranks.world_size, hparams=_hparams(request.values)
+    )
     with ExitStack() as stack:
         stack.enter_context(logging_to(request.folder, quiet=not ranks.is_main))
         try:
-            experiment = Experiment(request.config, ranks)
+            experiment = Experiment(request.config, ranks, summary)
             device = experiment.device
             stack.callback(device.close)
             ranks.connect(device)
             stack.callback(ranks.close)
             device.seed(request.config.seed)
-            summary.device, summary.versions = device.kind, _versions() | device.versions()
-            _MODES[request.config.mode](experiment, request, summary)
+            summary.update(device=device.kind, versions=_versions() | device.versions())
+            _MODES[request.config.mode](experiment, request)
         except KeyboardInterrupt:
-            summary.status = "interrupted"
+            summary["status"] = "interrupted"
         except Exception as error:
-            summary.status, summary.error = "failed", str(error) or type(error).__name__
+            summary.update(status="failed", error=str(error) or type(error).__name__)
             raise
         finally:
             # A refused resume leaves the run's own summary as it was.
-            if ranks.is_main and (request.checkpoint is None or summary.steps):
+            if ranks.is_main and (request.checkpoint is None or summary["steps"]):
                 write_summary(request.folder, summary)
-    return dataclasses.asdict(summary)
+    return summary
 
 
 def _versions() -> dict[str, str]:

@@ -3,24 +3,26 @@
 import logging
 import math
 from contextlib import closing
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
 
 from torch import nn
 
-from runner.data.source import DataInfo, Feed
+from runner.data.catalog import describe, stored_description
+from runner.data.source import DataInfo, Feed, HeldOut
 from runner.experiment import Experiment
-from runner.modes.preparation import announce_precision
+from runner.hardware.engine import Engine
 from runner.modes.request import Request
-from runner.reporting.records import Summary
+from runner.reporting.figures import LOSS, Figures
 from runner.reporting.tables import sparsity_table
-from runner.sparse.pruning.census import count_zeros, prunable_names
+from runner.sparse.pruning.census import count_zeros, overall_sparsity, prunable_names
+from runner.sparse.stages import Tensors
 from runner.sparse.structure.architecture import apply_architecture
 from runner.training.cost import measure_cost
-from runner.training.evaluation import evaluate
-from runner.training.live import overall_sparsity, square
+from runner.training.evaluation import evaluate, prefixed
 from runner.weights.export import export_model
 from runner.weights.fit import load_weights
+from runner.weights.onnx_file import Signature
 from runner.weights.read import WeightsFile, read_weights
 
 log = logging.getLogger(__name__)
@@ -29,65 +31,74 @@ log = logging.getLogger(__name__)
 _PRUNED_ABOVE = 0.01
 
 
-def score(experiment: Experiment, request: Request, summary: Summary) -> None:
-    config, ranks = request.config, experiment.ranks
-    source = _read(request)
+def score(experiment: Experiment, request: Request) -> None:
+    config, ranks, task, summary = request.config, experiment.ranks, experiment.task, experiment.summary
+    source, device, headline = read_weights(Path(str(config.weights))), experiment.device, task.metrics[0]
     with closing(experiment.open_data(source.classes, train=False)) as data:
-        model = _load(experiment, request, source, data.info, summary)
+        model = _load(experiment, request, source, data.info)
         precision = experiment.precision(model)
-        announce_precision(experiment, precision, summary)
-        with closing(experiment.evaluation_engine(model, precision)) as engine:
-            batch_size, size = math.ceil(config.batch_size / config.accumulate), _image_size(request, source)
-            device = experiment.device.torch_device
-            feed = Feed(batch_size, device, size, engine.channels_last, ranks.rank, ranks.world_size)
-            run = partial(evaluate, engine, data, feed, ranks, limit=config.limit_val_batches)
-            result = run()
+        engine = Engine(model, device=device, precision=precision, ranks=ranks, select_outputs=task.outputs)
+        batch_size, size = math.ceil(config.batch_size / config.accumulate), _image_size(request, source)
+        feed = Feed(batch_size, device.torch_device, size, engine.channels_last, ranks.rank, ranks.world_size)
+
+        def scores(split: HeldOut, weights: Tensors | None = None) -> Figures:
+            return evaluate(engine, task, data.eval_batches(feed, split, config.limit_val_batches), weights)
+
+        with closing(engine):
+            summary |= prefixed("val", scores("val"))
             if source.ema is not None and source.ema.keys() == engine.state_tensors.keys():
-                summary.ema_val_acc1 = run(weights={key: value.to(device) for key, value in source.ema.items()}).acc1
+                averaged = {key: value.to(device.torch_device) for key, value in source.ema.items()}
+                summary[f"ema_{headline.key}"] = scores("val", averaged)[headline.name]
             if data.info.test_samples:
-                summary.test_acc1 = run(split="test").acc1
-    summary.val_acc1, summary.val_acc5 = result.acc1, result.acc5
-    summary.val_loss, summary.val_samples = result.loss, result.samples
-    summary.status = "completed"
-    extras = {"top-5": result.acc5, "EMA top-1": summary.ema_val_acc1, "test top-1": summary.test_acc1}
-    others = "".join(f", {name} {value:.2f}%" for name, value in extras.items() if value is not None)
-    log.info("Top-1 %.2f%% on %s images, loss %.4f%s", result.acc1, f"{result.samples:,}", result.loss, others)
+                summary |= prefixed("test", scores("test"))
+    summary["status"] = "completed"
+    shown = {metric.key: (metric.title, metric) for metric in (headline, LOSS, *task.metrics)}
+    shown[f"ema_{headline.key}"] = f"EMA {headline.title}", headline
+    shown[f"test_{headline.name}"] = f"test {headline.title}", headline
+    first, *rest = (
+        f"{title} {of.show(summary[key])}" for key, (title, of) in shown.items() if summary.get(key) is not None
+    )
+    log.info("%s", ", ".join([f"{first[0].upper()}{first[1:]} on {summary['val_samples']:,} {data.info.noun}s", *rest]))
 
 
-def export(experiment: Experiment, request: Request, summary: Summary) -> None:
-    source = _read(request)
-    info = experiment.described_data()
-    if info is None:
+def export(experiment: Experiment, request: Request) -> None:
+    config, source = request.config, read_weights(Path(str(request.config.weights)))
+    if source.data is not None:
+        info = DataInfo(tuple(source.data["input_shape"]), source.classes or (), 0, 0, sample=source.data.get("sample"))
+        if _names_size(request):
+            info = replace(info, input_shape=info.shape_at(config.dataset.image_size))
+            source = replace(source, data=source.data | stored_description(info, config.dataset))
+    elif described := describe(config.dataset):
+        info = described
+    else:
         with closing(experiment.open_data(source.classes, train=False)) as data:
             info = data.info
-    model = _load(experiment, request, source, info, summary)
+    model, task = _load(experiment, request, source, info), experiment.task
     if experiment.ranks.is_main:
-        shape = square(info.input_shape, _image_size(request, source))
-        export_model(model, source, shape, request.folder, request.config.export)
-    summary.status = "completed"
+        example = task.example(info, 3, _image_size(request, source)).inputs
+        graph = Signature(example, "images" if info.input_shape else "inputs", task.outputs)
+        export_model(model, source, graph, request.folder, config.export)
+    experiment.summary["status"] = "completed"
 
 
-def _read(request: Request) -> WeightsFile:
-    assert request.config.weights is not None
-    return read_weights(Path(request.config.weights))
+def _names_size(request: Request) -> bool:
+    return any("dataset.image_size=" in override for override in request.overrides)
 
 
 def _image_size(request: Request, source: WeightsFile) -> int | None:
     """A stage is scored at the size it trained at, unless the command names another."""
-    return None if any("dataset.image_size=" in override for override in request.overrides) else source.image_size
+    return None if _names_size(request) else source.image_size
 
 
-def _load(experiment: Experiment, request: Request, source: WeightsFile, info: DataInfo, summary: Summary) -> nn.Module:
-    model = experiment.build_model(info)
+def _load(experiment: Experiment, request: Request, source: WeightsFile, info: DataInfo) -> nn.Module:
+    model, summary = experiment.build_model(info, blank=True), experiment.summary
     apply_architecture(model, source.architecture)
     load_weights(model, source.tensors, replace_head=False)
-    shape = square(info.input_shape, _image_size(request, source))
-    summary.params = measure_cost(model, shape, len(info.classes)).params
+    summary["params"] = measure_cost(model, experiment.task, info, _image_size(request, source)).params
     by_layer = count_zeros(model.state_dict(), list(source.masks) or prunable_names(model))
-    is_pruned = bool(source.masks) or overall_sparsity(by_layer) > _PRUNED_ABOVE
-    summary.sparsity = overall_sparsity(by_layer) if is_pruned else 0.0
-    if is_pruned:
-        summary.sparsity_by_layer = by_layer
+    summary["sparsity"] = 0.0
+    if source.masks or overall_sparsity(by_layer) > _PRUNED_ABOVE:
+        summary.update(sparsity=overall_sparsity(by_layer), sparsity_by_layer=by_layer)
         log.info("%s", sparsity_table(by_layer))
-    log.info("Model: %s, %s parameters", summary.hparams["model"], f"{summary.params:,}")
+    log.info("Model: %s, %s parameters", summary["hparams"]["model"], f"{summary['params']:,}")
     return model

@@ -3,93 +3,109 @@
 import logging
 from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import Any
 
-from runner.data.source import DataInfo
+from runner.config.typed import checked
+from runner.data.catalog import stored_description
 from runner.errors import UserError
 from runner.experiment import Experiment
-from runner.modes.preparation import prepare_workbench, stage_costs
 from runner.modes.request import Request
-from runner.reporting.records import Summary
+from runner.reporting.logger import RunInfo
 from runner.reporting.run import RunReporter
-from runner.sparse.stages import ModelState, Stage
+from runner.sparse.stages import ModelState, RunFacts, Stage, enter_stage
 from runner.training.checkpoint import CheckpointWriter, RunIdentity, read_checkpoint, set_later_files_aside
 from runner.training.checkpoint_names import LATEST
-from runner.training.live import Workbench
 from runner.training.loop import Trainer
 from runner.training.rebudget import stages_for_budget
-from runner.training.results import add_results, outline
-from runner.training.state import Progress, RunState
+from runner.training.results import outline, results
+from runner.training.state import RunState
 from runner.training.takeover import skip_epochs, take_over
 from runner.training.timeline import Span, lay_out
+from runner.training.workbench import Workbench
 from runner.weights.fit import load_weights
 from runner.weights.read import read_weights
 
 log = logging.getLogger(__name__)
 
 
-def train(experiment: Experiment, request: Request, summary: Summary) -> None:
-    config, folder, is_main = request.config, request.folder, experiment.ranks.is_main
+def train(experiment: Experiment, request: Request) -> None:
+    config, folder, summary = request.config, request.folder, experiment.summary
     earlier, state = read_checkpoint(request.checkpoint) if request.checkpoint else (None, None)
-    schedule = experiment.schedule()
+    schedule, metrics = experiment.schedule(), experiment.task.metrics
     with ExitStack() as stack:
         data = stack.enter_context(closing(experiment.open_data(earlier.classes if earlier else None)))
-        info = data.info
-        bench = prepare_workbench(experiment, info, summary)
-        setting = experiment.setting(info, epochs=config.epochs, steps=config.steps)
+        info, bench = data.info, experiment.workbench(data.info)
+        facts = bench.facts(config.epochs, config.steps)
         if earlier is None or state is None:
-            budget = {"epochs": config.epochs, "steps": config.steps}
-            stages = bench.strategy.plan(setting)
-            state = RunState(bench.strategy.begin(_starting_weights(bench, config.weights)))
-            if config.start_epoch:
-                skip_epochs(state, config.start_epoch, stages, setting)
-                is_plain_sgd = config.optimizer.kind.endswith("sgd") and config.sparse.kind == "none"
-                if config.weights and is_plain_sgd and "optimizer" not in config.user_classes:
-                    take_over(state, read_weights(Path(config.weights)), bench.build_blank_model())
+            stages, state = _begin(bench, facts)
         else:
-            budget = earlier.planned_budget
-            first = experiment.setting(info, epochs=budget["epochs"] or 0, steps=budget["steps"])
-            _check_same_course(earlier, info, bench.strategy.plan(first))
-            before = experiment.setting(info, epochs=earlier.config["epochs"], steps=earlier.config["steps"])
-            stages = stages_for_budget(bench.strategy, earlier.stages, before, setting, state.progress)
-            _announce_resume(request, state.progress, is_main)
-        spans, costs, progress = lay_out(stages, setting.steps_per_epoch), stage_costs(bench, stages), state.progress
+            stages = _carry_on(bench, facts, earlier, state, request)
+        spans, costs = lay_out(stages, facts.steps_per_epoch), [bench.check(stage) for stage in stages]
         _check_warmup(config.scheduler.warmup_epochs, spans)
-
-        writer = reporter = None
-        if is_main:
-            arch = summary.hparams["model"]
+        progress, writer, reporter = state.progress, None, None
+        if experiment.ranks.is_main:
             identity = RunIdentity(
-                arch, request.values, request.overrides, info.classes, info.train_samples, stages, budget
+                arch=summary["hparams"]["model"],
+                config=request.values,
+                overrides=request.overrides,
+                classes=info.classes,
+                data=stored_description(info, config.dataset),
+                train_samples=info.train_samples,
+                stages=stages,
+                planned_budget=earlier.planned_budget if earlier else {"epochs": config.epochs, "steps": config.steps},
             )
             writer = CheckpointWriter(folder, identity)
+            reporter = stack.enter_context(closing(RunReporter(experiment.tracker(), bench.strategy.pictures())))
             plan = outline(spans, costs, info.train_samples)
-            reporter = RunReporter(
-                folder, plan, list(progress.history), progress.step, summary.hparams, progress.train_seconds
-            )
-            stack.callback(reporter.close)
-        trainer = Trainer(
-            bench=bench,
-            data=data,
-            spans=spans,
-            costs=costs,
-            schedule=schedule,
-            state=state,
-            seed=config.seed,
-            log_every=config.log_every,
-            checkpoint_minutes=config.checkpoint_every,
-            limit_val_batches=config.limit_val_batches,
-            writer=writer,
-            reporter=reporter,
-        )
+            so_far = list(progress.history), progress.step, progress.train_seconds
+            reporter.start(RunInfo(folder, request.values, summary["hparams"], metrics, plan, *so_far))
         try:
-            summary.status = "completed" if trainer.run() else "interrupted"
+            completed = Trainer(bench, data, spans, schedule, state, writer, reporter).run()
+            summary["status"] = "completed" if completed else "interrupted"
         except KeyboardInterrupt:
-            summary.status = "interrupted"
+            summary["status"] = "interrupted"
         finally:
-            add_results(summary, progress, spans)
-            summary.peak_memory_bytes = bench.device.peak_memory()
+            summary.update(results(progress, spans, metrics[0]), peak_memory_bytes=bench.device.peak_memory())
             if reporter:
                 reporter.finish(summary)
+
+
+def _begin(bench: Workbench, facts: RunFacts) -> tuple[list[Stage], RunState]:
+    config, stages = bench.config, bench.strategy.plan(facts)
+    state = RunState(enter_stage(bench.strategy, stages, 0, _starting_weights(bench, config.weights)))
+    if config.start_epoch:
+        skip_epochs(state, config.start_epoch, stages, facts)
+        is_plain_sgd = config.optimizer.kind.endswith("sgd") and config.sparse.kind == "none"
+        if config.weights and is_plain_sgd and "optimizer" not in config.user_classes:
+            take_over(state, read_weights(Path(config.weights)), bench.build_model(blank=True))
+    return stages, state
+
+
+def _carry_on(
+    bench: Workbench, facts: RunFacts, earlier: RunIdentity, state: RunState, request: Request
+) -> list[Stage]:
+    """The stored stages, fitted to the present budget."""
+    info, progress = bench.info, state.progress
+
+    def facts_at(budget: dict[str, Any]) -> RunFacts:
+        return bench.facts(*(checked(int | None, budget[key], key) for key in ("epochs", "steps")))
+
+    if info.train_samples != earlier.train_samples:
+        raise UserError(
+            f"This run trained on {earlier.train_samples:,} {info.noun}s, but the dataset now has "
+            f"{info.train_samples:,}. Point dataset.root at the same data, or start a new run from its weights with "
+            "weights=FOLDER."
+        )
+    planned = bench.strategy.plan(facts_at(earlier.planned_budget))
+    if [stage.architecture for stage in planned] != [stage.architecture for stage in earlier.stages]:
+        raise UserError(
+            "The model's code has changed since this run began, and its stages no longer match. Restore it."
+        )
+    stages = stages_for_budget(bench.strategy, earlier.stages, facts_at(earlier.config), facts, progress)
+    log.info("Resuming at step %d, in epoch %d, from %s", progress.step, progress.epoch + 1, request.checkpoint)
+    if bench.ranks.is_main and request.checkpoint != request.folder / LATEST:
+        set_later_files_aside(request.folder, progress)
+    return stages
 
 
 def _starting_weights(bench: Workbench, path: str | None) -> ModelState:
@@ -106,25 +122,6 @@ def _starting_weights(bench: Workbench, path: str | None) -> ModelState:
     log.info("Starting from the weights in %s", path)
     masks = {name: mask for name, mask in source.masks.items() if name not in replaced}
     return ModelState(model.state_dict(), masks=masks)
-
-
-def _check_same_course(earlier: RunIdentity, info: DataInfo, stages: list[Stage]) -> None:
-    if info.train_samples != earlier.train_samples:
-        raise UserError(
-            f"This run trained on {earlier.train_samples:,} images, but the dataset now has {info.train_samples:,}. "
-            "Point dataset.root at the same data, or start a new run from its weights with weights=FOLDER."
-        )
-    if [stage.architecture for stage in stages] != [stage.architecture for stage in earlier.stages]:
-        raise UserError(
-            "The model's code has changed since this run began, and its stages no longer match. Restore it."
-        )
-
-
-def _announce_resume(request: Request, progress: Progress, is_main: bool) -> None:
-    assert request.checkpoint is not None
-    log.info("Resuming at step %d, in epoch %d, from %s", progress.step, progress.epoch + 1, request.checkpoint)
-    if is_main and request.checkpoint != request.folder / LATEST:
-        set_later_files_aside(request.folder, progress)
 
 
 def _check_warmup(warmup_epochs: float, spans: list[Span]) -> None:

@@ -8,138 +8,102 @@ TensorBoard orders tags by name, and its HParams tab shows the first five, so ac
 
 import re
 import time
-from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from tensorboard.plugins.hparams import summary_v2
 
 from runner.reporting.events import EVENT_FILES, EventFile, read_scalars
-from runner.reporting.records import EpochRecord, StageOutline, StepRecord, Summary
+from runner.reporting.figures import Figures
+from runner.reporting.logger import Logger, RunInfo
+from runner.reporting.results import SWEEP_FILE, read_overrides, settings_of
 
-# The summary's figures, by tag.
-_FINAL = {
-    "final/acc1": "val_acc1",
-    "final/flops": "train_flops",
-    "final/seconds": "train_seconds",
-    "final/sparsity": "sparsity",
-    "final/test_acc1": "test_acc1",
-}
+_UNCHARTED = re.compile(r"epoch|step|train_seconds|train_flops|image_size|batch_size|skipped_steps|.*_change")
 
 
-class Board:
-    def __init__(
-        self,
-        folder: Path,
-        outline: Sequence[StageOutline],
-        history: Sequence[EpochRecord],
-        start_step: int,
-        by_stage: bool,
-    ) -> None:
-        self._root = folder / "tensorboard"
-        self._outline = outline
-        self._by_stage = by_stage and len(outline) > 1
-        self._stage: tuple[int, EventFile] | None = None
-        self._seconds = 0.0
-        self._milliseconds = 0
-        self._step = 0
+class Board(Logger):
+    def __init__(self) -> None:
+        self._files: dict[str, EventFile] = {}
+        self._seconds, self._milliseconds, self._step = 0.0, 0, 0
 
+    def start(self, run: RunInfo) -> None:
+        self._run, self._root, self._headline = run, run.folder / "tensorboard", run.metrics[0]
+        in_sweep = (run.folder.parent / SWEEP_FILE).is_file()
+        self._by_stage = len(run.outline) > 1 and not in_sweep
         # The files are written afresh: a killed run's events past its checkpoint would give a step two values.
         old_files = sorted(self._root.rglob(EVENT_FILES))
-        self._whole = EventFile(self._root)
-        self._replay([path for path in old_files if path.parent == self._root], history, start_step)
-        self.flush()
+        self._whole = self._files[""] = EventFile(self._root)
+        self._replay([path for path in old_files if path.parent == self._root and run.step])
+        swept = settings_of(read_overrides(run.folder)) if in_sweep else {}  # every job has the same keys
+        hparams = {key: value for key, value in run.hparams.items() if f"optimizer.{key}" not in swept} | swept
+        values = {key: value if isinstance(value, int | float) else str(value) for key, value in hparams.items()}
+        # SummaryWriter.add_hparams would make a second run of each job.
+        assert self._whole.file_writer is not None
+        self._whole.file_writer.add_summary(summary_v2.hparams_pb(values, trial_id=run.folder.absolute().name), 0)
+        self._flush()
         for path in old_files:
             path.unlink()
 
-    def add_step(self, record: StepRecord, wall_time: float) -> None:
-        scalars = {
-            "train/loss": record.train_loss,
-            "train/lr": record.lr,
-            "train/loss_scale": record.loss_scale,
-            "model/stage": record.stage,
-        }
-        self._whole.add_scalars(scalars, record.step, wall_time)
+    def log(self, figures: Figures, step: int) -> None:
+        self._add(figures, step, time.time())
+        self._flush()
 
-    def add_epoch(self, record: EpochRecord, wall_time: float) -> None:
-        if self._by_stage and record.val_acc1_after_change is not None:
-            # A grown stage's line starts at the growth, which shows any dip.
-            stage, entry = self._stage_file(record.stage), record.val_acc1_after_change
-            stage.add_scalars({"by_stage/val_acc1": entry}, self._step, wall_time - record.train_seconds)
-            stage.add_scalars(
-                {"by_stage/val_acc1_vs_train_ms": entry}, self._milliseconds, wall_time - record.train_seconds
-            )
-        self._step = record.step
-        self._seconds += record.train_seconds
-        self._milliseconds = max(round(self._seconds * 1000), self._milliseconds + 1)
-        scalars = {
-            "accuracy/val_acc1": record.val_acc1,
-            "val/acc5": record.val_acc5,
-            "val/ema_acc1": record.ema_val_acc1,
-            "val/loss": record.val_loss,
-            "train/epoch_loss": record.train_loss,
-            "train/lr": record.lr,
-            "train/loss_scale": record.loss_scale,
-            "train/images_per_second": record.images_per_second,
-            "model/stage": record.stage,
-            "model/params": record.params,
-            "model/sparsity": record.sparsity,
-        }
-        self._whole.add_scalars(scalars, record.step, wall_time)
-        self._whole.add_scalars({"accuracy/val_acc1_vs_train_ms": record.val_acc1}, self._milliseconds, wall_time)
-        if self._by_stage:
-            stage = self._stage_file(record.stage)
-            names = ("val_acc1", "train_loss", "images_per_second")
-            stage.add_scalars({f"by_stage/{name}": getattr(record, name) for name in names}, record.step, wall_time)
-            stage.add_scalars({"by_stage/val_acc1_vs_train_ms": record.val_acc1}, self._milliseconds, wall_time)
-
-    def add_hparams(self, name: str, hparams: Mapping[str, Any]) -> None:
-        """Gives the run its row in the HParams tab, where `add_results` fills in the figures."""
-        values = {key: value if isinstance(value, int | float) else str(value) for key, value in hparams.items()}
-        self._whole.add_summary(summary_v2.hparams_pb(values, trial_id=name), 0, time.time())
-        self.flush()
-
-    def add_results(self, summary: Summary) -> None:
-        results = {tag: getattr(summary, name) for tag, name in _FINAL.items()}
-        self._whole.add_scalars(results, summary.steps, time.time())
-
-    def flush(self) -> None:
-        self._whole.flush()
-        if self._stage is not None:
-            self._stage[1].flush()
+    def finish(self, summary: Figures) -> None:
+        name = self._headline.name
+        final = {name: f"val_{name}", "flops": "train_flops", "seconds": "train_seconds", "sparsity": "sparsity"}
+        final[f"test_{name}"] = f"test_{name}"
+        self._whole.add({f"final/{tag}": summary.get(key) for tag, key in final.items()}, summary["steps"], time.time())
 
     def close(self) -> None:
-        try:
-            self._whole.close()
-        finally:
-            self._close_stage()
+        while self._files:
+            self._files.popitem()[1].close()
 
-    def _replay(self, files: Sequence[Path], history: Sequence[EpochRecord], start_step: int) -> None:
-        steps: dict[int, StepRecord] = {}
-        wall_times: dict[int, float] = {}
-        for path in files if start_step else ():
-            for step, wall_time, scalars in read_scalars(path):
-                if step <= start_step and ("train/loss" in scalars or "accuracy/val_acc1" in scalars):
-                    wall_times[step] = wall_time
-                if step <= start_step and {"train/loss", "model/stage"} <= scalars.keys():
-                    figures = (scalars[tag] for tag in ("train/loss", "train/lr", "train/loss_scale"))
-                    steps[step] = StepRecord(step, int(scalars["model/stage"]), *figures)
-        epochs = {record.step: record for record in history}
-        for step in sorted(steps.keys() | epochs.keys()):
-            wall_time = wall_times.get(step, time.time())
-            if step in steps:
-                self.add_step(steps[step], wall_time)
-            if step in epochs:
-                self.add_epoch(epochs[step], wall_time)
+    def _flush(self) -> None:
+        for file in self._files.values():
+            file.flush()
+
+    def _tag(self, name: str, is_epoch: bool) -> str:
+        if name == self._headline.key and self._headline.percent:
+            return f"accuracy/{name}"
+        if name in ("stage", "params", "sparsity"):
+            return f"model/{name}"
+        if scored := re.fullmatch("(ema_)?val_(.+)", name):
+            return f"val/{scored[1] or ''}{scored[2]}"
+        return "train/epoch_loss" if name == "train_loss" and is_epoch else f"train/{name.removeprefix('train_')}"
+
+    def _add(self, figures: Figures, step: int, wall_time: float) -> None:
+        is_epoch, key = "epoch" in figures, self._headline.key
+        charted = (name for name in figures if not _UNCHARTED.fullmatch(name))
+        self._whole.add({self._tag(name, is_epoch): figures[name] for name in charted}, step, wall_time)
+        if not is_epoch:
+            return
+        stage = self._stage_file(figures["stage"]) if self._by_stage else None
+        if stage:  # a grown stage's line starts at the growth, which shows any dip
+            entry, began = figures[f"{key}_after_change"], wall_time - figures["train_seconds"]
+            stage.add({f"by_stage/{key}": entry}, self._step, began)
+            stage.add({f"by_stage/{key}_vs_train_ms": entry}, self._milliseconds, began)
+        self._step, self._seconds = step, self._seconds + figures["train_seconds"]
+        self._milliseconds = max(round(self._seconds * 1000), self._milliseconds + 1)
+        self._whole.add({f"{self._tag(key, True)}_vs_train_ms": figures[key]}, self._milliseconds, wall_time)
+        if stage:
+            names = (key, "train_loss", "images_per_second")
+            stage.add({f"by_stage/{name}": figures[name] for name in names}, step, wall_time)
+            stage.add({f"by_stage/{key}_vs_train_ms": figures[key]}, self._milliseconds, wall_time)
+
+    def _replay(self, files: list[Path]) -> None:
+        events = {step: event for path in files for step, event in read_scalars(path).items() if step <= self._run.step}
+        rows = list(self._run.history)
+        for step in sorted(events.keys() | {row["step"] for row in rows}):
+            wall_time, scalars = events.get(step, (time.time(), {}))
+            if rows and rows[0]["step"] == step:
+                self._add(rows.pop(0), step, wall_time)
+            self._whole.add(scalars, step, wall_time)
 
     def _stage_file(self, index: int) -> EventFile:
-        if self._stage is None or self._stage[0] != index:
-            self._close_stage()
-            name = re.sub(r"[^\w.%]+", "_", self._outline[index].name.replace("/", "of")).strip("_")
-            self._stage = index, EventFile(self._root / f"stage_{index:0{len(str(len(self._outline) - 1))}}_{name}")
-        return self._stage[1]
-
-    def _close_stage(self) -> None:
-        if self._stage is not None:
-            self._stage[1].close()
-            self._stage = None
+        outline = self._run.outline
+        title = re.sub(r"[^\w.%]+", "_", outline[index].name.replace("/", "of")).strip("_")
+        name = f"stage_{index:0{len(str(len(outline) - 1))}}_{title}"
+        if name not in self._files:
+            for earlier in [other for other in self._files if other]:  # each open file keeps a thread
+                self._files.pop(earlier).close()
+            self._files[name] = EventFile(self._root / name)
+        return self._files[name]

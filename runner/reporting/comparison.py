@@ -3,11 +3,12 @@
 import re
 import shlex
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 from runner.files import write_atomically
 from runner.reporting import units
-from runner.reporting.groups import Group, objective_of, ranked_groups
+from runner.reporting.groups import Group, headlines, objective_of, ranked_groups
 from runner.reporting.metrics import csv_text
 from runner.reporting.results import RunResult
 from runner.reporting.tables import MASKS_NOTE, format_table, printable
@@ -32,7 +33,7 @@ def compare(runs: Sequence[RunResult], folder: Path) -> str:
     if any(run.metrics for run in runs):
         from runner.reporting.tradeoff import draw_tradeoff  # matplotlib is slow to load
 
-        draw_tradeoff(folder / PLOT_FILE, groups)
+        draw_tradeoff(folder / PLOT_FILE, groups, headlines(runs)[0])
         files.append(folder / PLOT_FILE)
 
     lines = [results_table(groups, objective_of(runs)), ""]
@@ -55,9 +56,12 @@ def results_table(groups: Sequence[Group], objective: str) -> str:
     if any(group.status != "completed" for group in groups):
         columns["status"] = [group.status for group in groups]
     figures: dict[str, tuple[str, Callable[[float, float | None], str]]] = {
-        objective: (objective, _decimals(4 if objective == "val_loss" else 2)),
-        "val_acc1": ("val acc", _decimals(2)),
-        "test_acc1": ("test acc", _decimals(2)),
+        objective: (objective, partial(_with_spread, "{:.2f}".format if "acc" in objective else "{:.4f}".format)),
+        **{
+            f"{split}_{metric.name}": (f"{split} {metric.short_title}", partial(_with_spread, metric.number))
+            for metric in headlines([run for group in groups for run in group.runs])
+            for split in ("val", "test")
+        },
         "train_seconds": ("time", lambda mean, spread: _with_spread(units.duration, mean, spread)),
         "train_flops": ("FLOPs", lambda mean, spread: _with_spread(units.si, mean, spread or None)),
         "sparsity": ("sparsity", lambda mean, spread: _with_spread("{:.1%}".format, mean, spread or None)),
@@ -75,7 +79,9 @@ def results_table(groups: Sequence[Group], objective: str) -> str:
 def results_csv(runs: Sequence[RunResult], folder: Path) -> str:
     keys = list(dict.fromkeys(key for run in runs for key in run.settings))
     figures = [f"summary.{name}" if name in keys else name for name in _SUMMARY_COLUMNS]
-    rows: list[list[object]] = [["folder", *keys, *figures, "overrides"]]
+    scores = (name for run in runs for name in run.summary if re.match("(val|test|best|ema)_", name))
+    others = [name for name in dict.fromkeys(scores) if name not in _SUMMARY_COLUMNS]
+    rows: list[list[object]] = [["folder", *keys, *figures, "overrides", *others]]
     for run in runs:
         path, base = run.folder.resolve(), folder.resolve()
         rows.append(
@@ -84,6 +90,7 @@ def results_csv(runs: Sequence[RunResult], folder: Path) -> str:
                 *(run.settings.get(key) for key in keys),
                 *(run.summary.get(name) for name in _SUMMARY_COLUMNS),
                 shlex.join(run.overrides),
+                *map(run.summary.get, others),
             ]
         )
     return csv_text([as_text(cell) for cell in row] for row in rows)
@@ -112,7 +119,3 @@ def _seeds(group: Group) -> str:
 
 def _with_spread(show: Callable[[float], str], mean: float, spread: float | None) -> str:
     return show(mean) if spread is None else f"{show(mean)} +- {show(spread)}"
-
-
-def _decimals(places: int) -> Callable[[float, float | None], str]:
-    return lambda mean, spread: _with_spread(lambda value: f"{value:.{places}f}", mean, spread)

@@ -12,7 +12,8 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 
 from runner.reporting import units
 from runner.reporting.canvas import colours, picture, time_unit
-from runner.reporting.records import EpochRecord, StageOutline
+from runner.reporting.figures import Figures, Metric
+from runner.reporting.logger import StageOutline
 
 _LEGEND_COLUMNS = 6
 _MOST_MARKERS = 60
@@ -20,24 +21,24 @@ _JUMPING = ("params", "images_per_second")  # these change at a growth, and not 
 _HOLLOW: dict[str, Any] = {"marker": "o", "markerfacecolor": "none", "markersize": 7}
 
 
-def draw_curves(path: Path, outline: Sequence[StageOutline], history: Sequence[EpochRecord]) -> None:
-    palette = colours(len(outline))
-    stages = [record.stage for record in history]
-    epochs = [float(record.epoch) for record in history]
-    seconds = list(itertools.accumulate(record.train_seconds for record in history))
+def draw_curves(path: Path, outline: Sequence[StageOutline], history: Sequence[Figures], headline: Metric) -> None:
+    palette, at_entry = colours(len(outline)), f"{headline.key}_after_change"
+    stages = [record["stage"] for record in history]
+    epochs = [float(record["epoch"]) for record in history]
+    seconds = list(itertools.accumulate(record["train_seconds"] for record in history))
     unit, unit_name = time_unit(seconds[-1])
     times = [second / unit for second in seconds]
-    pruned = any(record.sparsity for record in history)
-    growths = [at for at, record in enumerate(history) if at and record.val_acc1_after_change is not None]
+    pruned = any(record["sparsity"] for record in history)
+    growths = [at for at, record in enumerate(history) if at and record[at_entry] is not None]
 
     def panel(axes: Axes, title: str, name: str, xs: Sequence[float] = epochs, **style: Any) -> None:
-        ys = [getattr(record, name) for record in history]
+        ys = [record[name] for record in history]
         _plot_by_stage(axes, xs, ys, stages, palette, style)
         for at in growths:  # a grown stage's line starts at its boundary
             lead_in = {**style, "marker": "", "color": palette[stages[at]], "linewidth": _line_width(len(xs))}
             start = ys[at] if name in _JUMPING else ys[at - 1]
-            if name == "val_acc1":
-                start, lead_in = history[at].val_acc1_after_change, {**lead_in, **_HOLLOW, "markevery": [0]}
+            if name == headline.key:
+                start, lead_in = history[at][at_entry], {**lead_in, **_HOLLOW, "markevery": [0]}
             axes.plot(xs[at - 1 : at + 1], [start, ys[at]], **lead_in)
         axes.set(title=title, xlabel="epoch" if xs is epochs else f"training time ({unit_name})")
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=xs is epochs, min_n_ticks=1))
@@ -55,18 +56,18 @@ def draw_curves(path: Path, outline: Sequence[StageOutline], history: Sequence[E
         margins = {"left": 0.055, "right": 0.985, "bottom": 0.5 / height, "top": 6.15 / height}
         grid = figure.subplots(2, 3, gridspec_kw={**margins, "hspace": 0.38, "wspace": 0.2})
         (by_epoch, by_time, loss), (rate, size, speed) = grid
-        panel(by_epoch, "Validation accuracy (%)", "val_acc1")
-        panel(by_time, "Validation accuracy (%) against time", "val_acc1", times)
+        panel(by_epoch, f"Validation {headline.axis_title}", headline.key)
+        panel(by_time, f"Validation {headline.axis_title} against time", headline.key, times)
         by_time.set_xlim(left=0)
         panel(loss, "", "val_loss", linestyle=":", marker="")
         panel(loss, "Loss: training (solid) and validation (dotted)", "train_loss")
         panel(rate, "Learning rate at each epoch's end", "lr")
         if pruned:
-            panel(size, f"Sparsity, of {history[-1].params:,} parameters", "sparsity")
+            panel(size, f"Sparsity, of {history[-1]['params']:,} parameters", "sparsity")
             size.yaxis.set_major_formatter(PercentFormatter(1))
         else:
             panel(size, "Parameters", "params")
-        panel(speed, "Images a second", "images_per_second")
+        panel(speed, f"{'Images' if history[-1]['image_size'] else 'Samples'} a second", "images_per_second")
         for axes in (speed,) if pruned else (speed, size):
             axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
             axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: units.si(value)))

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from runner.reporting.results import SMALLER_IS_BETTER, RunResult
+from runner.reporting.figures import Metric, metrics_of, objectives
+from runner.reporting.results import RunResult
 from runner.reporting.units import MISSING
 
 
@@ -30,10 +31,15 @@ class Group:
         return statistics.fmean(figures), statistics.stdev(figures) if len(figures) > 1 else None
 
 
+def headlines(runs: Sequence[RunResult]) -> list[Metric]:
+    """Those of the runs' tasks. A run that has not completed may not have named its own."""
+    return list(dict.fromkeys(run.headline for run in [run for run in runs if run.status == "completed"] or runs))
+
+
 def objective_of(runs: Sequence[RunResult]) -> str:
-    """The figure that all the runs were asked to optimise, or else accuracy."""
-    objectives = {str(run.config["objective"]) for run in runs if "objective" in run.config}
-    return objectives.pop() if len(objectives) == 1 else "val_acc1"
+    """The figure that all the runs were asked to optimise, or else the headline."""
+    asked = {str(run.config["objective"]) for run in runs if run.config.get("objective")}
+    return asked.pop() if len(asked) == 1 else headlines(runs)[0].key
 
 
 def ranked_groups(runs: Sequence[RunResult]) -> list[Group]:
@@ -53,10 +59,11 @@ def ranked_groups(runs: Sequence[RunResult]) -> list[Group]:
         groups = [Group({**group.labels, "folder": group.runs[0].folder.name}, group.runs) for group in groups]
 
     objective = objective_of(runs)
+    is_minimised = any(objectives(metrics_of(run.summary)).get(objective) for run in runs)
 
     def rank(group: Group) -> tuple[bool, float, float]:
         score, seconds = group.statistic(objective), group.statistic("train_seconds")
-        badness = math.inf if score is None else score[0] if objective in SMALLER_IS_BETTER else -score[0]
+        badness = math.inf if score is None else score[0] if is_minimised else -score[0]
         return group.status != "completed", badness, seconds[0] if seconds else math.inf
 
     return sorted(groups, key=rank)

@@ -3,29 +3,40 @@
 import csv
 import io
 from collections.abc import Iterable, Sequence
-from dataclasses import fields
 from pathlib import Path
 
 from runner.files import write_atomically
-from runner.reporting.records import EpochRecord
+from runner.reporting.figures import Figures, epoch_columns
+from runner.reporting.logger import Logger, RunInfo
 
 METRICS_FILE = "metrics.csv"
-_COLUMNS = [column.name for column in fields(EpochRecord)]
+
+
+class MetricsFile(Logger):
+    def start(self, run: RunInfo) -> None:
+        self._path, self._rows, self._columns = run.folder / METRICS_FILE, list(run.history), epoch_columns(run.metrics)
+        self._rewrite()
+
+    def log(self, figures: Figures, step: int) -> None:
+        if "epoch" not in figures:
+            return
+        self._rows.append(figures)
+        if figures.keys() - self._columns:
+            self._rewrite()
+        else:
+            with self._path.open("a", encoding="utf-8", newline="") as file:
+                file.write(csv_text([list(map(figures.get, self._columns))]))
+
+    def _rewrite(self) -> None:
+        self._columns = list(dict.fromkeys([*self._columns, *(name for row in self._rows for name in row)]))
+        rows = (list(map(row.get, self._columns)) for row in self._rows)
+        write_atomically(self._path, csv_text([self._columns, *rows]))
 
 
 def csv_text(rows: Iterable[Sequence[object]]) -> str:
     text = io.StringIO()
     csv.writer(text).writerows(rows)
     return text.getvalue()
-
-
-def rewrite_metrics(folder: Path, history: Sequence[EpochRecord]) -> None:
-    write_atomically(folder / METRICS_FILE, csv_text([_COLUMNS, *map(_row, history)]))
-
-
-def append_metrics(folder: Path, record: EpochRecord) -> None:
-    with (folder / METRICS_FILE).open("a", encoding="utf-8", newline="") as file:
-        file.write(csv_text([_row(record)]))
 
 
 def read_metrics(folder: Path) -> list[dict[str, float]]:
@@ -36,7 +47,3 @@ def read_metrics(folder: Path) -> list[dict[str, float]]:
         return [{column: float(cell) for column, cell in row.items() if cell} for row in rows]
     except (OSError, TypeError, ValueError):
         return []
-
-
-def _row(record: EpochRecord) -> list[object]:
-    return [getattr(record, column) for column in _COLUMNS]

@@ -8,7 +8,9 @@ from time import monotonic
 
 from runner.reporting import units
 from runner.reporting.console import Bar
-from runner.reporting.records import EpochRecord, StageOutline
+from runner.reporting.figures import LOSS, Figures
+from runner.reporting.logger import Logger, RunInfo, StageOutline
+from runner.reporting.tables import MASKS_NOTE, sparsity_table, stage_table
 
 log = logging.getLogger(__name__)
 
@@ -34,23 +36,25 @@ def _cost_ratio(stage: StageOutline, base: StageOutline) -> float:
     return stage.flops * base.steps / (base.flops * stage.steps) if stage.flops and base.flops else 1.0
 
 
-class Progress:
-    def __init__(self, outline: Sequence[StageOutline], start_step: int, start_seconds: float) -> None:
-        self._outline = outline
-        self._epochs = sum(stage.epochs for stage in outline)
+class Console(Logger):
+    def __init__(self) -> None:
         self._on_terminal = sys.stderr.isatty()
         self._bar: Bar | None = None
-        self._began = monotonic() - start_seconds
-        self._step = start_step
         self._stage = -1
         self._stage_began = (0.0, 0)  # time, step
         self._paces: dict[int, float] = {}
         self._epoch = self._epoch_steps = self._epoch_first_step = self._images = 0
         self._epoch_began = self._next_draw = 0.0
-        self.loss: float | None = None
+        self._loss: float | None = None
+        self._unit = "img/s"
 
-    def begin_epoch(self, epoch: int, stage: int, steps_in_epoch: int, done_in_epoch: int) -> None:
-        now = monotonic()
+    def start(self, run: RunInfo) -> None:
+        self._outline, self._headline, self._step = run.outline, run.metrics[0], run.step
+        self._epochs = sum(stage.epochs for stage in run.outline)
+        self._began = monotonic() - run.seconds
+
+    def begin_epoch(self, epoch: int, stage: int, steps_in_epoch: int, done_in_epoch: int, of_images: bool) -> None:
+        now, self._unit = monotonic(), "img/s" if of_images else "samples/s"
         if stage != self._stage:
             self._stage, self._stage_began = stage, (now, self._step)
         self._epoch, self._epoch_steps, self._epoch_first_step = epoch, steps_in_epoch, self._step - done_in_epoch
@@ -64,17 +68,27 @@ class Progress:
         if monotonic() >= self._next_draw:
             self._draw()
 
-    def epoch_line(self, record: EpochRecord) -> str:
-        parts = [self._place(record.epoch, record.stage), f"loss {record.train_loss:.4f}"]
-        parts += [f"val loss {record.val_loss:.4f}", f"val acc {record.val_acc1:.2f}%"]
-        if record.ema_val_acc1 is not None:
-            parts.append(f"EMA {record.ema_val_acc1:.2f}%")
-        if record.sparsity:
-            parts.append(f"sparsity {record.sparsity:.1%}")
-        parts += [f"lr {record.lr:.3g}", f"{record.images_per_second:,.0f} img/s", units.duration(record.train_seconds)]
-        if record.epoch < self._epochs:
-            parts.append(self._time_left())
-        return "  ".join(filter(None, parts))
+    def log(self, figures: Figures, step: int) -> None:
+        if "epoch" not in figures:
+            self._loss = figures["train_loss"]
+            return
+        headline = self._headline
+        parts = [self._place(figures["epoch"], figures["stage"]), f"loss {figures['train_loss']:.4f}"]
+        parts += [f"val {each.short_title} {each.show(figures[each.key])}" for each in dict.fromkeys((LOSS, headline))]
+        if (averaged := figures[f"ema_{headline.key}"]) is not None:
+            parts.append(f"EMA {headline.show(averaged)}")
+        if figures["sparsity"]:
+            parts.append(f"sparsity {figures['sparsity']:.1%}")
+        parts += [f"lr {figures['lr']:.3g}", f"{figures['images_per_second']:,.0f} {self._unit}"]
+        parts += [units.duration(figures["train_seconds"]), self._time_left() * (figures["epoch"] < self._epochs)]
+        log.info("%s", "  ".join(filter(None, parts)))
+
+    def finish(self, summary: Figures) -> None:
+        self.close()
+        if summary["stages"]:
+            log.info("\n%s\n", stage_table(summary["stages"], self._headline))
+        if summary["sparsity"] and summary["sparsity_by_layer"]:
+            log.info("%s\n%s\n", sparsity_table(summary["sparsity_by_layer"]), MASKS_NOTE)
 
     def close(self) -> None:
         if self._bar is not None:
@@ -86,10 +100,10 @@ class Progress:
         place = (
             f"{self._place(self._epoch, self._stage)}  step {self._step - self._epoch_first_step}/{self._epoch_steps}"
         )
-        pace = f"{self._images / max(now - self._epoch_began, 1e-9):,.0f} img/s  {self._time_left()}"
+        pace = f"{self._images / max(now - self._epoch_began, 1e-9):,.0f} {self._unit}  {self._time_left()}"
         if not self._on_terminal:
             self._next_draw = now + SECONDS_BETWEEN_LINES
-            loss = "" if self.loss is None else f"loss {self.loss:.4f}  "
+            loss = "" if self._loss is None else f"loss {self._loss:.4f}  "
             log.info("%s  %s%s  (%s so far)", place, loss, pace, units.duration(now - self._began))
             return
         self._next_draw = now + SECONDS_BETWEEN_BARS

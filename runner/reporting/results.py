@@ -12,13 +12,13 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
 from runner.errors import UserError
+from runner.reporting.figures import ACCURACY, LOSS, Metric, metrics_of
 from runner.reporting.metrics import METRICS_FILE, read_metrics
 from runner.reporting.summary import SUMMARY_FILE, read_summary
 
 SWEEP_FILE = "sweep.json"
 OVERRIDES_FILE = ".hydra/overrides.yaml"
 UNFINISHED = "unfinished"  # still running, or killed before it could say
-SMALLER_IS_BETTER = ("val_loss", "train_seconds", "train_flops")
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,10 @@ class RunResult:
     @property
     def seed(self) -> Any:
         return self.config.get("seed", self.settings.get("seed"))
+
+    @property
+    def headline(self) -> Metric:
+        return metrics_of(self.summary)[0]
 
     def figure(self, name: str) -> float | None:
         value = self.summary.get(name)
@@ -106,7 +110,9 @@ def _summary_so_far(metrics: Sequence[dict[str, float]]) -> dict[str, Any]:
     summary: dict[str, Any] = {"status": UNFINISHED}
     if metrics:
         last = metrics[-1]
-        summary |= {name: last.get(name) for name in ("val_acc1", "val_acc5", "val_loss", "ema_val_acc1", "sparsity")}
+        summary |= {name: last[name] for name in last if re.fullmatch("(ema_)?val_.*(?<!_change)|sparsity", name)}
+        if ACCURACY.key not in last:  # only a summary says what another task's headline is
+            summary["metrics"] = [vars(LOSS)]
         counts = {"epochs": "epoch", "steps": "step", "params": "params"}
         summary |= {name: int(last[column]) for name, column in counts.items() if column in last}
         summary |= {name: sum(row.get(name, 0) for row in metrics) for name in ("train_seconds", "train_flops")}

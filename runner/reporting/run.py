@@ -2,90 +2,74 @@
 
 import logging
 import time
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from runner.reporting.board import Board
-from runner.reporting.metrics import append_metrics, rewrite_metrics
-from runner.reporting.progress import Progress
-from runner.reporting.records import EpochRecord, StageOutline, StepRecord, Summary
-from runner.reporting.results import SWEEP_FILE, read_overrides, settings_of
-from runner.reporting.tables import MASKS_NOTE, sparsity_table, stage_table
+from runner.reporting.figures import Figures
+from runner.reporting.logger import Logger, RunInfo
+from runner.reporting.metrics import MetricsFile
+from runner.reporting.progress import Console
 
 log = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_PICTURES = 120.0
 
 
-class RunReporter:
-    """Used on rank 0 only. On resume, `history` and `start_step` are the checkpoint's, and later output is dropped."""
+class RunReporter(Logger):
+    """Passes each call on to the built-in loggers and to `tracker`, and draws the pictures."""
 
-    def __init__(
-        self,
-        folder: Path,
-        outline: list[StageOutline],
-        history: list[EpochRecord],
-        start_step: int,
-        hparams: dict[str, Any],
-        start_seconds: float = 0,
-    ) -> None:
-        self._folder = folder
-        self._outline = outline
-        self._history = list(history)
-        self._drawn_at = time.monotonic()
-        self._progress = Progress(outline, start_step, start_seconds)
-        folder.mkdir(parents=True, exist_ok=True)
-        rewrite_metrics(folder, history)
-        in_sweep = (folder.parent / SWEEP_FILE).is_file()
-        self._board = Board(folder, outline, history, start_step, by_stage=not in_sweep)
-        swept = settings_of(read_overrides(folder)) if in_sweep else {}  # every job has the same keys
-        unswept = {key: value for key, value in hparams.items() if f"optimizer.{key}" not in swept}  # such as lr
-        self._board.add_hparams(folder.absolute().name, unswept | swept)
+    def __init__(self, tracker: Logger, pictures: Mapping[str, Callable[[Any, Figures], None]]) -> None:
+        self.console = Console()
+        self._loggers = [MetricsFile(), Board(), self.console]
+        self._tracker = tracker
+        self._pictures = pictures
 
-    def begin_epoch(self, epoch: int, stage: int, steps_in_epoch: int, done_in_epoch: int) -> None:
-        self._progress.begin_epoch(epoch, stage, steps_in_epoch, done_in_epoch)
+    def start(self, run: RunInfo) -> None:
+        self._run, self._history, self._drawn_at = run, list(run.history), time.monotonic()
+        self._tell(lambda logger: logger.start(run))
 
-    def advance(self, images: int) -> None:
-        """Counts one optimizer step."""
-        self._progress.advance(images)
+    def log(self, figures: Figures, step: int) -> None:
+        self._tell(lambda logger: logger.log(dict(figures), step))
+        if "epoch" in figures:
+            self._history.append(figures)
+            if time.monotonic() - self._drawn_at > SECONDS_BETWEEN_PICTURES:
+                self._draw()
 
-    def log_step(self, record: StepRecord) -> None:
-        self._progress.loss = record.train_loss
-        self._board.add_step(record, time.time())
-        self._board.flush()
+    def log_picture(self, path: Path) -> None:
+        self._tell(lambda logger: logger.log_picture(path))
 
-    def log_epoch(self, record: EpochRecord) -> None:
-        self._history.append(record)
-        append_metrics(self._folder, record)
-        self._board.add_epoch(record, time.time())
-        self._board.flush()
-        log.info("%s", self._progress.epoch_line(record))
-        if time.monotonic() - self._drawn_at > SECONDS_BETWEEN_PICTURES:
-            self._draw()
-
-    def finish(self, summary: Summary) -> None:
-        self._progress.close()
-        if summary.stages:
-            log.info("\n%s\n", stage_table(summary.stages))
-        if summary.sparsity and summary.sparsity_by_layer:
-            log.info("%s\n%s\n", sparsity_table(summary.sparsity_by_layer), MASKS_NOTE)
-        self._board.add_results(summary)
+    def finish(self, summary: Figures) -> None:
         self._draw(summary)
+        self._tell(lambda logger: logger.finish(dict(summary)))
 
     def close(self) -> None:
-        self._progress.close()
-        self._board.close()
+        self._tell(lambda logger: logger.close())
 
-    def _draw(self, summary: Summary | None = None) -> None:
+    def _tell(self, call: Callable[[Logger], None]) -> None:
+        try:
+            call(self._tracker)
+        except Exception as error:  # a tracker is not worth a run
+            log.warning("The run goes on without its logger %s, which failed: %r", type(self._tracker).__name__, error)
+            self._tracker = Logger()
+        for logger in self._loggers:
+            call(logger)
+
+    def _draw(self, summary: Figures | None = None) -> None:
         if not self._history:
             return
-        from runner.reporting.curves import draw_curves  # matplotlib is slow to load, so training starts first
-        from runner.reporting.lottery import draw_lottery
+        from runner.reporting.canvas import picture  # matplotlib is slow to load, so training starts first
+        from runner.reporting.curves import draw_curves
 
+        run = self._run
         try:
-            draw_curves(self._folder / "curves.png", self._outline, self._history)
-            if summary is not None and len({stage.sparsity for stage in summary.stages}) > 1:
-                draw_lottery(self._folder / "lottery.png", summary.stages)
-        except Exception as error:  # a picture is not worth a run
+            draw_curves(run.folder / "curves.png", run.outline, self._history, run.metrics[0])
+            self.log_picture(run.folder / "curves.png")
+            for name, draw in self._pictures.items() if summary else ():
+                with picture(run.folder / name, 8, 4.8) as figure:
+                    draw(figure, summary or {})
+                self.log_picture(run.folder / name)
+        except Exception as error:  # nor is a picture
             log.warning("Could not draw the run's pictures: %s", error)
         self._drawn_at = time.monotonic()

@@ -2,19 +2,28 @@
 
 import json
 import math
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from runner.files import write_atomically
-from runner.reporting.records import Summary
+from runner.reporting.figures import Figures
 
 SUMMARY_FILE = "summary.json"
 
 
-def write_summary(folder: Path, summary: Summary) -> None:
+def new_summary(status: str, **known: Any) -> Figures:
+    """With the keys that every summary has. A figure that the run does not reach stays None."""
+    summary: Figures = {"status": status, "mode": "train", "error": None}
+    summary |= dict.fromkeys(("val_acc1", "val_acc5", "val_loss", "val_samples", "best_acc1", "ema_val_acc1"))
+    summary |= {"test_acc1": None, "params": None, "sparsity": None, "sparsity_by_layer": {}, "epochs": 0, "steps": 0}
+    summary |= {"train_seconds": 0.0, "train_flops": 0.0, "skipped_steps": 0, "peak_memory_bytes": None, "stages": []}
+    summary |= dict.fromkeys(("plan", "dense_plan", "device", "amp", "amp_dtype"))
+    return summary | {"world_size": 1, "versions": {}, "hparams": {}, "metrics": []} | known
+
+
+def write_summary(folder: Path, summary: Figures) -> None:
     """Writes strict JSON: a figure that is not finite becomes null."""
-    text = json.dumps(_finite(asdict(summary)), indent=2, allow_nan=False)
+    text = json.dumps(_finite(summary), indent=2, allow_nan=False)
     write_atomically(folder / SUMMARY_FILE, text + "\n")
 
 

@@ -3,9 +3,10 @@
 import re
 import unicodedata
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from runner.reporting import units
-from runner.reporting.records import StageSummary
+from runner.reporting.figures import Figures, Metric
 
 MASKS_NOTE = "Masks do not make dense kernels faster: a pruned model trains and runs at the dense model's speed."
 
@@ -41,33 +42,31 @@ def sparsity_table(by_layer: Mapping[str, Mapping[str, int]]) -> str:
     return format_table(["layer", "weights", "zeros", "left", "sparsity"], rows)
 
 
-def stage_table(stages: Sequence[StageSummary]) -> str:
+def stage_table(stages: Sequence[Figures], headline: Metric) -> str:
     """A row a stage, without the columns that no stage fills."""
-    pruned = any(stage.sparsity for stage in stages)
-    cells: dict[str, Callable[[StageSummary], str]] = {
-        "name": lambda stage: stage.name,
-        "epochs": lambda stage: str(stage.epochs),
-        "params": lambda stage: f"{stage.params:,}",
-        "sparsity": lambda stage: f"{stage.sparsity:.1%}" if pruned else units.MISSING,
-        "weights left": lambda stage: f"{1 - stage.sparsity:.1%}" if pruned else units.MISSING,
-        "acc at entry": lambda stage: units.accuracy(stage.val_acc1_at_entry),
-        "val acc": lambda stage: units.accuracy(stage.val_acc1),
-        "best": lambda stage: units.accuracy(stage.best_val_acc1),
-        "test acc": lambda stage: units.accuracy(stage.test_acc1),
-        "time": lambda stage: units.duration(stage.train_seconds),
-        "FLOPs": lambda stage: units.si(stage.train_flops),
-    }
-    totals = {
-        "name": "total",
-        "epochs": str(sum(stage.epochs for stage in stages)),
-        "time": units.duration(sum(stage.train_seconds for stage in stages)),
-        "FLOPs": units.si(sum(stage.train_flops for stage in stages)),
-    }
-    titles = [title for title, cell in cells.items() if any(cell(stage) != units.MISSING for stage in stages)]
-    rows = [[str(index), *(cells[title](stage) for title in titles)] for index, stage in enumerate(stages)]
+    columns: dict[str, tuple[str, Callable[[Any], str]]] = {"name": ("name", str), "epochs": ("epochs", str)}
+    columns["params"] = "params", "{:,}".format
+    if any(stage["sparsity"] for stage in stages):
+        columns["sparsity"] = "sparsity", "{:.1%}".format
+        columns["weights left"] = "sparsity", lambda sparsity: f"{1 - sparsity:.1%}"
+    name, key = headline.short_title, headline.key
+    scores = {f"{name} at entry": f"{key}_at_entry", f"val {name}": key, "best": f"best_{key}"}
+    scores[f"test {name}"] = f"test_{headline.name}"
+    for title, figure in scores.items():
+        if any(stage[figure] is not None for stage in stages):
+            columns[title] = figure, headline.number
+    columns |= {"time": ("train_seconds", units.duration), "FLOPs": ("train_flops", units.si)}
+    rows = [
+        [str(index), *(units.MISSING if stage[key] is None else show(stage[key]) for key, show in columns.values())]
+        for index, stage in enumerate(stages)
+    ]
     if len(stages) > 1:
-        rows.append(["", *(totals.get(title, "") for title in titles)])
-    return format_table(["stage", *titles], rows)
+        totals: Figures = {
+            key: sum(stage[key] for stage in stages) for key in ("epochs", "train_seconds", "train_flops")
+        }
+        totals["name"] = "total"
+        rows.append(["", *(show(totals[key]) if key in totals else "" for key, show in columns.values())])
+    return format_table(["stage", *columns], rows)
 
 
 def _width(text: str) -> int:

@@ -7,6 +7,7 @@ from pathlib import Path
 from matplotlib.lines import Line2D
 
 from runner.reporting.canvas import colours, picture, time_unit
+from runner.reporting.figures import Metric
 from runner.reporting.groups import Group
 from runner.reporting.tables import printable
 
@@ -14,7 +15,7 @@ _MOST_NAMED = 10
 _LONGEST_LABEL = 80
 
 
-def draw_tradeoff(path: Path, ranked: Sequence[Group]) -> None:
+def draw_tradeoff(path: Path, ranked: Sequence[Group], headline: Metric) -> None:
     groups = [group for group in ranked if any(run.metrics for run in group.runs)]
     palette = colours(_MOST_NAMED)
     del palette[7]  # its grey is for the unnamed
@@ -34,9 +35,9 @@ def draw_tradeoff(path: Path, ranked: Sequence[Group]) -> None:
             completed = group.status == "completed"
             for run in group.runs:
                 times = list(itertools.accumulate(row.get("train_seconds", 0) / unit for row in run.metrics))
-                scores = [row.get("val_acc1", float("nan")) for row in run.metrics]
+                scores = [row.get(headline.key, float("nan")) for row in run.metrics]
                 curves.plot(times, scores, "-o" if completed else "--o", color=colour, markevery=[-1], lw=1.1, ms=4)
-            seconds, accuracy = group.statistic("train_seconds"), group.statistic("val_acc1")
+            seconds, accuracy = group.statistic("train_seconds"), group.statistic(headline.key)
             if completed and seconds and accuracy:
                 spread = {"xerr": (seconds[1] or 0) / unit, "yerr": accuracy[1] or 0}
                 ends.errorbar(seconds[0] / unit, accuracy[0], **spread, fmt="o", color=colour, elinewidth=1.1)
@@ -44,7 +45,7 @@ def draw_tradeoff(path: Path, ranked: Sequence[Group]) -> None:
             (curves, "During training, a line a run"),
             (ends, "At the end: mean and spread over seeds"),
         ):
-            axes.set(title=title, xlabel=f"training time ({unit_name})", ylabel="validation accuracy (%)")
+            axes.set(title=title, xlabel=f"training time ({unit_name})", ylabel=f"validation {headline.axis_title}")
             axes.set_xlim(0, axes.get_xlim()[1] * 1.03)
         figure.legend(handles=handles, loc="lower center", ncols=2)
 

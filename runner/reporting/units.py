@@ -29,7 +29,3 @@ def si(value: float) -> str:
     """Three digits and a prefix: 25.6M."""
     scale, prefix = si_scale(value)
     return f"{value / scale:.3g}{prefix}"
-
-
-def accuracy(percent: float | None) -> str:
-    return MISSING if percent is None else f"{percent:.2f}"

@@ -1,14 +1,19 @@
 """A run is a list of stages. A strategy says what they are and how the state changes between them."""
 
+import copy
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+
+from runner.model_calls import ModelInputs
 
 log = logging.getLogger(__name__)
 Tensors = dict[str, Tensor]
+Picture = Callable[[Any, dict[str, Any]], None]  # draws on a matplotlib figure, from the run's summary
 
 
 @dataclass
@@ -20,6 +25,8 @@ class ModelState:
     ema: Tensors | None = None  # the same keys and shapes as `weights`
     masks: Tensors = field(default_factory=dict)  # bool; True where a weight survives
     memory: dict[str, Any] = field(default_factory=dict)  # the strategy's own, such as the rewind snapshot
+    architecture: dict[str, Any] | None = None  # for `apply_architecture`; empty is the plain model, None undecided
+    optimizer_groups: dict[str, dict[str, Any]] = field(default_factory=dict)  # state kept by group, such as a count
 
 
 @dataclass(frozen=True)
@@ -31,18 +38,18 @@ class Stage:
     batch_size: int
     image_size: int | None = None  # None: the dataset's
     lr_scale: float = 1.0
-    architecture: dict[str, Any] = field(default_factory=dict)  # for `apply_architecture`; empty is the plain model
+    architecture: dict[str, Any] = field(default_factory=dict)  # as planned; the state's own has the last word
     restarts_schedule: bool = False  # the learning-rate schedule starts again here
     inherits: bool = True  # it carries on from the last stage's model, so accuracy is compared across the change
     is_control: bool = False  # a comparison that follows the real stages: never the run's result
 
 
 @dataclass(frozen=True)
-class Setting:
+class RunFacts:
     """What a strategy may know about the run."""
 
     build_model: Callable[[int], nn.Module]  # seed -> the plain model, newly initialised, fp32, on the CPU
-    input_shape: tuple[int, int, int]  # channels, height, width
+    input_shape: tuple[int, ...]  # of training images: channels, height, width. Empty for other data
     seed: int
     batch_size: int
     steps_per_epoch: Callable[[int], int]  # of a batch size
@@ -50,10 +57,18 @@ class Setting:
     steps: int | None = None
     from_weights: bool = False  # the run starts from `weights=`
     model_name: str = ""  # for messages
+    example: Callable[[int | None], ModelInputs] | None = None  # the task's inputs, at an image size
+
+    def example_inputs(self, image_size: int | None = None) -> ModelInputs:
+        """Two made-up samples."""
+        return self.example(image_size) if self.example else torch.zeros(2, *self.input_shape)
 
     @property
     def total_steps(self) -> int:
         return self.steps if self.steps is not None else self.epochs * self.steps_per_epoch(self.batch_size)
+
+
+Setting = RunFacts  # its released name
 
 
 @dataclass(frozen=True)
@@ -69,14 +84,24 @@ class LiveWeights:
 class StepHook:
     """What happens in place around each optimizer step. `step` counts the stage's steps, this one included.
 
-    Both calls run under `torch.no_grad()`, on every rank, and for a step skipped on overflow too.
+    The calls run under `torch.no_grad()`, on every rank, and for a step skipped on overflow too.
     """
 
     def before_step(self, step: int) -> None:
         """Runs after the backward pass and before unscaling and clipping."""
 
+    def with_gradients(self, step: int, skipped: Tensor) -> None:
+        """Runs once the gradients are unscaled, before clipping.
+
+        `skipped` is true if they overflowed, so that the optimizer will not step. Reading it waits for the device.
+        """
+
     def after_step(self, step: int) -> None:
         """Runs after the optimizer, before the copy to half precision and before the EMA update."""
+
+    def figures(self) -> dict[str, float]:
+        """More columns for the row of the epoch that has just ended."""
+        return {}
 
     def save(self, state: ModelState) -> None:
         """Writes what changed during the stage into `state.masks` and `state.memory`."""
@@ -85,11 +110,11 @@ class StepHook:
 class Strategy:
     """Dense training, and the base of every other strategy.
 
-    `plan` runs first, once in each process, resumed ones included. Randomness comes from `Setting.seed` alone, so
+    `plan` runs first, once in each process, resumed ones included. Randomness comes from `RunFacts.seed` alone, so
     that ranks and resumed runs agree; the global generators are left untouched.
     """
 
-    def plan(self, setting: Setting) -> list[Stage]:
+    def plan(self, setting: RunFacts) -> list[Stage]:
         """The stages. Raises UserError for a schedule or a model that cannot work."""
         return [Stage("dense", setting.total_steps, setting.batch_size)]
 
@@ -104,7 +129,10 @@ class Strategy:
         return state
 
     def enter(self, state: ModelState, index: int) -> ModelState:
-        """The state of stage `index`, from the state at the end of the stage before. It may consume `state`."""
+        """The state of stage `index`, from the state at the end of the stage before. It may consume `state`.
+
+        To give the model another shape than the planned one, return a state with a new `architecture`.
+        """
         return state
 
     def attach(self, state: ModelState, index: int, live: LiveWeights) -> StepHook:
@@ -114,3 +142,19 @@ class Strategy:
     def is_target(self, index: int, step: int) -> bool:
         """Whether, `step` steps into stage `index`, the model has the size and sparsity the user asked for."""
         return True
+
+    def pictures(self) -> dict[str, Picture]:
+        """By file name. They are drawn when the run ends."""
+        return {}
+
+
+def enter_stage(strategy: Strategy, stages: list[Stage], index: int, state: ModelState) -> ModelState:
+    """Has the strategy begin or enter a stage, and settles the architecture: the strategy's, or else the plan's."""
+    before, had_moments = copy.deepcopy(state.architecture), bool(state.optimizer)
+    state = strategy.enter(state, index) if index else strategy.begin(state)
+    if state.architecture in (None, before):
+        planned = stages[index].architecture
+        state.architecture = before if index and planned == stages[index - 1].architecture else copy.deepcopy(planned)
+    if had_moments and not state.optimizer:
+        state.optimizer_groups = {}
+    return state

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from runner.errors import UserError
 from runner.sparse.growth.in_place import Resizer
@@ -22,6 +21,7 @@ from runner.sparse.growth.plan import GrowthPlan, Size
 from runner.sparse.stages import Tensors
 from runner.sparse.structure.architecture import apply_architecture, saved_tensors
 from runner.sparse.structure.trace import Inputs, copy_of, record, spare_copy
+from runner.torch_private import tree_leaves, tree_map_only
 
 log = logging.getLogger(__name__)
 Model = TypeVar("Model", bound=nn.Module)

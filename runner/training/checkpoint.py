@@ -1,8 +1,6 @@
 """The checkpoint format, and writing it so that no failure can cost the previous one."""
 
-import dataclasses
 import logging
-import os
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,23 +10,25 @@ from typing import Any, BinaryIO
 import torch
 
 from runner.errors import UserError
-from runner.reporting.records import EpochRecord
+from runner.files import replacing
 from runner.sparse.stages import ModelState, Stage
 from runner.training.checkpoint_names import BEST, LATEST, stage_file
 from runner.training.state import EpochTally, Progress, RunState
-from runner.weights.read import FORMAT_VERSION, read_torch_file
+from runner.weights.migration import FORMAT_VERSION
+from runner.weights.read import read_torch_file
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class RunIdentity:
-    """What stays the same in every checkpoint of a run."""
+    """What stays the same in every checkpoint of a run, under the checkpoint's keys."""
 
     arch: str
     config: dict[str, Any]
     overrides: list[str]
     classes: tuple[str, ...]
+    data: dict[str, Any] | None  # its shape and preprocessing
     train_samples: int
     stages: list[Stage]
     planned_budget: dict[str, int | None]  # the epochs and steps that the stages were first fitted to
@@ -38,20 +38,12 @@ def read_checkpoint(path: Path) -> tuple[RunIdentity, RunState]:
     content = read_torch_file(path)
     if not isinstance(content, dict) or "progress" not in content or "format_version" not in content:
         raise UserError(f"{path} is not a checkpoint of this runner, so it cannot resume. Start from it with weights=.")
-    identity = RunIdentity(
-        arch=content["arch"],
-        config=content["config"],
-        overrides=content["overrides"],
-        classes=tuple(content["classes"]),
-        train_samples=content["train_samples"],
-        stages=[Stage(**stage) for stage in content["stages"]],
-        planned_budget=content["planned_budget"],
-    )
-    saved = content["progress"]
-    history = [EpochRecord(**record) for record in saved["history"]]
-    progress = Progress(**saved | {"tally": EpochTally(**saved["tally"]), "history": history})
-    optimizer = content["optimizer"]
-    model = ModelState(content["state_dict"], optimizer["state"], content["ema"], content["masks"], content["memory"])
+    stored = {key: content[key] for key in RunIdentity.__dataclass_fields__}
+    stored.update(classes=tuple(content["classes"]), stages=[Stage(**stage) for stage in content["stages"]])
+    identity = RunIdentity(**stored)
+    progress = Progress(**content["progress"] | {"tally": EpochTally(**content["progress"]["tally"])})
+    optimizer, rest = content["optimizer"], {key: content[key] for key in ("ema", "masks", "memory", "architecture")}
+    model = ModelState(content["state_dict"], optimizer["state"], optimizer_groups=optimizer["group_state"], **rest)
     return identity, RunState(model, progress, optimizer["param_groups"], content["scaler"], content["rng"])
 
 
@@ -77,35 +69,30 @@ class CheckpointWriter:
 
     def _content(self, state: RunState) -> dict[str, Any]:
         identity, progress, model = self.identity, state.progress, state.model
-        stage = identity.stages[progress.stage]
+        optimizer = {"state": model.optimizer, "param_groups": state.param_groups}
         return {
             "format_version": FORMAT_VERSION,
-            # The keys of PyTorch's ImageNet example.
+            **vars(identity),
+            # With `arch`, the keys of PyTorch's ImageNet example.
             "epoch": progress.epoch,
-            "arch": identity.arch,
             "state_dict": model.weights,
-            "best_acc1": progress.best_acc1 or 0.0,
-            "optimizer": {"state": model.optimizer, "param_groups": state.param_groups},
+            "best_acc1": progress.best or 0.0,
+            "optimizer": optimizer | {"group_state": model.optimizer_groups},
             "scheduler": {"last_epoch": progress.epoch, **identity.config["scheduler"]},
             # What a reader of the weights needs.
             "step": progress.step,
             "stage": progress.stage,
-            "architecture": stage.architecture,
-            "image_size": stage.image_size,
+            "architecture": model.architecture,
+            "image_size": identity.stages[progress.stage].image_size,
             "classes": list(identity.classes),
             "masks": model.masks,
             "ema": model.ema,
-            "config": identity.config,
             # What only a resumed run needs.
-            "overrides": identity.overrides,
-            "train_samples": identity.train_samples,
             "stages": [vars(stage) for stage in identity.stages],
-            "planned_budget": identity.planned_budget,
             "memory": model.memory,
             "scaler": state.scaler,
             "rng": state.rng,
-            "progress": vars(progress)
-            | {"tally": dataclasses.asdict(progress.tally), "history": [vars(row) for row in progress.history]},
+            "progress": vars(progress) | {"tally": vars(progress.tally)},
         }
 
 
@@ -133,18 +120,12 @@ def _copy_atomically(source: Path, destination: Path) -> None:
 
 
 def _write_atomically(path: Path, write: Callable[[BinaryIO], object]) -> None:
-    partial = path.with_name(f".{path.name}.partial")
     try:
-        with partial.open("wb") as file:
+        with replacing(path) as partial, partial.open("wb") as file:
             write(file)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
     except (OSError, RuntimeError) as error:  # torch reports a failed write as RuntimeError
         cause = error.__context__ if isinstance(error.__context__, OSError) else error
         raise UserError(
             f"Could not write {path}: {getattr(cause, 'strerror', None) or cause}. "
             "The previous checkpoint is intact; make room on the disk, then resume."
         ) from error
-    finally:
-        partial.unlink(missing_ok=True)

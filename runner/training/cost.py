@@ -1,14 +1,17 @@
 """What a model costs, found by one forward pass that also proves it fits the data."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+from runner.data.source import DataInfo
 from runner.errors import UserError
-from runner.hardware.outputs import logits_of
+from runner.model_calls import ModelInputs, call
+from runner.tasks.base import Task
 
 _PASSES_PER_STEP = 3  # the forward pass, and a backward pass of twice its cost
 _PROBE_SAMPLES = 2
@@ -20,26 +23,22 @@ class Cost:
     train_flops: float  # per sample; a multiply-add counts as two
 
 
-def measure_cost(model: nn.Module, input_shape: tuple[int, int, int], classes: int) -> Cost:
+def measure_cost(model: nn.Module, task: Task, info: DataInfo, image_size: int | None = None) -> Cost:
     """Leaves `model` in evaluation mode, with its statistics as they were."""
-    counter = FlopCounterMode(display=False)
+    counter, example = FlopCounterMode(display=False), task.example(info, _PROBE_SAMPLES, image_size)
     # The counter sees attention only in its plain form, and only with gradients on.
     with torch.random.fork_rng(devices=[]), torch.enable_grad(), sdpa_kernel(SDPBackend.MATH), counter:
-        logits = _forward(model.eval(), _PROBE_SAMPLES, input_shape)
-    if tuple(logits.shape) != (_PROBE_SAMPLES, classes):
-        raise UserError(
-            f"The model gives outputs of shape {tuple(logits.shape[1:])} for each image, but the dataset has "
-            f"{classes} classes. Let its constructor take `num_classes`, which the runner fills in."
-        )
+        returned = _forward(model.eval(), example.inputs, info.shape_at(image_size))
+    task.check(task.outputs(returned), example, info)
     params = sum(parameter.numel() for parameter in model.parameters())
     return Cost(params, _PASSES_PER_STEP * counter.get_total_flops() / _PROBE_SAMPLES)
 
 
-def check_trains_on_one_sample(model: nn.Module, input_shape: tuple[int, int, int]) -> None:
+def check_trains_on_one_sample(model: nn.Module, inputs: ModelInputs) -> None:
     """Changes the model's statistics, so give it one to spare."""
     try:
         with torch.random.fork_rng(devices=[]), torch.no_grad():
-            model.train()(torch.zeros(1, *input_shape))
+            call(model.train(), inputs)
     except ValueError as error:
         raise UserError(
             "This model's BatchNorm cannot train on one sample at a time. Raise batch_size to at least twice "
@@ -47,15 +46,17 @@ def check_trains_on_one_sample(model: nn.Module, input_shape: tuple[int, int, in
         ) from error
 
 
-def _forward(model: nn.Module, samples: int, input_shape: tuple[int, int, int]) -> torch.Tensor:
+def _forward(model: nn.Module, inputs: ModelInputs, image_shape: tuple[int, ...]) -> Any:
     try:
-        output = model(torch.zeros(samples, *input_shape))
-    except TypeError as error:
-        raise UserError(f"The model must take one argument, a batch of images: {error}.") from error
-    except (RuntimeError, ValueError, AssertionError) as error:
+        return call(model, inputs)
+    except (TypeError, RuntimeError, ValueError, AssertionError, IndexError) as error:
         cause = str(error).partition("\n")[0].rstrip(".")
+        if not image_shape:
+            given = f"the keyword arguments {', '.join(inputs)}" if isinstance(inputs, dict) else "one tensor"
+            raise UserError(f"The model cannot take the dataset's inputs, which come as {given}: {cause}.") from error
+        if isinstance(error, TypeError):
+            raise UserError(f"The model must take one argument, a batch of images: {cause}.") from error
         raise UserError(
-            f"The model cannot take {'x'.join(map(str, input_shape))} images: {cause}. "
+            f"The model cannot take {'x'.join(map(str, image_shape))} images: {cause}. "
             "Set dataset.image_size, and any sparse.image_sizes, to a size that it was built for."
         ) from error
-    return logits_of(output)

@@ -1,56 +1,52 @@
 """Scores a model on a held-out split, counting each sample once over all ranks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from contextlib import closing
-from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
-from runner.data.source import Data, Feed, HeldOut
+from runner.data.source import Batch
 from runner.hardware.engine import Engine
-from runner.hardware.ranks import Ranks
+from runner.reporting.figures import Figures
 from runner.sparse.stages import Tensors
+from runner.tasks.base import Task
 
 
 class EvaluationStoppedError(Exception):
     """A stop was requested; every rank raises this together."""
 
 
-@dataclass(frozen=True)
-class Score:
-    loss: float
-    acc1: float
-    acc5: float | None  # None with five classes or fewer
-    samples: int
-
-
 def evaluate(
     engine: Engine,
-    data: Data,
-    feed: Feed,
-    ranks: Ranks,
-    *,
-    split: HeldOut = "val",
-    limit: int | None = None,
+    task: Task,
+    batches: Generator[Batch, None, None],
     weights: Tensors | None = None,
     should_stop: Callable[[], bool] = lambda: False,
-) -> Score:
-    ranked = min(5, len(data.info.classes))
-    per_batch = []
-    samples = stopped = 0
-    with engine.evaluating(weights) as predict, closing(data.eval_batches(feed, split, limit)) as batches:
-        for images, targets, _ in batches:
+) -> Figures:
+    """The task's metrics by name, None for any that this data does not have, and the number of `samples`."""
+    by_batch: dict[str, list[Tensor]] = {}
+    samples, stopped = 0, False
+    with engine.evaluating(weights) as forward, closing(batches):
+        for batch in batches:
             if stopped := should_stop():
                 break
-            logits = predict(images)
-            top1 = logits.argmax(1) == targets
-            top5 = (logits.topk(ranked).indices == targets[:, None]).any(1)
-            loss = torch.nn.functional.cross_entropy(logits, targets, reduction="sum")
-            per_batch.append(torch.stack([loss, top1.sum().float(), top5.sum().float()]))
-            samples += len(targets)
-    totals = torch.stack(per_batch).cpu().double().sum(0).tolist() if per_batch else [0.0] * 3
-    loss_sum, right1, right5, count, stops = ranks.sum([*totals, samples, stopped])
-    if stops:
+            outputs = forward(batch.inputs)
+            measured = task.measure(outputs, batch)
+            if "loss" not in measured:
+                measured["loss"] = task.loss(outputs, batch) * batch.size
+            for name, total in measured.items():
+                by_batch.setdefault(name, []).append(torch.as_tensor(total))
+            samples += batch.size
+    own = {name: torch.stack(totals).cpu().double().sum(0) for name, totals in by_batch.items()}
+    sums, counts, stops = zip(*engine.ranks.gather((own, samples, stopped)), strict=True)
+    if any(stops):
         raise EvaluationStoppedError
-    acc5 = 100 * right5 / count if len(data.info.classes) > 5 else None
-    return Score(loss_sum / count, 100 * right1 / count, acc5, int(count))
+    # The first rank has a part of every batch, where a later one may have none at all.
+    totals = {name: torch.stack([each[name] for each in sums if name in each]).sum(0) for name in sums[0]}
+    figures = {"loss": float(totals["loss"]) / sum(counts)} | task.figures(totals, sum(counts))
+    return dict.fromkeys(metric.name for metric in task.metrics) | figures | {"samples": sum(counts)}
+
+
+def prefixed(prefix: str, figures: Figures) -> Figures:
+    return {f"{prefix}_{name}": value for name, value in figures.items()}

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 
 import torch
 
-from runner.data.source import Batch
+from runner.model_calls import each_tensor
 from runner.reporting.tables import format_table
 from runner.sparse.stages import ModelState, Stage, Strategy
-from runner.sparse.structure.architecture import apply_architecture
 from runner.training.cost import Cost
-from runner.training.live import LiveStage, Workbench
+from runner.training.live import LiveStage
 from runner.training.results import stage_samples
 from runner.training.state import RunState
 from runner.training.timeline import Span
+from runner.training.workbench import Workbench
 
 _FIRST_PROBE = 4
 _LONGEST_PROBE_SECONDS = 0.8
@@ -25,7 +25,7 @@ _SECONDS_PER_PROBE = 0.25
 class Forecast:
     span: Span
     cost: Cost
-    image_size: int
+    image_size: int | None
     samples: int
     step_seconds: float
     timed_batch: int  # below the stage's batch size where the step time is extrapolated
@@ -49,16 +49,16 @@ class Forecast:
         }
 
 
-def forecast(bench: Workbench, spans: list[Span], costs: list[Cost]) -> list[Forecast]:
+def forecast(bench: Workbench, spans: list[Span]) -> list[Forecast]:
     timings: dict[str, tuple[float, int]] = {}
     forecasts = []
-    for span, cost in zip(spans, costs, strict=True):
-        stage = span.stage
+    for span in spans:
+        stage, cost = span.stage, bench.check(span.stage)
         shape = repr((stage.architecture, stage.image_size, stage.batch_size))
         if shape not in timings:
             timings[shape] = _time_step(bench, stage)
         samples = stage_samples(span, bench.info.train_samples)
-        forecasts.append(Forecast(span, cost, bench.input_shape(stage)[1], samples, *timings[shape]))
+        forecasts.append(Forecast(span, cost, bench.image_size(stage), samples, *timings[shape]))
     return forecasts
 
 
@@ -67,7 +67,13 @@ def forecast_table(stages: list[Forecast], dense: Forecast) -> str:
         batch_size = item.span.stage.batch_size
         step = f"{'~' * (item.timed_batch < batch_size)}{1000 * item.step_seconds:,.1f} ms"
         sizes = (item.span.epochs, item.image_size, batch_size, item.cost.params)
-        return [name, *(f"{size:,}" for size in sizes), f"{item.flops:.3g}", step, _duration(item.seconds)]
+        return [
+            name,
+            *(f"{size:,}" if size else "-" for size in sizes),
+            f"{item.flops:.3g}",
+            step,
+            _duration(item.seconds),
+        ]
 
     seconds, flops = sum(item.seconds for item in stages), sum(item.flops for item in stages)
     epochs = sum(item.span.epochs for item in stages)
@@ -87,9 +93,8 @@ def forecast_table(stages: list[Forecast], dense: Forecast) -> str:
 def _time_step(bench: Workbench, stage: Stage) -> tuple[float, int]:
     """Doubles the batch while steps stay quick, then extends the line through the last two timings."""
     bench = dataclasses.replace(bench, strategy=Strategy())
-    model = bench.build_model()  # real values, since some kernels are quicker on zeros
-    apply_architecture(model, stage.architecture)
-    live = LiveStage(bench, stage, RunState(ModelState(model.state_dict())))
+    model = bench.model_of(stage.architecture, blank=False)  # some kernels are quicker on zeros
+    live = LiveStage(bench, stage, RunState(ModelState(model.state_dict(), architecture=stage.architecture)))
     live.engine.train()
     size = min(stage.batch_size, _FIRST_PROBE * bench.ranks.world_size)
     timings = [(size, _time_batch(bench, live, stage, size))]
@@ -108,10 +113,13 @@ def _time_step(bench: Workbench, stage: Stage) -> tuple[float, int]:
 
 
 def _time_batch(bench: Workbench, live: LiveStage, stage: Stage, size: int) -> float:
-    share, device = size // bench.ranks.world_size, bench.device.torch_device
-    layout = torch.channels_last if live.engine.channels_last else torch.contiguous_format
-    images = torch.randn(share, *bench.input_shape(stage)).to(device, memory_format=layout)
-    batch = Batch(images, torch.randint(len(bench.info.classes), (share,)).to(device), size)
+    batch = bench.task.example(bench.info, size // bench.ranks.world_size, bench.image_size(stage))
+    inputs = each_tensor(
+        lambda tensor: torch.randn_like(tensor) if tensor.is_floating_point() else tensor, batch.inputs
+    )
+    if bench.info.input_shape and live.engine.channels_last:
+        inputs = inputs.contiguous(memory_format=torch.channels_last)
+    batch = batch._replace(inputs=inputs, global_size=size).to(bench.device.torch_device)
     times: list[float] = []
     # The first step pays for kernel selection and the optimizer's buffers.
     while bench.ranks.any(len(times) < 2 or sum(times[1:]) < _SECONDS_PER_PROBE):

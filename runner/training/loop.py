@@ -8,19 +8,20 @@ from dataclasses import dataclass
 import torch
 
 from runner.data.source import Data, HeldOut
-from runner.reporting.records import EpochRecord, StepRecord
+from runner.reporting.figures import Figures, epoch_columns
 from runner.reporting.run import RunReporter
 from runner.signals import on_stop_signal
-from runner.sparse.stages import Tensors
+from runner.sparse.pruning.census import overall_sparsity
+from runner.sparse.stages import Tensors, enter_stage
 from runner.training.checkpoint import CheckpointWriter
-from runner.training.cost import Cost
-from runner.training.evaluation import EvaluationStoppedError, Score, evaluate
-from runner.training.live import LiveStage, Workbench, overall_sparsity
+from runner.training.evaluation import EvaluationStoppedError, evaluate, prefixed
+from runner.training.live import LiveStage
 from runner.training.losses import DivergedError, LossBuffer
 from runner.training.schedule import Schedule
 from runner.training.state import EpochTally, RunState
 from runner.training.stop import StopRequest
 from runner.training.timeline import Span, result_stage
+from runner.training.workbench import Workbench
 
 
 @dataclass
@@ -28,18 +29,13 @@ class Trainer:
     bench: Workbench
     data: Data
     spans: list[Span]
-    costs: list[Cost]
     schedule: Schedule
     state: RunState
-    seed: int
-    log_every: int
-    checkpoint_minutes: float | None
-    limit_val_batches: int | None
     writer: CheckpointWriter | None  # these two are None on all ranks but the first
     reporter: RunReporter | None
 
     def __post_init__(self) -> None:
-        self.progress = self.state.progress
+        self.progress, self._config, self._headline = self.state.progress, self.bench.config, self.bench.task.metrics[0]
         self._stop = StopRequest()
         self._losses = LossBuffer(self.progress, self.bench.ranks)
         self._saved_at = self._clock = time.perf_counter()
@@ -84,7 +80,7 @@ class Trainer:
         self._live.engine.close()
         del self._live
         progress.stage, progress.stage_step = progress.stage + 1, 0
-        state.model = self.bench.strategy.enter(state.model, progress.stage)
+        state.model = enter_stage(self.bench.strategy, [span.stage for span in self.spans], progress.stage, state.model)
         self._live = LiveStage(self.bench, self._span.stage, state)
         self._restore_randomness()
         self._charge_time()
@@ -92,11 +88,12 @@ class Trainer:
     def _train_epoch(self) -> bool:
         progress, span, live, tally = self.progress, self._span, self._live, self.progress.tally
         if progress.stage and not progress.stage_step and span.stage.inherits:
-            tally.val_acc1_before_change = progress.history[-1].val_acc1
-            tally.val_acc1_after_change = self._evaluate().acc1
+            key, after = self._headline.key, self._evaluate()[self._headline.name]
+            tally.figures = {f"{key}_before_change": progress.history[-1][key], f"{key}_after_change": after}
         batches = min(span.steps_per_epoch, tally.batches + span.stage.steps - progress.stage_step)
         if self.reporter:
-            self.reporter.begin_epoch(progress.epoch + 1, progress.stage, batches, tally.batches)
+            of_images = bool(self.data.info.input_shape)
+            self.reporter.console.begin_epoch(progress.epoch + 1, progress.stage, batches, tally.batches, of_images)
         self._clock = time.perf_counter()
         live.engine.train()
         with closing(self.data.train_batches(live.feed, progress.epoch, tally.batches, batches)) as loader:
@@ -120,10 +117,10 @@ class Trainer:
     def _after_step(self, samples: int) -> bool:
         """Reports, and saves if one is due. False when the run should stop."""
         if self.reporter:
-            self.reporter.advance(samples)
-        if self.progress.step % self.log_every == 0:
+            self.reporter.console.advance(samples)
+        if self.progress.step % self._config.log_every == 0:
             self._log_losses()
-        minutes, ranks = self.checkpoint_minutes, self.bench.ranks
+        minutes, ranks = self._config.checkpoint_every, self.bench.ranks
         due = minutes is not None and time.perf_counter() - self._saved_at >= 60 * minutes
         if not ranks.any(due or self._stop.requested):
             return True
@@ -137,57 +134,54 @@ class Trainer:
         progress, live, tally, stage = self.progress, self._live, self.progress.tally, self._span.stage
         if not tally.loss_samples:
             raise DivergedError("the loss was not finite for a whole epoch", progress.step)
-        score = self._evaluate()
-        ema_score = self._evaluate(weights=live.ema.tensors) if live.ema else None
+        headline, scores = self._headline, self._evaluate()
+        progress.val_samples = scores.pop("samples")
+        row = self._epoch_row() | prefixed("val", scores)
+        if live.ema:
+            row[f"ema_{headline.key}"] = self._evaluate(weights=live.ema.tensors)[headline.name]
         ends_stage = progress.stage_step == stage.steps
         # A stage that the next does not build on is a result of its own.
         is_result = progress.stage + 1 == len(self.spans) or not self.spans[progress.stage + 1].stage.inherits
         if ends_stage and is_result and self.data.info.test_samples:
-            progress.test_acc1[progress.stage] = self._evaluate("test").acc1
+            progress.tests[progress.stage] = prefixed("test", self._evaluate("test"))
         by_layer = live.sparsity_by_layer()
+        row["sparsity"] = overall_sparsity(by_layer)
         self._capture()
-
-        record = self._epoch_record(score, ema_score, overall_sparsity(by_layer))
-        progress.history.append(record)
+        progress.history.append(row)
         progress.epoch += 1
-        progress.val_samples = score.samples
         progress.tally = EpochTally()
         if not stage.is_control:
             progress.sparsity_by_layer = by_layer
         is_best = self.bench.strategy.is_target(progress.stage, progress.stage_step) and (
-            progress.best_acc1 is None or score.acc1 > progress.best_acc1
+            progress.best is None or headline.best([progress.best, row[headline.key]]) != progress.best
         )
         if is_best:
-            progress.best_acc1 = score.acc1
+            progress.best = row[headline.key]
         self._write(is_best=is_best, ends_stage=ends_stage)
         if self.reporter:
-            self.reporter.log_epoch(record)
+            self.reporter.log(row, progress.step)
 
-    def _epoch_record(self, score: Score, ema_score: Score | None, sparsity: float) -> EpochRecord:
-        progress, tally, stage = self.progress, self.progress.tally, self._span.stage
-        cost, engine = self.costs[progress.stage], self._live.engine
-        return EpochRecord(
-            epoch=progress.epoch + 1,
-            step=progress.step,
-            stage=progress.stage,
-            params=cost.params,
-            sparsity=sparsity,
-            lr=self._last_lr(),
-            train_loss=tally.loss_sum / tally.loss_samples,
-            val_loss=score.loss,
-            val_acc1=score.acc1,
-            train_seconds=tally.seconds,
-            val_acc5=score.acc5,
-            images_per_second=tally.samples / tally.seconds,
-            train_flops=cost.train_flops * tally.samples,
-            image_size=self.bench.input_shape(stage)[1],
-            batch_size=stage.batch_size,
-            loss_scale=engine.loss_scale,
-            skipped_steps=engine.skipped_steps,
-            ema_val_acc1=ema_score.acc1 if ema_score else None,
-            val_acc1_before_change=tally.val_acc1_before_change,
-            val_acc1_after_change=tally.val_acc1_after_change,
-        )
+    def _epoch_row(self) -> Figures:
+        progress, tally, stage, live = self.progress, self.progress.tally, self._span.stage, self._live
+        return {
+            **dict.fromkeys(epoch_columns(self.bench.task.metrics)),
+            **self._step_figures(tally.loss_sum / tally.loss_samples),
+            "epoch": progress.epoch + 1,
+            "step": progress.step,
+            "params": live.cost.params,
+            "train_seconds": tally.seconds,
+            "images_per_second": tally.samples / tally.seconds,
+            "train_flops": live.cost.train_flops * tally.samples,
+            "image_size": self.bench.image_size(stage),
+            "batch_size": stage.batch_size,
+            "skipped_steps": live.engine.skipped_steps,
+            **tally.figures,
+            **{name: float(value) for name, value in live.hook.figures().items()},
+        }
+
+    def _step_figures(self, loss: float) -> Figures:
+        scale = self._live.engine.loss_scale
+        return {"stage": self.progress.stage, "train_loss": loss, "lr": self._last_lr(), "loss_scale": scale}
 
     def _last_lr(self) -> float:
         span = self._span
@@ -195,22 +189,12 @@ class Trainer:
         return self._live.engine.base_lr * factor * span.stage.lr_scale
 
     def _log_losses(self) -> None:
-        loss, progress = self._losses.drain(), self.progress
-        if loss is not None and self.reporter:
-            scale = self._live.engine.loss_scale
-            self.reporter.log_step(StepRecord(progress.step, progress.stage, loss, self._last_lr(), scale))
+        if (loss := self._losses.drain()) is not None and self.reporter:
+            self.reporter.log(self._step_figures(loss), self.progress.step)
 
-    def _evaluate(self, split: HeldOut = "val", weights: Tensors | None = None) -> Score:
-        return evaluate(
-            self._live.engine,
-            self.data,
-            self._live.eval_feed,
-            self.bench.ranks,
-            split=split,
-            limit=self.limit_val_batches,
-            weights=weights,
-            should_stop=lambda: self._stop.requested,
-        )
+    def _evaluate(self, split: HeldOut = "val", weights: Tensors | None = None) -> Figures:
+        batches = self.data.eval_batches(self._live.eval_feed, split, self._config.limit_val_batches)
+        return evaluate(self._live.engine, self.bench.task, batches, weights, lambda: self._stop.requested)
 
     def _charge_time(self) -> None:
         self.bench.device.synchronize()
@@ -219,7 +203,7 @@ class Trainer:
     def _restore_randomness(self) -> None:
         """Building the live objects draws random numbers, and must not shift the run's own."""
         rank = self.bench.ranks.rank
-        self.bench.device.seed((self.seed + 7919 * rank + 104_729 * self.progress.step) % 2**32)
+        self.bench.device.seed((self._config.seed + 7919 * rank + 104_729 * self.progress.step) % 2**32)
         if rank < len(self.state.rng):
             self.bench.device.set_rng_state(self.state.rng[rank])
 

@@ -3,12 +3,12 @@
 import dataclasses
 
 from runner.errors import UserError
-from runner.sparse.stages import Setting, Stage, Strategy
+from runner.sparse.stages import RunFacts, Stage, Strategy
 from runner.training.state import Progress
 
 
 def stages_for_budget(
-    strategy: Strategy, stages: list[Stage], before: Setting, now: Setting, progress: Progress
+    strategy: Strategy, stages: list[Stage], before: RunFacts, now: RunFacts, progress: Progress
 ) -> list[Stage]:
     """The earlier stages stay where they are, and the last one takes up the difference."""
     if (before.epochs, before.steps) == (now.epochs, now.steps):

@@ -1,9 +1,14 @@
 """Sums a run's history up for summary.json."""
 
-from runner.reporting.records import StageOutline, StageSummary, Summary
+from runner.reporting.figures import Figures, Metric
+from runner.reporting.logger import StageOutline
 from runner.training.cost import Cost
 from runner.training.state import Progress
 from runner.training.timeline import Span
+
+# The columns that describe an epoch's training, and not the model that it ended with.
+_OF_TRAINING = ("epoch", "step", "stage", "lr", "train_loss", "images_per_second", "image_size", "batch_size")
+_SUMMED = ("train_seconds", "train_flops")
 
 
 def stage_samples(span: Span, train_samples: int) -> int:
@@ -21,35 +26,31 @@ def outline(spans: list[Span], costs: list[Cost], train_samples: int) -> list[St
     ]
 
 
-def add_results(summary: Summary, progress: Progress, spans: list[Span]) -> None:
-    history = progress.history
-    summary.epochs, summary.steps = progress.epoch, progress.step
-    summary.train_seconds = progress.train_seconds
-    summary.train_flops = sum(record.train_flops for record in history)
-    summary.best_acc1, summary.val_samples = progress.best_acc1, progress.val_samples
-    summary.sparsity_by_layer = progress.sparsity_by_layer
-    summary.stages = []
+def results(progress: Progress, spans: list[Span], headline: Metric) -> Figures:
+    key, test_key = headline.key, f"test_{headline.name}"
+    left_out = (*_OF_TRAINING, "loss_scale", f"{key}_before_change", f"{key}_after_change")
+    figures: Figures = {"stages": []}
     for index, span in enumerate(spans):
-        if not (records := [record for record in history if record.stage == index]):
+        if not (rows := [row for row in progress.history if row["stage"] == index]):
             break
-        last = records[-1]
-        summary.stages.append(
-            StageSummary(
-                name=span.stage.name,
-                epochs=len(records),
-                params=last.params,
-                sparsity=last.sparsity,
-                val_acc1=last.val_acc1,
-                train_seconds=sum(record.train_seconds for record in records),
-                train_flops=sum(record.train_flops for record in records),
-                best_val_acc1=max(record.val_acc1 for record in records),
-                val_acc1_at_entry=records[0].val_acc1_after_change,
-                test_acc1=progress.test_acc1.get(index),
-                is_control=span.stage.is_control,
-            )
+        tests = {test_key: None} | progress.tests.get(index, {})
+        figures["stages"].append(
+            {"name": span.stage.name, "epochs": len(rows)}
+            | {name: rows[-1][name] for name in ("params", "sparsity", key)}
+            | {name: sum(row[name] for row in rows) for name in _SUMMED}
+            | {f"best_{key}": headline.best([row[key] for row in rows])}
+            | {f"{key}_at_entry": rows[0][f"{key}_after_change"], test_key: tests[test_key]}
+            | {"is_control": span.stage.is_control}
         )
-        summary.skipped_steps = last.skipped_steps
         if not span.stage.is_control:
-            summary.val_acc1, summary.val_acc5, summary.val_loss = last.val_acc1, last.val_acc5, last.val_loss
-            summary.ema_val_acc1, summary.test_acc1 = last.ema_val_acc1, progress.test_acc1.get(index)
-            summary.params, summary.sparsity = last.params, last.sparsity
+            figures |= {name: value for name, value in rows[-1].items() if name not in left_out} | tests
+        figures["skipped_steps"] = rows[-1]["skipped_steps"]
+    return figures | {
+        "epochs": progress.epoch,
+        "steps": progress.step,
+        "train_seconds": progress.train_seconds,
+        "train_flops": sum(row["train_flops"] for row in progress.history),
+        f"best_{headline.name}": progress.best,
+        "val_samples": progress.val_samples,
+        "sparsity_by_layer": progress.sparsity_by_layer,
+    }

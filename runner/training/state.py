@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from runner.reporting.records import EpochRecord
+from runner.reporting.figures import Figures
 from runner.sparse.stages import ModelState
 
 
@@ -16,8 +16,7 @@ class EpochTally:
     seconds: float = 0.0
     loss_sum: float = 0.0  # over steps with a finite loss, weighted by their samples
     loss_samples: int = 0
-    val_acc1_before_change: float | None = None
-    val_acc1_after_change: float | None = None
+    figures: Figures = field(default_factory=dict)  # those of its row that are known at its start
 
 
 @dataclass
@@ -28,15 +27,15 @@ class Progress:
     epoch: int = 0  # finished and validated
     tally: EpochTally = field(default_factory=EpochTally)
     non_finite_streak: int = 0
-    best_acc1: float | None = None
+    best: float | None = None  # of the task's headline
     val_samples: int | None = None
-    history: list[EpochRecord] = field(default_factory=list)
-    test_acc1: dict[int, float] = field(default_factory=dict)  # by stage
+    history: list[Figures] = field(default_factory=list)  # the rows of metrics.csv
+    tests: dict[int, Figures] = field(default_factory=dict)  # by stage
     sparsity_by_layer: dict[str, dict[str, int]] = field(default_factory=dict)  # of the latest real stage
 
     @property
     def train_seconds(self) -> float:
-        return sum(record.train_seconds for record in self.history) + self.tally.seconds
+        return sum(row["train_seconds"] for row in self.history) + self.tally.seconds
 
 
 @dataclass

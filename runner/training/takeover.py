@@ -5,17 +5,17 @@ import logging
 from torch import nn
 
 from runner.errors import UserError
-from runner.sparse.stages import Setting, Stage
+from runner.sparse.stages import RunFacts, Stage
 from runner.training.state import RunState
 from runner.weights.read import WeightsFile
 
 log = logging.getLogger(__name__)
 
 
-def skip_epochs(state: RunState, epochs: int, stages: list[Stage], setting: Setting) -> None:
+def skip_epochs(state: RunState, epochs: int, stages: list[Stage], facts: RunFacts) -> None:
     if len(stages) > 1:
         raise UserError("start_epoch does not apply to a run in stages. Leave it out, or use sparse=none or prune.")
-    steps = epochs * setting.steps_per_epoch(stages[0].batch_size)
+    steps = epochs * facts.steps_per_epoch(stages[0].batch_size)
     if steps >= stages[0].steps:
         raise UserError(f"Starting after epoch {epochs} leaves nothing to train. Give more epochs in all.")
     state.progress.epoch, state.progress.step, state.progress.stage_step = epochs, steps, steps
@@ -30,4 +30,4 @@ def take_over(state: RunState, source: WeightsFile, model: nn.Module) -> None:
         return
     buffers = zip(shapes, source.momentum, strict=True)
     state.model.optimizer = {name: {"momentum_buffer": buffer} for name, buffer in buffers}
-    state.progress.best_acc1 = source.best_acc1
+    state.progress.best = source.best_acc1

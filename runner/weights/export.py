@@ -2,8 +2,6 @@
 
 import json
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import safetensors.torch
@@ -11,10 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from runner.errors import UserError
+from runner.files import replacing
 from runner.weights import compact, onnx_file
 from runner.weights.fit import load_weights
+from runner.weights.migration import FORMAT_VERSION
 from runner.weights.options import ExportOptions, Format
-from runner.weights.read import FORMAT_VERSION, METADATA_KEY, WeightsFile
+from runner.weights.read import METADATA_KEY, WeightsFile
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ _INSTALL_ONNX = "pip install 'runner[onnx]'"
 
 
 def export_model(
-    model: nn.Module, source: WeightsFile, input_shape: tuple[int, int, int], folder: Path, options: ExportOptions
+    model: nn.Module, source: WeightsFile, graph: onnx_file.Signature, folder: Path, options: ExportOptions
 ) -> list[Path]:
     """`model` is fp32, on the CPU, with the weights of `source` loaded. Returns the files written."""
     formats = _choose_formats(options, is_pruned=any(not mask.all() for mask in source.masks.values()))
@@ -34,11 +34,14 @@ def export_model(
     folder.mkdir(parents=True, exist_ok=True)
     paths = [folder / FILE_NAMES[format_] for format_ in formats]
     for format_, path in zip(formats, paths, strict=True):
-        with _write_then_rename(path) as partial:
-            if format_ == "onnx":
-                onnx_file.write_checked(model, input_shape, partial, options.opset, source.classes)
-            else:
-                partial.write_bytes(_serialise(model, source, source.masks if format_ == "compact" else {}))
+        try:
+            with replacing(path) as partial:
+                if format_ == "onnx":
+                    onnx_file.write_checked(model, graph, partial, options.opset, source.classes)
+                else:
+                    partial.write_bytes(_serialise(model, source, source.masks if format_ == "compact" else {}))
+        except OSError as error:
+            raise UserError(f"Cannot write {path}: {error.strerror}.") from error
         log.info(f"Wrote {path} ({path.stat().st_size:,} bytes)")
     return paths
 
@@ -71,19 +74,8 @@ def _serialise(model: nn.Module, source: WeightsFile, masks: dict[str, Tensor]) 
         "classes": source.classes,
         "image_size": source.image_size,
         "config": source.config,
+        "data": source.data,
         "packed_shapes": {name: list(mask.shape) for name, mask in masks.items()},
     }
     metadata = {"format": "pt", METADATA_KEY: json.dumps(about, separators=(",", ":"), default=str)}
     return safetensors.torch.save(compact.pack(tensors, masks), metadata)
-
-
-@contextmanager
-def _write_then_rename(path: Path) -> Iterator[Path]:
-    partial = path.with_name(f"{path.name}.partial")
-    try:
-        yield partial
-        partial.replace(path)
-    except OSError as error:
-        raise UserError(f"Cannot write {path}: {error.strerror}.") from error
-    finally:
-        partial.unlink(missing_ok=True)

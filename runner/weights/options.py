@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from runner.bounds import Bounds
+from annotated_types import Interval
+
 from runner.errors import UserError
 
 Format = Literal["safetensors", "compact", "onnx"]
@@ -13,7 +14,7 @@ Format = Literal["safetensors", "compact", "onnx"]
 class ExportOptions:
     formats: tuple[Format, ...] | None = None  # None: each format that suits the model and is installed
     ema: bool = False  # the moving average of the weights, instead of the weights
-    opset: Annotated[int, Bounds(at_least=9)] = 14  # the first with attention, and within what Ascend's ATC takes
+    opset: Annotated[int, Interval(ge=9)] = 14  # the first with attention, and within what Ascend's ATC takes
 
     def __post_init__(self) -> None:
         if self.formats is not None and not self.formats:

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from runner.errors import UserError
 from runner.weights import compact
+from runner.weights.migration import FORMAT_VERSION, upgraded
 from runner.weights.unpickle import load_without_code
 
-FORMAT_VERSION = 1
 METADATA_KEY = "runner"  # of the JSON that our safetensors files carry
 WRAPPER_NAMES = ("module", "_orig_mod")  # what DistributedDataParallel and torch.compile add to keys
 
@@ -32,6 +32,7 @@ class WeightsFile:
     classes: tuple[str, ...] | None = None
     image_size: int | None = None
     config: dict[str, Any] | None = None
+    data: dict[str, Any] | None = field(default=None, kw_only=True)  # the inputs' shape and preprocessing
     # Of another tool's checkpoint, for a run that takes it over.
     momentum: tuple[Tensor, ...] = ()  # SGD's, in the order of the model's parameters
     best_acc1: float | None = None
@@ -61,7 +62,7 @@ def read_torch_file(path: Path) -> Any:
         raise UserError(f"{path} is a safetensors file, which holds only weights; pass it as weights=.")
     content = load_without_code(path)
     if isinstance(content, dict) and "format_version" in content:
-        _check_version(path, content["format_version"])
+        return _in_present_format(path, content)
     return content
 
 
@@ -82,12 +83,17 @@ def _require_file(path: Path) -> None:
         raise UserError(f"{path} is not a file.")
 
 
-def _check_version(path: Path, version: object) -> None:
+def _in_present_format(path: Path, content: dict[str, Any]) -> dict[str, Any]:
+    version = content["format_version"]
     if not isinstance(version, int) or version > FORMAT_VERSION:
         raise UserError(
             f"{path} has format_version {version}, newer than the {FORMAT_VERSION} that this runner reads. "
             "Upgrade runner."
         )
+    try:
+        return upgraded(content)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise UserError(f"{path} is damaged: its record of the run cannot be read ({error!r}).") from error
 
 
 def _is_safetensors(path: Path) -> bool:
@@ -106,7 +112,8 @@ def _read_safetensors(path: Path) -> dict[str, Any]:
             # Copied, so that the tensors do not depend on the mapped file staying as it is.
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
             content = dict(json.loads((file.metadata() or {}).get(METADATA_KEY, "{}")))
-        _check_version(path, content.get("format_version", FORMAT_VERSION))
+        if "format_version" in content:
+            content = _in_present_format(path, content)
         content["state_dict"], content["masks"] = compact.unpack(tensors, content.get("packed_shapes", {}))
     except UserError:
         raise
@@ -119,7 +126,7 @@ def _our_file(
     path: Path, content: Mapping[str, Any], tensors: dict[str, Tensor], ema: dict[str, Tensor] | None
 ) -> WeightsFile:
     expected = {"masks": dict, "architecture": dict, "classes": list | tuple, "image_size": int, "config": dict}
-    for key, kind in expected.items():
+    for key, kind in (expected | {"data": dict}).items():
         if not isinstance(content.get(key), kind | None):  # type: ignore[operator]
             raise UserError(f"{path} is damaged: its {key} cannot be read.")
     masks = content.get("masks") or {}
@@ -136,6 +143,7 @@ def _our_file(
         tuple(map(str, classes)) if classes else None,
         content.get("image_size"),
         content.get("config"),
+        data=content.get("data"),
     )
 
 

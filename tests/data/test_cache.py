@@ -24,7 +24,7 @@ def root(tmp_path, monkeypatch):
 
 
 def test_a_second_start_neither_lists_nor_decodes(root, monkeypatch):
-    monkeypatch.delattr(files, "_decode")
+    monkeypatch.delattr(image_files, "_decode")
     monkeypatch.setattr(index.FileIndex, "_scan", lambda self: pytest.fail("listed again"))
     assert sorted(checked_labels(epoch(load(root)))) == [0, 0, 1, 1, 2, 2]
 

@@ -149,7 +149,9 @@ def test_the_rate_is_the_configured_one_times_the_factor(opened):
     ],
 )
 def test_norms_and_biases_can_be_spared_weight_decay(opened, flags, spared):
-    groups = engine_for(conv_net(), opened, "O2", options_of("sgd"), **flags).optimizer_state()["param_groups"]
+    groups = engine_for(conv_net(), opened, "O2", options_of("sgd"), grouping=SgdOptions(**flags)).optimizer_state()[
+        "param_groups"
+    ]
     decay = {name: group["weight_decay"] for group in groups for name in group["params"]}
     assert decay == {name: 0 if name in spared else 0.01 for name, _ in conv_net().named_parameters()}
 

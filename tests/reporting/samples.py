@@ -1,23 +1,27 @@
 """Made-up records and run folders, and TensorBoard's own reading of them."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import yaml
+from runner.reporting.records import StageOutline
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
-from runner.reporting.metrics import rewrite_metrics
-from runner.reporting.records import EpochRecord, StageOutline, Summary
-from runner.reporting.summary import write_summary
+from runner.reporting.metrics import MetricsFile
+from runner.reporting.summary import new_summary, write_summary
 
 # Three stages of two epochs of five steps.
 OUTLINE = [StageOutline(name, 2, 10, flops) for name, flops in (("width 1/4", 1e9), ("width 1/2", 4e9), ("full", 16e9))]
-_FIRST = EpochRecord(1, 5, 0, 100, 0.0, 0.1, 2.0, 2.5, 50.0, 1.5, None, 1000.0, 1e9, 28, 8, 1.0, 0)
+METRICS = (ACCURACY, Metric("acc5", percent=True), LOSS)
+_FIRST = [1, 5, 0, 100, 0.0, 0.1, 2.0, 2.5, 50.0, 1.5, None, 1000.0, 1e9, 28, 8, 1.0, 0, None, None, None]
 
 
-def epoch(number: int, **changes) -> EpochRecord:
+def epoch(number: int, **changes) -> dict:
     figures = {"epoch": number, "step": 5 * number, "stage": (number - 1) // 2, "val_acc1": 50.0 + number}
-    return replace(_FIRST, **figures | changes)
+    return dict(zip(epoch_columns(METRICS), _FIRST, strict=True)) | figures | changes
+
+
+def run_info(folder: Path, epochs=0, step=0, hparams=None) -> RunInfo:
+    return RunInfo(folder, {}, hparams or {}, METRICS, OUTLINE, [epoch(number + 1) for number in range(epochs)], step)
 
 
 def leave_run(folder: Path, overrides: list[str], status="completed", config=None, epochs=0, **figures) -> Path:
@@ -25,9 +29,9 @@ def leave_run(folder: Path, overrides: list[str], status="completed", config=Non
     (folder / ".hydra/overrides.yaml").write_text(yaml.safe_dump(overrides))
     (folder / ".hydra/config.yaml").write_text(yaml.safe_dump(config or {}))
     if epochs:
-        rewrite_metrics(folder, [epoch(number + 1) for number in range(epochs)])
+        MetricsFile().start(run_info(folder, epochs))
     if status is not None:
-        write_summary(folder, Summary(status, **figures))
+        write_summary(folder, new_summary(status, **figures))
     return folder
 
 

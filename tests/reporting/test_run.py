@@ -10,17 +10,19 @@ from hypothesis import strategies as st
 from PIL import Image
 from tensorboard.plugins.hparams import plugin_data_pb2
 
-from runner.reporting import curves, lottery, progress, run
+from runner.reporting import curves, progress, run
 from runner.reporting.console import ConsoleHandler
-from runner.reporting.records import StageSummary, StepRecord, Summary
+from runner.reporting.logger import Logger
 from runner.reporting.run import RunReporter
-from tests.reporting.samples import OUTLINE, board_values, epoch
+from runner.reporting.summary import new_summary
+from runner.sparse.pruning.lottery_picture import draw_lottery
+from tests.reporting.samples import OUTLINE, board_values, epoch, run_info
 
 
 @pytest.fixture
 def no_curves(monkeypatch):
     drawn = []
-    monkeypatch.setattr(curves, "draw_curves", lambda path, outline, history: drawn.append(len(history)))
+    monkeypatch.setattr(curves, "draw_curves", lambda path, outline, history, headline: drawn.append(len(history)))
     return drawn
 
 
@@ -35,9 +37,10 @@ def console():
     logger.setLevel(level)
 
 
-def start(folder, step=0, hparams=None):
-    history = [epoch(number + 1) for number in range(step // 5)]
-    return RunReporter(folder, OUTLINE, history, step, hparams or {})
+def start(folder, step=0, hparams=None, pictures=None):
+    reporter = RunReporter(Logger(), pictures or {})
+    reporter.start(run_info(folder, step // 5, step, hparams))
+    return reporter
 
 
 def train(reporter, first, last, **changes):
@@ -45,16 +48,18 @@ def train(reporter, first, last, **changes):
     for step in range(first + 1, last + 1):
         number = (step + 4) // 5
         if step == first + 1 or step % 5 == 1:
-            reporter.begin_epoch(number, (number - 1) // 2, 5, (step - 1) % 5)
-        reporter.advance(8)
-        reporter.log_step(StepRecord(step, (number - 1) // 2, float(step), 0.5, 1.0))
+            reporter.console.begin_epoch(number, (number - 1) // 2, 5, (step - 1) % 5, True)
+        reporter.console.advance(8)
+        reporter.log({"stage": (number - 1) // 2, "train_loss": float(step), "lr": 0.5, "loss_scale": 1.0}, step)
         if step % 5 == 0:
-            reporter.log_epoch(epoch(number, **changes))
+            reporter.log(epoch(number, **changes), step)
     return reporter
 
 
 def stage(name, sparsity=0.0, val_acc1=90.0, **more):
-    return StageSummary(name, 2, 1000, sparsity, val_acc1, 3.0, 2e9, val_acc1, **more)
+    scores = {"val_acc1": val_acc1, "best_val_acc1": val_acc1, "val_acc1_at_entry": None, "test_acc1": None}
+    sizes = {"epochs": 2, "params": 1000, "sparsity": sparsity, "train_seconds": 3.0, "train_flops": 2e9}
+    return {"name": name, **sizes, **scores, "is_control": False, **more}
 
 
 def metrics(folder):
@@ -63,7 +68,7 @@ def metrics(folder):
 
 def test_a_run_leaves_rows_curves_and_a_picture(tmp_path):
     reporter = train(start(tmp_path), 0, 30)
-    reporter.finish(Summary("completed", val_acc1=56.0, steps=30))
+    reporter.finish(new_summary("completed", val_acc1=56.0, steps=30))
     reporter.close()
 
     rows = metrics(tmp_path)
@@ -105,7 +110,7 @@ def test_a_killed_and_resumed_run_shows_what_an_unbroken_one_does(tmp_path_facto
 
 def test_a_grown_stage_starts_at_the_growth_and_the_results_sort_first(tmp_path, no_curves):
     reporter = train(train(start(tmp_path), 0, 10), 10, 15, val_acc1_after_change=40.0)
-    reporter.finish(Summary("completed", val_acc1=53.0, train_seconds=4.5, train_flops=3e9, steps=15))
+    reporter.finish(new_summary("completed", val_acc1=53.0, train_seconds=4.5, train_flops=3e9, steps=15))
     reporter.close()
     runs = board_values(tmp_path / "tensorboard")
     assert runs["stage_1_width_1of2"]["by_stage/val_acc1"] == [(10, 40.0), (15, 53.0)]
@@ -134,7 +139,7 @@ def test_in_a_sweep_a_job_is_one_run_and_its_overrides_are_hparams(tmp_path):
 def test_the_closing_tables_of_a_pruned_run(tmp_path, capsys, no_curves):
     by_layer = {"fc1.weight": {"weights": 2000, "zeros": 1900}, "fc2.weight": {"weights": 500, "zeros": 100}}
     reporter = start(tmp_path)
-    reporter.finish(Summary("completed", sparsity=0.8, sparsity_by_layer=by_layer, stages=[stage("prune", 0.8)]))
+    reporter.finish(new_summary("completed", sparsity=0.8, sparsity_by_layer=by_layer, stages=[stage("prune", 0.8)]))
     reporter.close()
     output = capsys.readouterr().out
     rows = [line.split() for line in output.splitlines()]
@@ -156,8 +161,8 @@ def test_the_lottery_picture_has_a_line_for_the_tickets_and_each_control(tmp_pat
     monkeypatch.setattr(Axes, "plot", spy)
     stages = [stage("round 0", 0, 98), stage("round 1", 0.5, 99), stage("round 2", 0.75, 97)]
     stages += [stage("reinit 2", 0.75, 90, is_control=True), stage("random 1", 0.5, 80, is_control=True)]
-    reporter = train(start(tmp_path), 0, 5)
-    reporter.finish(Summary("completed", stages=stages))
+    reporter = train(start(tmp_path, pictures={"lottery.png": draw_lottery}), 0, 5)
+    reporter.finish(new_summary("completed", stages=stages))
     reporter.close()
     assert lines == {
         "winning ticket": [(100, 98), (50, 99), (25, 97)],
@@ -169,7 +174,7 @@ def test_the_lottery_picture_has_a_line_for_the_tickets_and_each_control(tmp_pat
 
 def test_a_diverged_run_is_still_drawn(tmp_path, capsys):
     reporter = train(start(tmp_path), 0, 5, train_loss=float("inf"), val_loss=float("nan"))
-    reporter.finish(Summary("failed"))
+    reporter.finish(new_summary("failed"))
     reporter.close()
     assert (tmp_path / "curves.png").exists()
     assert capsys.readouterr().err == ""
@@ -179,9 +184,8 @@ def test_a_picture_that_cannot_be_saved_does_not_end_the_run(tmp_path, monkeypat
     def full_disk(*arguments):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(lottery, "draw_lottery", full_disk)
-    reporter = train(start(tmp_path), 0, 5)
-    reporter.finish(Summary("completed", stages=[stage("round 0"), stage("round 1", 0.2)]))
+    reporter = train(start(tmp_path, pictures={"lottery.png": full_disk}), 0, 5)
+    reporter.finish(new_summary("completed", stages=[stage("round 0"), stage("round 1", 0.2)]))
     reporter.close()
     assert "No space left" in capsys.readouterr().err
 
@@ -198,10 +202,10 @@ def test_off_a_terminal_a_long_epoch_gets_plain_lines(tmp_path, monkeypatch, cap
     now = [0.0]
     monkeypatch.setattr(progress, "monotonic", lambda: now[0])
     reporter = start(tmp_path)
-    reporter.begin_epoch(1, 0, 5, 0)
+    reporter.console.begin_epoch(1, 0, 5, 0, True)
     for _ in range(5):
         now[0] += 10
-        reporter.advance(200)
+        reporter.console.advance(200)
     reporter.close()
     output = capsys.readouterr()
     # 7 steps of this stage, then 10 of 4 times the FLOPs and 10 of 16 times: (7 + 10 * 4**0.7 + 10 * 16**0.7) * 10 s.

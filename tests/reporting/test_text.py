@@ -7,8 +7,7 @@ import pytest
 
 from runner.reporting import units
 from runner.reporting.console import ConsoleHandler
-from runner.reporting.records import StageSummary, Summary
-from runner.reporting.summary import read_summary, write_summary
+from runner.reporting.summary import new_summary, read_summary, write_summary
 from runner.reporting.tables import format_table
 
 
@@ -37,8 +36,8 @@ def test_prefixes(value, text):
 
 
 def test_the_summary_is_strict_json(tmp_path):
-    stage = StageSummary("dense", 1, 10, 0.0, float("nan"), 1.0, 1.0, 5.0)
-    write_summary(tmp_path, Summary("failed", val_loss=float("inf"), val_acc1=12.5, stages=[stage]))
+    stage = {"name": "dense", "val_acc1": float("nan")}
+    write_summary(tmp_path, new_summary("failed", val_loss=float("inf"), val_acc1=12.5, stages=[stage]))
     content = json.loads((tmp_path / "summary.json").read_text(), parse_constant=pytest.fail)
     assert (content["val_loss"], content["val_acc1"], content["stages"][0]["val_acc1"]) == (None, 12.5, None)
     assert read_summary(tmp_path) == content

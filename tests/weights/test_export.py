@@ -21,7 +21,7 @@ needs_onnx = pytest.mark.skipif(not onnx_file.is_installed(), reason="needs the 
 
 def export(model, folder, formats=None, masks=None, shape=SHAPE, **about):
     source = WeightsFile(model.state_dict(), masks or {}, **about)
-    return export_model(model, source, shape, folder, ExportOptions(formats))
+    return export_model(model, source, onnx_file.Signature(torch.zeros(3, *shape)), folder, ExportOptions(formats))
 
 
 def prune_90_percent(model):

@@ -22,9 +22,9 @@ from runner.jobs.sweeps.parallel import as_worker, share_of_machine
 from runner.jobs.sweeps.plugins import uses
 from runner.jobs.sweeps.requeue import saving_before_requeue
 from runner.logs import logging_to
-from runner.reporting.records import Summary
-from runner.reporting.results import OVERRIDES_FILE, SMALLER_IS_BETTER
-from runner.reporting.summary import read_summary, write_summary
+from runner.reporting.figures import metrics_of, objectives
+from runner.reporting.results import OVERRIDES_FILE
+from runner.reporting.summary import new_summary, read_summary, write_summary
 from runner.reporting.tables import printable
 
 log = logging.getLogger(__name__)
@@ -63,9 +63,17 @@ def run_sweep_job(cfg: DictConfig) -> float:
     gc.collect()  # a failed job's traceback, and any other cycle, may hold a whole model
     if outcome.status == "interrupted" and not (queued or in_worker):
         raise KeyboardInterrupt  # Hydra would go on to the next job after anything else
-    figure = summary.get(cfg.objective) if outcome.status == "completed" else None
-    worst = math.inf if cfg.objective in SMALLER_IS_BETTER else -math.inf
-    return float(figure) if isinstance(figure, int | float) and math.isfinite(figure) else worst
+    return _score(cfg.objective, summary)
+
+
+def _score(objective: str | None, summary: dict[str, Any]) -> float:
+    """A search's direction is set before any task is built, so a task's own smaller-is-better figure is negated."""
+    metrics, search_minimises = metrics_of(summary), objectives().get(objective or "", False)
+    objective = objective or metrics[0].key
+    figure = summary.get(objective) if summary["status"] == "completed" else None
+    if not isinstance(figure, int | float) or not math.isfinite(figure):
+        return math.inf if search_minimises else -math.inf
+    return -float(figure) if objectives(metrics).get(objective) and not search_minimises else float(figure)
 
 
 def _announce(number: int, sweep_folder: Path, overrides: list[str]) -> None:
@@ -84,6 +92,6 @@ def _leave_trace(folder: Path, overrides: list[str], reason: str) -> None:
         if not (folder / "train.log").exists():
             (folder / "train.log").write_text(f"Error: {reason}\n", encoding="utf-8", errors="backslashreplace")
             if read_summary(folder) is None:
-                write_summary(folder, Summary("failed", error=reason))
+                write_summary(folder, new_summary("failed", error=reason))
     except OSError as error:
         log.warning("Could not record the failure in %s: %s", folder, error)

@@ -15,7 +15,8 @@ from runner.config.overrides import key_of, value_of
 from runner.errors import UserError
 from runner.jobs.sweeps.mailbox import Launch, Mailbox
 from runner.jobs.sweeps.names import grid_size
-from runner.reporting.results import SMALLER_IS_BETTER, find_runs
+from runner.reporting.figures import objectives
+from runner.reporting.results import find_runs
 from runner.reporting.summary import read_summary
 
 # The extra that installs a plugin: its module, and the choices that need it.
@@ -93,7 +94,7 @@ def _fit_search(sweeper: DictConfig, objective: str) -> None:
     import optuna
 
     optuna.logging.set_verbosity(optuna.logging.WARNING)
-    sweeper.direction = "minimize" if objective in SMALLER_IS_BETTER else "maximize"
+    sweeper.direction = "minimize" if objectives().get(objective) else "maximize"
     # A seeded sampler that is told the same results asks for the same jobs, which is how a search continues.
     if sweeper.sampler.get("seed", 0) is None:
         sweeper.sampler.seed = 0

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from runner.errors import UserError
-from runner.sparse.growth.plan import widened_state
 from runner.sparse.growth.widening import Widening
 from runner.sparse.stages import Tensors
 from runner.sparse.structure.architecture import AbsentBlock, owner_of, saved_tensors, set_size_attribute
@@ -77,7 +76,7 @@ class Resizer:
         if widening is None or not old.requires_grad:
             return
         if values:
-            carried = widened_state(widening, name, values, old.ndim)
+            carried = widening.optimizer_state(name, values, old.ndim)
             for key, value in values.items():
                 if isinstance(value, Tensor) and value.ndim == old.ndim:
                     like = new if value.shape == old.shape else carried[key]

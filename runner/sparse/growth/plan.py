@@ -2,27 +2,21 @@
 
 import logging
 import math
-import zlib
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from runner.errors import UserError
 from runner.sparse.growth.options import Init
 from runner.sparse.growth.widening import Widening
 from runner.sparse.stages import Tensors
 from runner.sparse.structure.blocks import Block, absent_modules, repeated_blocks
-from runner.sparse.structure.trace import Inputs, Trace, record, spare_copy
+from runner.sparse.structure.trace import Inputs, Trace, both_traces, spare_copy
 from runner.sparse.structure.widths import Widths
 
 log = logging.getLogger(__name__)
-
-# A new weight has no direction yet, so these start at zero. Other state, such as Adam's squared gradients, sets
-# the step's size and is taken from an old weight: zeros there would make the first steps huge.
-_DIRECTIONS = ("momentum_buffer", "exp_avg", "grad_avg", "prev")
 
 
 class Size(NamedTuple):
@@ -48,7 +42,7 @@ class GrowthPlan:
         self._init, self._multiple, self._seed = init, multiple, seed
         self._model_name = name or type(model).__name__
         model = spare_copy(model)
-        traces = [_traced(model, inputs, training) for training in (False, True)]
+        traces = both_traces(model, inputs)
         self._widths = None
         if any(size.width < 1 for size in sizes):
             self._widths = Widths(model, inputs, traces, [size.width for size in sizes], multiple)
@@ -64,7 +58,7 @@ class GrowthPlan:
         self._normalised = _normalised_layers(traces[0]) if rescale else {}
 
     def architecture(self, size: Size) -> dict[str, Any]:
-        architecture = self._widths.architecture(size.width) if self._widths else {}
+        architecture = self._widths.architecture(self._widths.leaf_size(size.width)) if self._widths else {}
         if absent := absent_modules(self._absent(size)):
             architecture["absent"] = absent
         return architecture
@@ -96,13 +90,13 @@ class GrowthPlan:
 
     def grow(self, weights: Tensors, before: Size, after: Size, initial: Tensors) -> Tensors:
         """`initial` is the untrained plain model's state, which new blocks may start from."""
-        weights = dict(weights)
-        if self._widths and (widening := self.widening(before, after)):
-            for name in filter(widening.changes, weights):
-                # Seeded by name, so that ranks, tied tensors and the EMA all get the same new weights.
-                seed = zlib.crc32(f"{self._seed} {after} {self._widths.first_name[name]}".encode())
-                wide = widening.widened(name, weights[name].float(), torch.Generator().manual_seed(seed))
-                weights[name] = wide.to(weights[name].dtype)
+        widening = self.widening(before, after)
+        return self.complete(widening.weights(weights) if widening else weights, before, after, initial)
+
+    def complete(self, widened: Tensors, before: Size, after: Size, initial: Tensors) -> Tensors:
+        """What is left of a growth once the weights have their new width: rescaling, and the new blocks."""
+        weights = dict(widened)
+        if self._normalised and (widening := self.widening(before, after)):
             self._rescale(weights, widening)
         if self.adds_blocks(before, after):
             fresh = self.shrink(initial, after)
@@ -115,7 +109,7 @@ class GrowthPlan:
     def widening(self, before: Size, after: Size) -> Widening | None:
         if self._widths is None or before.width == after.width:
             return None
-        return Widening(self._widths, before.width, after.width, self._init)
+        return Widening(self._widths, before.width, after.width, self._init, f"{self._seed} {after}")
 
     def _absent(self, size: Size) -> list[Block]:
         return [block for run in self._runs for block in run[_kept(run, size) :]]
@@ -139,27 +133,6 @@ class GrowthPlan:
                 for each in scaled:
                     weights[each] = weights[each] / math.sqrt(ratio)
                 weights[variance] = ((weights[variance] + eps) / ratio - eps).clamp(min=0)
-
-
-def widened_state(widening: Widening, name: str, state: dict[str, Any], ndim: int) -> dict[str, Any]:
-    """One parameter's optimizer state after a widening. Old entries keep their values."""
-    return {
-        key: widening.padded(name, value.cpu(), 0.0 if key in _DIRECTIONS else None)
-        if isinstance(value, Tensor) and value.ndim == ndim
-        else value
-        for key, value in state.items()
-    }
-
-
-def _traced(model: nn.Module, inputs: Inputs, training: bool) -> Trace:
-    trace = record(model, inputs, training=training)
-    if trace.error is not None:
-        cause = str(trace.error).partition("\n")[0].rstrip(".")
-        mode = "training" if training else "evaluation"
-        raise UserError(f"The model fails on its input in {mode} mode, at full size: {cause}.") from trace.error
-    if not trace.events[-1].values:
-        raise UserError("The model's output holds no tensor. Return tensors, alone or in a tuple, dict or dataclass.")
-    return trace
 
 
 def _kept(run: list[Block], size: Size) -> int:

@@ -9,10 +9,11 @@ import torch
 from torch import nn
 
 from runner.errors import UserError
+from runner.model_calls import as_arguments
 from runner.sparse.growth.cohorts import CohortRates
 from runner.sparse.growth.options import DEFAULT_SHARES, GrowthOptions
-from runner.sparse.growth.plan import GrowthPlan, Size, widened_state
-from runner.sparse.stages import LiveWeights, ModelState, Setting, Stage, StepHook, Strategy
+from runner.sparse.growth.plan import GrowthPlan, Size
+from runner.sparse.stages import LiveWeights, ModelState, RunFacts, Stage, StepHook, Strategy
 from runner.sparse.structure.trace import Inputs, record, spare_copy
 
 log = logging.getLogger(__name__)
@@ -25,32 +26,32 @@ class Growth(Strategy):
     def __init__(self, options: GrowthOptions) -> None:
         self._options = options
 
-    def plan(self, setting: Setting) -> list[Stage]:
-        options, self._setting = self._options, setting
-        if setting.from_weights:
+    def plan(self, facts: RunFacts) -> list[Stage]:
+        options, self._facts = self._options, facts
+        if facts.from_weights:
             raise UserError(
                 f"sparse={options.kind} starts from a smaller model, which would discard most of weights=. "
                 "Use sparse=none or sparse=prune with it, or resume= to go on with a growth run."
             )
-        model = setting.build_model(setting.seed)
-        budget = setting.epochs if setting.steps is None else setting.steps
+        model = facts.build_model(facts.seed)
+        budget = facts.epochs if facts.steps is None else facts.steps
         count = options.stage_count or min(len(DEFAULT_SHARES), budget)
         self._plan = GrowthPlan(
             model,
-            _probe(setting.input_shape),
+            self._probe(),
             self._sizes_of(max(2, count)),
             init=options.init,
             multiple=options.multiple,
             rescale=options.rescale,
-            seed=setting.seed,
-            name=setting.model_name,
+            seed=facts.seed,
+            name=facts.model_name,
         )
         self._plan.refuse_if_nothing_shrinks(self._sizes_of(max(2, count))[0])
         if options.stage_count is None:
             count = self._fitted_count(count)
         self._sizes = self._sizes_of(count)
         image_sizes = self._image_sizes(model, count)
-        batch_sizes = options.batch_sizes or (setting.batch_size,) * count
+        batch_sizes = options.batch_sizes or (facts.batch_size,) * count
         lr_scales = options.lr_scales or (1.0,) * count
         return [
             Stage(_name(size), steps, batch_size, image_size, lr_scale, self._plan.architecture(size))
@@ -64,13 +65,12 @@ class Growth(Strategy):
 
     def enter(self, state: ModelState, index: int) -> ModelState:
         plan, (before, after) = self._plan, self._sizes[index - 1 : index + 1]
-        setting = self._setting
-        initial = setting.build_model(setting.seed).state_dict() if plan.adds_blocks(before, after) else {}
+        facts = self._facts
+        initial = facts.build_model(facts.seed).state_dict() if plan.adds_blocks(before, after) else {}
         if widening := plan.widening(before, after):
-            for name, values in state.optimizer.items():
-                state.optimizer[name] = widened_state(widening, name, values, state.weights[name].ndim)
-        state.weights = plan.grow(state.weights, before, after, initial)
-        state.ema = state.ema and plan.grow(state.ema, before, after, initial)
+            widening.apply(state)
+        state.weights = plan.complete(state.weights, before, after, initial)
+        state.ema = state.ema and plan.complete(state.ema, before, after, initial)
         return state
 
     def attach(self, state: ModelState, index: int, live: LiveWeights) -> StepHook:
@@ -112,25 +112,30 @@ class Growth(Strategy):
         return any(one == other for one, other in itertools.pairwise(architectures))
 
     def _steps(self, batch_sizes: tuple[int, ...]) -> list[int]:
-        setting, given = self._setting, self._options.epochs_each_stage
-        per_epoch = [setting.steps_per_epoch(batch_size) for batch_size in batch_sizes]
-        if setting.steps is None:
-            early = given[:-1] if given else _shares(setting.epochs, len(per_epoch))[:-1]
-            last = setting.epochs - sum(early) - 1 + self._options.last_epoch_share
+        facts, given = self._facts, self._options.epochs_each_stage
+        per_epoch = [facts.steps_per_epoch(batch_size) for batch_size in batch_sizes]
+        if facts.steps is None:
+            early = given[:-1] if given else _shares(facts.epochs, len(per_epoch))[:-1]
+            last = facts.epochs - sum(early) - 1 + self._options.last_epoch_share
             return [math.ceil(epochs * steps) for epochs, steps in zip([*early, last], per_epoch, strict=True)]
-        if given is None and setting.steps >= len(per_epoch):
-            return _shares(setting.steps, len(per_epoch))
+        if given is None and facts.steps >= len(per_epoch):
+            return _shares(facts.steps, len(per_epoch))
         steps = [epochs * count for epochs, count in zip(given or [1] * len(per_epoch), per_epoch, strict=True)]
-        left = setting.steps - sum(steps[:-1])
+        left = facts.steps - sum(steps[:-1])
         if left < 1 or (steps[-1] > 0 and steps[-1] != left):
             raise UserError(
-                f"steps={setting.steps} does not fit the stages, of which the smaller ones take {sum(steps[:-1])} "
+                f"steps={facts.steps} does not fit the stages, of which the smaller ones take {sum(steps[:-1])} "
                 "steps. Raise steps, and end sparse.epochs_each_stage with -1 for the rest."
             )
         return [*steps[:-1], left]
 
     def _image_sizes(self, model: nn.Module, count: int) -> list[int | None]:
-        options, (channels, height, width) = self._options, self._setting.input_shape
+        options = self._options
+        if not self._facts.input_shape:
+            if options.image_sizes is not None:
+                raise UserError("sparse.image_sizes is for images, which this task does not read. Leave it out.")
+            return [None] * count
+        height = self._facts.input_shape[1]
         if options.image_sizes is not None:
             if options.image_sizes[-1] != height:
                 raise UserError(
@@ -142,15 +147,14 @@ class Growth(Strategy):
             return [None] * count
         shares = [_SMALLEST_IMAGE_SHARE ** (1 - index / (count - 1)) for index in range(count - 1)]
         sides = [min(height, max(_SMALLEST_IMAGE, 4 * round(height * share / 4))) for share in shares]
-        probes = (_probe((channels, side, round(width * side / height))) for side in sides)
+        probes = map(self._probe, sides)
         if any(record(spare_copy(model), probe, training=False, operators=False).error for probe in probes):
             log.warning("Every stage trains on whole images: the model takes no smaller ones.")
             return [None] * count
         return [None if side == height else side for side in (*sides, height)]
 
-
-def _probe(shape: tuple[int, int, int]) -> Inputs:
-    return Inputs((torch.zeros(2, *shape),))
+    def _probe(self, image_size: int | None = None) -> Inputs:
+        return Inputs(*as_arguments(self._facts.example_inputs(image_size)))
 
 
 def _shares(budget: int, count: int) -> list[int]:

@@ -25,3 +25,8 @@ def count_zeros(tensors: Mapping[str, Tensor], names: Iterable[str]) -> dict[str
         weights = tensors[name].numel()
         counts[name] = {"weights": weights, "zeros": weights - int(torch.count_nonzero(tensors[name]))}
     return counts
+
+
+def overall_sparsity(by_layer: Mapping[str, Mapping[str, int]]) -> float:
+    weights = sum(layer["weights"] for layer in by_layer.values())
+    return sum(layer["zeros"] for layer in by_layer.values()) / weights if weights else 0.0

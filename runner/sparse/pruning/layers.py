@@ -1,12 +1,12 @@
 """The layers that a run prunes."""
 
 from collections.abc import Sequence
-from fnmatch import fnmatchcase
 
 import torch
 from torch import nn
 
-from runner.errors import UserError, suggest
+from runner.errors import UserError
+from runner.patterns import matches, require_matches
 from runner.sparse.pruning.census import prunable_names
 from runner.sparse.stages import ModelState, Tensors
 
@@ -18,15 +18,12 @@ class Layers:
         names = prunable_names(model)
         if not names:
             raise UserError("The model has no convolution or linear weights to prune; use sparse=none.")
-        for pattern in exclude:
-            if not any(_matches(name, pattern) for name in names):
-                hint = suggest(pattern, (name.removesuffix(".weight") for name in names))
-                raise UserError(f"sparse.exclude names {pattern}, which matches no prunable layer. {hint}".strip())
+        require_matches("sparse.exclude", exclude, names, "prunable layer")
         self.output = names[-1]
         self.shapes = {
             name: model.get_parameter(name).shape
             for name in names
-            if not any(_matches(name, pattern) for pattern in exclude)
+            if not any(matches(name, pattern) for pattern in exclude)
         }
         if not self.shapes:
             raise UserError("sparse.exclude leaves no layer to prune; exclude fewer, or use sparse=none.")
@@ -53,7 +50,3 @@ class Layers:
             for key in self._keys[name]:
                 if key in tensors:
                     tensors[key].detach().masked_fill_((~mask).to(tensors[key].device), 0)
-
-
-def _matches(name: str, pattern: str) -> bool:
-    return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")

@@ -9,9 +9,10 @@ import torch
 from runner.errors import UserError
 from runner.sparse.pruning.holding import HoldMasks
 from runner.sparse.pruning.layers import Layers
+from runner.sparse.pruning.lottery_picture import draw_lottery
 from runner.sparse.pruning.options import LotteryOptions
 from runner.sparse.pruning.selection import prune_sparing_layers, shuffled, survivors
-from runner.sparse.stages import LiveWeights, ModelState, Setting, Stage, StepHook, Strategy, Tensors
+from runner.sparse.stages import LiveWeights, ModelState, Picture, RunFacts, Stage, StepHook, Strategy, Tensors
 
 log = logging.getLogger(__name__)
 
@@ -31,15 +32,15 @@ class Lottery(Strategy):
         self._controls = [(kind, round_) for kind, round_ in asked if round_ <= options.rounds]
         self._unreached = [f"{kind} {round_}" for kind, round_ in asked if round_ > options.rounds]
 
-    def plan(self, setting: Setting) -> list[Stage]:
-        options, steps = self.options, setting.total_steps
+    def plan(self, facts: RunFacts) -> list[Stage]:
+        options, steps = self.options, facts.total_steps
         if options.rewind_step >= steps:
             raise UserError(
                 f"sparse.rewind_step={options.rewind_step} must come before the end of a round, which has "
                 f"{steps} steps. Lower it, or train longer."
             )
-        self._setting = setting
-        self._layers = Layers(setting.build_model(setting.seed), options.exclude)
+        self._facts = facts
+        self._layers = Layers(facts.build_model(facts.seed), options.exclude)
         self._groups = self._group_layers()
         self._refuse_certain_emptying({name: shape.numel() for name, shape in self._layers.shapes.items()})
         rounds = [("round", round_) for round_ in range(options.rounds + 1)]
@@ -47,7 +48,7 @@ class Lottery(Strategy):
             Stage(
                 f"{kind} {round_}",
                 steps,
-                setting.batch_size,
+                facts.batch_size,
                 restarts_schedule=True,
                 inherits=False,
                 is_control=kind != "round",
@@ -77,9 +78,9 @@ class Lottery(Strategy):
         else:
             kind, round_ = self._controls[index - self.options.rounds - 1]
             masks = dict(memory["masks_by_round"][round_])
-            seed = int(np.random.SeedSequence([self._setting.seed, round_, kind == "random"]).generate_state(1)[0])
+            seed = int(np.random.SeedSequence([self._facts.seed, round_, kind == "random"]).generate_state(1)[0])
             if kind == "reinit":
-                source = self._setting.build_model(seed).state_dict()
+                source = self._facts.build_model(seed).state_dict()
             else:
                 source, generator = memory["rewind"], torch.Generator().manual_seed(seed)
                 start = memory["masks_by_round"][0]
@@ -95,6 +96,9 @@ class Lottery(Strategy):
 
     def is_target(self, index: int, step: int) -> bool:
         return index == self.options.rounds
+
+    def pictures(self) -> dict[str, Picture]:
+        return {"lottery.png": draw_lottery}
 
     def _group_layers(self) -> list[tuple[list[str], float]]:
         """The sets of layers that share a threshold, each with its rate."""

@@ -5,11 +5,13 @@ import re
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from runner.bounds import Bounds, Count, NonNegative, PositiveInt, Share
+from annotated_types import Interval
+
+from runner.bounds import Count, NonNegative, PositiveInt, Share
 from runner.errors import UserError
 
 Scope = Literal["global", "layer"]
-Rate = Annotated[float, Bounds(above=0, below=1)]
+Rate = Annotated[float, Interval(gt=0, lt=1)]
 
 _DEFAULT_SPARSITY = 0.9
 

@@ -11,7 +11,7 @@ from runner.sparse.pruning.layers import Layers
 from runner.sparse.pruning.options import PruneOptions
 from runner.sparse.pruning.ramp import fit_ramp
 from runner.sparse.pruning.selection import n_of_m_mask, prune_smallest, prune_sparing_layers, survivors
-from runner.sparse.stages import LiveWeights, ModelState, Setting, Stage, StepHook, Strategy, Tensors
+from runner.sparse.stages import LiveWeights, ModelState, RunFacts, Stage, StepHook, Strategy, Tensors
 
 log = logging.getLogger(__name__)
 
@@ -24,15 +24,15 @@ class Prune(Strategy):
     def __init__(self, options: PruneOptions) -> None:
         self.options = options
 
-    def plan(self, setting: Setting) -> list[Stage]:
-        self.ramp = fit_ramp(self.options, setting)
-        self.layers = Layers(setting.build_model(setting.seed), self.options.exclude)
+    def plan(self, facts: RunFacts) -> list[Stage]:
+        self.ramp = fit_ramp(self.options, facts)
+        self.layers = Layers(facts.build_model(facts.seed), self.options.exclude)
         if self.options.n_of_m:
             self._drop_layers_off_pattern(self.options.n_of_m[1])
         names = list(self.layers.shapes)
         self._groups = [names] if self.options.scope == "global" else [[name] for name in names]
         self._refuse_certain_emptying()
-        return [Stage("prune", setting.total_steps, setting.batch_size)]
+        return [Stage("prune", facts.total_steps, facts.batch_size)]
 
     def begin(self, state: ModelState) -> ModelState:
         masks = self.layers.starting_masks(state)

@@ -15,10 +15,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from runner.errors import UserError
 from runner.sparse.structure.architecture import saved_tensors
+from runner.torch_private import TorchDispatchMode, tree_leaves, tree_map_only
 
 
 @dataclass(frozen=True)
@@ -73,6 +73,20 @@ def copy_of(model: nn.Module, shared: list[Any]) -> nn.Module:
     held = (leaf for module in model.modules() for leaf in tree_leaves(vars(module)) if isinstance(leaf, Tensor))
     detached = {id(tensor): tensor.detach() for tensor in held if not tensor.is_leaf}
     return copy.deepcopy(model, detached | {id(item): item for item in shared})
+
+
+def both_traces(model: nn.Module, inputs: Inputs) -> list[Trace]:
+    """In evaluation mode and in training mode. Raises UserError where the model fails."""
+    traces = [record(model, inputs, training=training) for training in (False, True)]
+    for mode, trace in zip(("evaluation", "training"), traces, strict=True):
+        if trace.error is not None:
+            cause = str(trace.error).partition("\n")[0].rstrip(".")
+            raise UserError(f"The model fails on its input in {mode} mode, at full size: {cause}.") from trace.error
+        if not trace.events[-1].values:
+            raise UserError(
+                "The model's output holds no tensor. Return tensors, alone or in a tuple, dict or dataclass."
+            )
+    return traces
 
 
 def record(model: nn.Module, inputs: Inputs, *, training: bool, operators: bool = True) -> Trace:

@@ -15,6 +15,7 @@ from runner.sparse.structure.architecture import apply_architecture, is_size, ow
 from runner.sparse.structure.coupling import Coupling
 from runner.sparse.structure.extents import Extent, LeafSize, fixed, product
 from runner.sparse.structure.trace import Inputs, Trace, record, spare_copy
+from runner.torch_private import Convolution, RunningNorm
 
 # "module.attribute" -> for each integer in it, the extent that it stays in proportion to
 Followers = dict[str, list[Extent]]
@@ -51,8 +52,7 @@ class Widths:
 
         return size
 
-    def architecture(self, scale: float) -> dict[str, Any]:
-        leaf_size = self.leaf_size(scale)
+    def architecture(self, leaf_size: LeafSize) -> dict[str, Any]:
         shapes, attributes = {}, {}
         for name, dims in self.dims.items():
             if (shape := [dim.size_with(leaf_size) for dim in dims]) != [dim.size for dim in dims]:
@@ -82,7 +82,7 @@ class Widths:
             module, prefix = self._model.get_submodule(event.module), f"{event.module}." * bool(event.module)
             given, weight = self.coupling.dims(event.values[0]), self.dims.get(f"{prefix}weight")
             sizes: Followers = {}
-            if isinstance(module, nn.modules.conv._ConvNd) and weight:
+            if isinstance(module, Convolution) and weight:
                 groups = self.coupling.groups.get(self.first_name[f"{prefix}weight"], fixed(1))
                 outputs, inputs = weight[1::-1] if module.transposed else weight[:2]
                 sizes = {"out_channels": [outputs], "in_channels": [product([groups, inputs])], "groups": [groups]}
@@ -92,7 +92,7 @@ class Widths:
                 sizes = {"embedding_dim": weight[1:]}
             elif isinstance(module, nn.PReLU) and weight:
                 sizes = {"num_parameters": weight}
-            elif isinstance(module, nn.modules.batchnorm._NormBase):
+            elif isinstance(module, RunningNorm):
                 sizes = {"num_features": weight or given[1:2]}
             elif isinstance(module, nn.GroupNorm):
                 sizes = {"num_channels": weight or given[1:2]}
@@ -107,9 +107,10 @@ class Widths:
 
     def _first_failure(self) -> Failure | None:
         for scale_index, scale in enumerate(self._scales):
-            if not (architecture := self.architecture(scale)):
+            leaf_size = self.leaf_size(scale)
+            if not (architecture := self.architecture(leaf_size)):
                 continue
-            leaf_size, narrow = self.leaf_size(scale), spare_copy(self._model)
+            narrow = spare_copy(self._model)
             apply_architecture(narrow, architecture)
             for trace_index, expected in enumerate(self._traces):
                 found = record(narrow, self._inputs, training=bool(trace_index), operators=False).events
@@ -173,7 +174,7 @@ def _constants(model: nn.Module) -> dict[str, str]:
     """Training could never restore what shrinking took from these."""
     constants = {name: "it meets frozen weights" for name, value in model.named_parameters() if not value.requires_grad}
     for name, _ in model.named_buffers():
-        if not isinstance(owner_of(model, name)[0], nn.modules.batchnorm._NormBase):
+        if not isinstance(owner_of(model, name)[0], RunningNorm):
             constants[name] = "it meets a buffer of constants"
     return constants
 

@@ -1,12 +1,26 @@
-"""Which of a model's outputs is trained and scored."""
+"""How a model is called: with one tensor, or a dictionary of them as keyword arguments. And which output counts."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor
 
 from runner.errors import UserError
+
+ModelInputs = Tensor | dict[str, Tensor]
+
+
+def as_arguments(inputs: ModelInputs) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    return ((), inputs) if isinstance(inputs, dict) else ((inputs,), {})
+
+
+def call(model: Callable[..., Any], inputs: ModelInputs) -> Any:
+    return model(**inputs) if isinstance(inputs, dict) else model(inputs)
+
+
+def each_tensor(function: Callable[[Tensor], Any], inputs: ModelInputs) -> Any:
+    return {name: function(tensor) for name, tensor in inputs.items()} if isinstance(inputs, dict) else function(inputs)
 
 
 def logits_of(output: Any) -> Tensor:

@@ -1,0 +1,4 @@
+# Give the text file as dataset.root=FILE.
+_target_: bytelm.Text
+root: ???
+context: 32

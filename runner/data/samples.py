@@ -1,0 +1,77 @@
+"""A user's dataset whose samples are not images: each is (inputs, targets), and they are only batched."""
+
+from collections.abc import Callable, Generator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import default_collate
+
+from runner.data.custom import explained, make_datasets, seeded_everywhere
+from runner.data.options import DatasetOptions
+from runner.data.sampling import derive, epoch_order, held_out_count, hold_out, scored_shares, share
+from runner.data.source import Batch, DataInfo, Feed, HeldOut
+from runner.errors import UserError
+from runner.model_calls import each_tensor
+
+
+class Samples:
+    """The `Data` protocol. Samples are read in this process."""
+
+    def __init__(self, factory: Callable[..., Any], options: DatasetOptions, seed: int, train: bool) -> None:
+        plain = DatasetOptions("custom", options.root, val_fraction=options.val_fraction)
+        for key, value in vars(options).items():
+            if value != getattr(plain, key):
+                raise UserError(f"dataset.{key} is for images. Leave it out, or give the task `reads_images = True`.")
+        self._seed = seed
+        *training, held_out = make_datasets(factory, options, train or options.val_fraction > 0)
+        self._splits = {"test" if options.val_fraction else "val": (held_out, np.arange(len(held_out)))}
+        for dataset in training:
+            kept = np.arange(len(dataset))
+            if options.val_fraction:
+                kept, held = hold_out(np.zeros(len(kept)), held_out_count(len(kept), options.val_fraction), seed)
+                self._splits["val"] = dataset, held
+            self._splits["train"] = dataset, kept
+        sizes = [len(self._splits[name][1]) if name in self._splits else 0 for name in ("train", "val", "test")]
+        info = DataInfo((), tuple(map(str, getattr(held_out, "classes", ()))), sizes[0], sizes[1], sizes[2])
+        inputs, targets = _collated(held_out, [0], [0])
+        self.info = replace(info, sample={"inputs": each_tensor(_form, inputs), "targets": each_tensor(_form, targets)})
+
+    def train_batches(self, feed: Feed, epoch: int, start: int, stop: int) -> Generator[Batch, None, None]:
+        dataset, indices = self._splits["train"]
+        order = indices[epoch_order(len(indices), self._seed, epoch, repeats=1)]
+        for first in range(0, len(order), feed.batch_size)[start:stop]:
+            everyone = order[first : first + feed.batch_size]
+            own = everyone[share(len(everyone), feed.rank, feed.world_size)].tolist()
+            seeds = [derive(self._seed, epoch, index) for index in own]
+            yield Batch(*_collated(dataset, own, seeds), len(everyone)).to(feed.device)
+
+    def eval_batches(self, feed: Feed, split: HeldOut, limit: int | None) -> Generator[Batch, None, None]:
+        dataset, indices = self._splits[split]
+        for own, global_size in scored_shares(indices, feed.batch_size, feed.rank, feed.world_size, limit):
+            yield Batch(*_collated(dataset, own.tolist(), own.tolist()), global_size).to(feed.device)
+
+    def close(self) -> None:
+        pass
+
+
+def _collated(dataset: Any, indices: list[int], seeds: list[int]) -> tuple[Any, Any]:
+    name, samples = type(dataset).__name__, []
+    for index, seed in zip(indices, seeds, strict=True):
+        with explained(f"Sample {index} of {name} failed"), seeded_everywhere(seed):
+            samples.append(dataset[index])
+    with explained(f"Samples of {name} must all have one shape, but batching them failed"):
+        batch = default_collate(samples)
+    is_pair = isinstance(batch, list | tuple) and len(batch) == 2
+    parts = [part.values() if isinstance(part, dict) else [part] for part in batch] if is_pair else [[None]]
+    if not all(isinstance(value, torch.Tensor) for part in parts for value in part):
+        raise UserError(
+            f"A sample of {name} must be (inputs, targets), each a tensor, an array, a number or a dictionary of them."
+        )
+    inputs, targets = (each_tensor(lambda it: it.float() if it.is_floating_point() else it, part) for part in batch)
+    return inputs, targets
+
+
+def _form(batched: torch.Tensor) -> list[Any]:
+    return [str(batched.dtype).removeprefix("torch."), *batched.shape[1:]]

@@ -1,0 +1,114 @@
+"""How tensors change size: an index map for each coupled dimension, applied alike to all of a model's state.
+
+Growth and the removal of channels differ only in the maps that they choose.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from runner.sparse.stages import ModelState, Tensors
+from runner.sparse.structure.extents import Extent
+from runner.sparse.structure.widths import Widths
+
+# A new weight has no direction yet, so these start at zero. Other state, such as Adam's squared gradients, sets
+# the step's size and is taken from an old weight: zeros there would make the first steps huge.
+_DIRECTIONS = ("momentum_buffer", "exp_avg", "grad_avg", "prev")
+
+
+@dataclass(frozen=True)
+class IndexMap:
+    """For each position of a resized dimension, where it comes from."""
+
+    old_size: int
+    source: Tensor  # the old position whose bias, statistics and the like it takes
+    is_new: Tensor
+    is_random: Tensor  # new, and not a duplicate
+    twin: Tensor  # the position whose random weights it shares, perhaps itself
+    sign: Tensor  # of a random unit's outgoing weights; 1 for the others
+
+    @classmethod
+    def keeping(cls, old_size: int, source: Tensor) -> "IndexMap":
+        """Some of the old positions, and no new ones."""
+        none = torch.zeros(len(source), dtype=torch.bool, device="cpu")
+        return cls(old_size, source, none, none, torch.arange(len(source), device="cpu"), (~none).float())
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def times(self, inner: "IndexMap") -> "IndexMap":
+        return IndexMap(
+            self.old_size * inner.old_size,
+            (self.source[:, None] * inner.old_size + inner.source).flatten(),
+            (self.is_new[:, None] | inner.is_new).flatten(),
+            (self.is_random[:, None] | inner.is_random).flatten(),
+            (self.twin[:, None] * len(inner) + inner.twin).flatten(),
+            (self.sign[:, None] * inner.sign).flatten(),
+        )
+
+    def then(self, after: "IndexMap") -> "IndexMap":
+        return IndexMap(
+            self.old_size + after.old_size,
+            torch.cat([self.source, after.source + self.old_size]),
+            torch.cat([self.is_new, after.is_new]),
+            torch.cat([self.is_random, after.is_random]),
+            torch.cat([self.twin, after.twin + len(self)]),
+            torch.cat([self.sign, after.sign]),
+        )
+
+
+class Resizing:
+    """Takes and gives CPU tensors. `leaf_map` says what becomes of each independent set of channels."""
+
+    def __init__(self, widths: Widths, leaf_map: Callable[[Extent], IndexMap]) -> None:
+        self._widths, self._leaf_map = widths, leaf_map
+        self._maps: dict[Extent, IndexMap] = {}
+
+    def apply(self, state: ModelState) -> None:
+        """Resizes everything in the state that has a value for each weight."""
+        for name, values in state.optimizer.items():
+            state.optimizer[name] = self.optimizer_state(name, values, state.weights[name].ndim)
+        state.masks = {name: self.padded(name, mask, True) for name, mask in state.masks.items()}
+        state.weights, state.ema = self.weights(state.weights), state.ema and self.weights(state.ema)
+
+    def weights(self, weights: Tensors) -> Tensors:
+        return {name: self.weight(name, tensor) if self.changes(name) else tensor for name, tensor in weights.items()}
+
+    def weight(self, name: str, tensor: Tensor) -> Tensor:
+        return self.padded(name, tensor, None)
+
+    def optimizer_state(self, name: str, state: dict[str, Any], ndim: int) -> dict[str, Any]:
+        """One parameter's. Old entries keep their values."""
+        return {
+            key: self.padded(name, value.cpu(), 0.0 if key in _DIRECTIONS else None)
+            if isinstance(value, Tensor) and value.ndim == ndim
+            else value
+            for key, value in state.items()
+        }
+
+    def changes(self, name: str) -> bool:
+        return bool(self._changed_axes(name))
+
+    def padded(self, name: str, tensor: Tensor, fill: float | None) -> Tensor:
+        """Old entries in their new places. New ones are `fill`, or with None their source's value."""
+        for axis, index in self._changed_axes(name).items():
+            if tensor.shape[axis] == index.old_size:  # a factored optimizer state lacks some dimensions
+                tensor = tensor.index_select(axis, index.source)
+                if fill is not None:
+                    tensor.index_fill_(axis, index.is_new.nonzero()[:, 0], fill)
+        return tensor
+
+    def _changed_axes(self, name: str) -> dict[int, IndexMap]:
+        maps = enumerate(map(self._map, self._widths.dims.get(name, [])))
+        return {axis: index for axis, index in maps if len(index) != index.old_size}
+
+    def _map(self, extent: Extent) -> IndexMap:
+        extent = extent.resolved()
+        if extent not in self._maps:
+            parts = [self._map(part) for part in extent.parts] or [self._leaf_map(extent)]
+            self._maps[extent] = reduce(IndexMap.then if extent.is_sum else IndexMap.times, parts)
+        return self._maps[extent]

@@ -1,0 +1,51 @@
+"""The base of every task. The loop, the engine and the cost model know a network's purpose only through it."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+from torch import Tensor
+
+from runner.data.source import Batch, DataInfo
+from runner.errors import UserError
+from runner.reporting.figures import LOSS, Metric
+
+__all__ = ["Batch", "Metric", "Task"]
+
+
+class Task(ABC):
+    """Only `loss` has to be written. A task keeps no state between batches."""
+
+    # The first is the headline: it chooses the best checkpoint, and is what tables and pictures show.
+    metrics: tuple[Metric, ...] = (LOSS,)
+    # Whether a user's dataset gives images, to be resized, augmented and normalised. If not, it is only batched.
+    reads_images = False
+
+    def example(self, info: DataInfo, samples: int, image_size: int | None = None) -> Batch:
+        """A made-up batch on the CPU, with which the model is measured, traced and exported."""
+        return info.blank_batch(samples, image_size)
+
+    def outputs(self, returned: Any) -> Any:
+        """The part of what the model returns that the methods below need. They get it in fp32."""
+        return returned
+
+    @abstractmethod
+    def loss(self, outputs: Any, batch: Batch) -> Tensor:
+        """The mean over the batch's samples."""
+
+    def measure(self, outputs: Any, batch: Batch) -> dict[str, Tensor]:
+        """Sums over a held-out batch's samples, by name. The loss is added, unless one is named `loss`."""
+        return {}
+
+    def figures(self, sums: dict[str, Tensor], samples: int) -> dict[str, float]:
+        """The metrics, from those sums over the whole split and all ranks."""
+        return {name: float(total) / samples for name, total in sums.items()}
+
+    def predict(self, outputs: Any) -> Any:
+        """The answers for a batch."""
+        return outputs
+
+    def check(self, outputs: Any, batch: Batch, info: DataInfo) -> None:
+        """Raises UserError unless the model's outputs for the example suit the task."""
+        loss = self.loss(outputs, batch)
+        if not isinstance(loss, Tensor) or loss.ndim:
+            raise UserError(f"{type(self).__name__}.loss must return a tensor of one number, the mean over the batch.")

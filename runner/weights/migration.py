@@ -1,0 +1,52 @@
+"""Brings a file of an earlier format up to the present one, in memory. The file itself is left as it is."""
+
+from typing import Any
+
+from runner.groups import with_newer_groups
+
+FORMAT_VERSION = 2
+
+# The channels and side that format 1 meant where its config left them unset.
+_FORMAT_1_IMAGES = {
+    **dict.fromkeys(("sample", "mnist", "fashion_mnist"), (1, 28)),
+    **dict.fromkeys(("cifar10", "cifar100", "synthetic"), (3, 32)),
+    **dict.fromkeys(("folder", "imagenet"), (3, 224)),
+}
+
+
+def upgraded(content: dict[str, Any]) -> dict[str, Any]:
+    """Of a checkpoint, or of an export's metadata."""
+    if content["format_version"] == 1 and isinstance(content.get("config"), dict):
+        content["config"] = with_newer_groups(content["config"])
+        content["data"] = _data_of_format_1(content["config"].get("dataset", {}))
+        if "progress" in content:
+            _upgrade_run_of_format_1(content)
+    return content
+
+
+def _data_of_format_1(dataset: dict[str, Any]) -> dict[str, Any] | None:
+    """None for a user's own dataset, whose shape only its samples show."""
+    if "_target_" in dataset or dataset.get("kind") not in _FORMAT_1_IMAGES:
+        return None
+    channels, side = _FORMAT_1_IMAGES[dataset["kind"]]
+    channels, side = int(dataset["channels"] or channels), int(dataset["image_size"] or side)
+    resize = int(dataset["resize"] or (side * 8 // 7 if dataset["augment"]["crop"] == "resized" else side))
+    data = {"input_shape": [channels, side, side], "resize": resize, "interpolation": dataset["interpolation"]}
+    for key in ("mean", "std"):
+        values = dataset[key] if isinstance(dataset[key], list) else [dataset[key]]
+        data[key] = [float(value) for value in values] * (channels // len(values))
+    return data
+
+
+def _upgrade_run_of_format_1(content: dict[str, Any]) -> None:
+    progress, optimizer = content["progress"], content["optimizer"]
+    tally = progress["tally"]
+    tally["figures"] = {key: tally.pop(key) for key in ("val_acc1_before_change", "val_acc1_after_change")}
+    progress["best"] = progress.pop("best_acc1")
+    progress["tests"] = {stage: {"test_acc1": score} for stage, score in progress.pop("test_acc1").items()}
+    # Of what an optimizer keeps in its groups, only a count of steps can be told from its settings.
+    optimizer["group_state"] = {
+        name: {"step": group["step"]}
+        for name, group in zip(("*", "* undecayed"), optimizer["param_groups"], strict=False)
+        if "step" in group
+    }
