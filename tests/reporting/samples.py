@@ -3,9 +3,10 @@
 from pathlib import Path
 
 import yaml
-from runner.reporting.records import StageOutline
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
+from runner.reporting.figures import ACCURACY, LOSS, Metric, epoch_columns
+from runner.reporting.logger import RunInfo, StageOutline
 from runner.reporting.metrics import MetricsFile
 from runner.reporting.summary import new_summary, write_summary
 

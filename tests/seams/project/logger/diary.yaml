@@ -1,0 +1,3 @@
+_target_: parts.Diary
+path: ???
+fails_at: null

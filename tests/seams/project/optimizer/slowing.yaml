@@ -1,0 +1,2 @@
+_target_: parts.Slowing
+lr: 0.1

@@ -1,0 +1,89 @@
+"""The rules of docs/architecture.md: which way imports point, and where other libraries' private names are used."""
+
+import ast
+import pkgutil
+import re
+
+import pytest
+import torch
+
+from tests.support import ROOT
+
+# A module imports only from its own package and from the lines below its own.
+LAYERS = [
+    "__main__ imagenet report",
+    "cli compat",
+    "jobs",
+    "modes",
+    "experiment logs",
+    "training",
+    "sparse tasks",
+    "data hardware models weights reporting",
+    "config",
+    "groups user_classes model_calls patterns",
+    "bounds errors files signals torch_private __init__",
+    "moved",
+]
+DEPTH = {name: depth for depth, line in enumerate(LAYERS) for name in line.split()}
+SOURCES = {path.relative_to(ROOT / "runner").with_suffix(""): path for path in (ROOT / "runner").rglob("*.py")}
+
+# Each private name, by the one module that may use it. torch documents its `_foreach` functions, so any may use those.
+PRIVATE = {
+    "torch_private": [
+        *("torch.nn.modules.batchnorm._BatchNorm", "torch.nn.modules.batchnorm._NormBase"),
+        *("torch.nn.modules.conv._ConvNd", "torch.utils._python_dispatch", "torch.utils._pytree"),
+    ],
+    "hardware/base": [f"torch.cpu._is_{kind}_supported" for kind in ("avx512_bf16", "amx_tile", "amx_fp16")],
+    "hardware/scaling": ["torch._amp_foreach_non_finite_check_and_unscale_"],
+    "hardware/small_maps": ["torch.nn.Conv2d._conv_forward"],
+    "sparse/structure/architecture": [
+        f"layer.{name}" for name in ("_parameters", "_buffers", "_non_persistent_buffers_set")
+    ],
+    "sparse/structure/trace": ["operator._schema"],
+    "sparse/wrappers": [
+        *("torch._C", "torch._C._current_graph_task_id"),
+        "torch.nn.parallel.DistributedDataParallel._get_active_ddp_module",
+    ],
+    "weights/unpickle": ["torch._utils", "torch._utils._rebuild_tensor"],
+    "jobs/sweeps/requeue": ["submitit.JobEnvironment._usr_sig"],
+}
+
+
+def imported_names(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_point_down_the_layers():
+    upward = []
+    for module, path in SOURCES.items():
+        for name in imported_names(path):
+            top, package, *rest = [*name.split("."), ""]
+            # Settings lie beside the code that reads them, and import nothing but each other and the lowest layers.
+            is_free = top != "runner" or package == "__version__" or rest[:1] == ["options"]
+            own = DEPTH["config"] if module.name == "options" else DEPTH[module.parts[0]]
+            if not is_free and (package != module.parts[0] or module.name == "options") and DEPTH[package] <= own:
+                upward.append(f"{module} imports {name}")
+    assert upward == []
+
+
+def test_private_names_stay_where_they_are_listed():
+    for module, path in SOURCES.items():
+        nodes = ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+        others = (node for node in nodes if isinstance(node, ast.Attribute))
+        used = {
+            node.attr for node in others if not re.match(r"self$|super\(\)$|Coupling$|os$", ast.unparse(node.value))
+        }
+        used |= {part for name in imported_names(path) for part in name.split(".")}
+        private = {name for name in used if re.fullmatch(r"_(?!_|foreach|replace$|asdict$|target_$)\w+", name)}
+        assert private == {name.rpartition(".")[2] for name in PRIVATE.get(module.as_posix(), [])}, module
+
+
+@pytest.mark.parametrize("name", [name for names in PRIVATE.values() for name in names])
+def test_a_private_name_is_still_there(name):
+    owner, _, leaf = name.rpartition(".")
+    examples = {"layer": torch.nn.Linear(1, 1), "operator": torch.ops.aten.add.Tensor}
+    assert hasattr(examples.get(owner) or pkgutil.resolve_name(owner), leaf)
