@@ -1,0 +1,2 @@
+_target_: released_plugins.scaled_fp32
+loss_scale: 8.0

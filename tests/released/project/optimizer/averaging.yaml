@@ -1,0 +1,3 @@
+_target_: released_plugins.Averaging
+lr: 0.3
+keep: 0.5
