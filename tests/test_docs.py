@@ -11,7 +11,7 @@ from runner import cli, imagenet
 from runner.config.load import load_config
 from tests.support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def fenced(page, language):
@@ -63,12 +63,23 @@ def test_an_imagenet_command_translates(command, monkeypatch):
     assert parsed[0].data == "DIR"
 
 
-def test_the_custom_model_on_the_growth_page_grows(run_cli, tmp_path):
-    page = ROOT / "docs" / "growth.md"
+def write_files_of(name, tmp_path):
+    page = ROOT / "docs" / name
     for source in (*fenced(page, "python"), *fenced(page, "yaml")):
         if named := re.match(r"# (mine/\S+)", source):
-            (tmp_path / named[1]).parent.mkdir(exist_ok=True)
+            (tmp_path / named[1]).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / named[1]).write_text(source)
+
+
+def test_the_strategy_on_the_extending_page_halves_its_layer(run_cli, tmp_path):
+    write_files_of("extending.md", tmp_path)
+    trial = ("epochs=2", "limit_train_batches=2", "limit_val_batches=1")
+    run = run_cli("--config-dir", tmp_path / "mine", "model=lenet300", "sparse=halving", *trial)
+    assert [stage["params"] for stage in run.summary["stages"]] == [266_610, 266_610 - 150 * (784 + 1 + 100)]
+
+
+def test_the_custom_model_on_the_growth_page_grows(run_cli, tmp_path):
+    write_files_of("growth.md", tmp_path)
     trial = ("sparse.epochs_each_stage=[1,1]", "epochs=2", "limit_train_batches=2", "limit_val_batches=1")
     run = run_cli("--config-dir", tmp_path / "mine", "model=net", "sparse=width", *trial)
     assert [stage["params"] for stage in run.summary["stages"]] == [320 + 9_248 + 330, 640 + 36_928 + 650]
