@@ -94,9 +94,9 @@ class Board(Logger):
         rows = list(self._run.history)
         for step in sorted(events.keys() | {row["step"] for row in rows}):
             wall_time, scalars = events.get(step, (time.time(), {}))
+            self._whole.add(scalars, step, wall_time)
             if rows and rows[0]["step"] == step:
                 self._add(rows.pop(0), step, wall_time)
-            self._whole.add(scalars, step, wall_time)
 
     def _stage_file(self, index: int) -> EventFile:
         outline = self._run.outline
