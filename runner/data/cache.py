@@ -5,13 +5,14 @@ import logging
 import os
 import struct
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
+
+from runner.files import locked, replacing
 
 log = logging.getLogger(__name__)
 
@@ -34,14 +35,18 @@ def cached(purpose: str, source: Path, is_fresh: Callable[[Arrays], bool], build
     with ExitStack() as stack:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(FileLock(path.with_suffix(".lock")))
+            stack.enter_context(locked(path.with_suffix(".lock")))
         except (OSError, NotImplementedError) as error:
             _warn(error)
             return build()
         if (arrays := _load(path)) is not None and is_fresh(arrays):
             return arrays
         arrays = build()
-        _save(arrays, path)
+        try:
+            with replacing(path) as partial:
+                save_file(arrays, partial)
+        except (OSError, SafetensorError) as error:
+            _warn(error)
         return arrays
 
 
@@ -88,20 +93,6 @@ def _load(path: Path) -> Arrays | None:
             return {name: file.get_tensor(name).numpy() for name in file.keys()}  # noqa: SIM118 (not a dict)
     except (OSError, SafetensorError):
         return None
-
-
-def _save(arrays: Arrays, path: Path) -> None:
-    partial = path.with_suffix(".partial")
-    try:
-        save_file(arrays, partial)
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except (OSError, SafetensorError) as error:
-        _warn(error)
-    finally:
-        with suppress(OSError):
-            partial.unlink()
 
 
 def _warn(error: Exception) -> None:

@@ -7,9 +7,8 @@ import urllib.request
 from collections.abc import Mapping
 from pathlib import Path
 
-from filelock import FileLock
-
 from runner.errors import UserError
+from runner.files import locked, replacing
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +22,7 @@ def fetch(site: str, md5_by_name: Mapping[str, str], folder: Path, allowed: bool
         raise UserError(f"The data is missing and dataset.download is false. {cure}")
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder / ".download.lock"):
+        with locked(folder / ".download.lock"):
             for name, md5 in md5_by_name.items():
                 if not (folder / name).is_file():
                     _download(site + name, folder / name, md5)
@@ -34,15 +33,11 @@ def fetch(site: str, md5_by_name: Mapping[str, str], folder: Path, allowed: bool
 
 def _download(url: str, path: Path, md5: str) -> None:
     log.info("Downloading %s to %s", url, path.parent)
-    partial = path.with_name(f".{path.name}.partial")
     digest = hashlib.md5(usedforsecurity=False)
-    try:
+    with replacing(path) as partial:
         with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response, partial.open("wb") as file:
             while chunk := response.read(2**20):
                 digest.update(chunk)
                 file.write(chunk)
         if digest.hexdigest() != md5:
             raise OSError(f"{path.name} arrived with the wrong checksum")
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
