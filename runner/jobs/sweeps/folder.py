@@ -1,11 +1,10 @@
 """A sweep's folder: sweep.json, which says how to continue it, and a folder a job."""
 
-import fcntl
 import json
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -15,7 +14,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from runner.config.overrides import key_of, quote, split_arguments, value_of
 from runner.errors import UserError
-from runner.files import write_atomically
+from runner.files import locked, write_atomically
 from runner.reporting.results import SWEEP_FILE, find_runs, is_run
 
 FOLDER_KEYS = ("hydra.sweep.dir", "hydra.run.dir")
@@ -92,12 +91,12 @@ def claim(folder: Path, command: Command) -> Iterator[Command]:
     saved = Command.read(folder)
     if is_run(folder) or (saved is None and find_runs([folder])):
         raise UserError(f"{folder} already holds other runs. Give the sweep a new folder with hydra.sweep.dir=.")
-    with (folder / _LOCK_FILE).open("w") as lock:
+    with ExitStack() as held:
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+            held.enter_context(locked(folder / _LOCK_FILE, timeout=0))
+        except TimeoutError:
             raise UserError(f"A sweep is running in {folder}. Wait for it, or stop it first.") from None
-        except OSError:
+        except (OSError, NotImplementedError):
             pass  # some network file systems have no locks
         if saved is not None and find_runs([folder]):
             if saved.job_overrides != command.job_overrides:

@@ -1,19 +1,19 @@
 """Jobs that run side by side on one machine, under the joblib launcher."""
 
-import fcntl
 import io
 import os
 import signal
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from types import FrameType
 from typing import TextIO
 
 from omegaconf import DictConfig
 
+from runner.files import locked
 from runner.jobs.sweeps.mailbox import Mailbox
 
 _POLL_SECONDS = 0.1
@@ -42,18 +42,18 @@ def take_slot(mailbox: Mailbox, slots: int) -> Iterator[int]:
     """A number below `slots` that no other running job has. It waits for one; a job's death frees its own."""
     while True:
         for slot in range(slots):
-            with (mailbox.folder / f"slot{slot}").open("a") as file:
-                if _try_lock(file):
-                    file.truncate(0)
-                    print(os.getpid(), file=file, flush=True)
-                    try:
-                        if mailbox.is_stopping():  # asked only now, so that `stop_workers` cannot miss this job
-                            raise KeyboardInterrupt
-                        yield slot
-                    finally:
-                        file.truncate(0)
-                        fcntl.flock(file, fcntl.LOCK_UN)  # closing is not enough while a forked loader lives
-                    return
+            with ExitStack() as held:
+                try:
+                    held.enter_context(locked(mailbox.folder / f"slot{slot}.lock", timeout=0))
+                except TimeoutError:
+                    continue
+                holder = mailbox.folder / f"slot{slot}.pid"
+                holder.write_text(str(os.getpid()))
+                held.callback(holder.write_text, "")
+                if mailbox.is_stopping():  # asked only now, so that `stop_workers` cannot miss this job
+                    raise KeyboardInterrupt
+                yield slot
+                return
         time.sleep(_POLL_SECONDS)
 
 
@@ -61,7 +61,7 @@ def stop_workers(mailbox: Mailbox) -> None:
     """Has each running job save and stop, and waits for it. joblib itself would kill them at once."""
     mailbox.ask_to_stop()
     told: set[int] = {os.getpid()}
-    while running := {pid for path in mailbox.folder.glob("slot*") if (pid := _holder(path))} - {os.getpid()}:
+    while running := {pid for path in mailbox.folder.glob("slot*.pid") if (pid := _holder(path))} - {os.getpid()}:
         for pid in running - told:
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGTERM)
@@ -114,15 +114,8 @@ def _card_count(kind: str) -> int:
     return torch.cuda.device_count() if kind in ("auto", "cuda") else 0
 
 
-def _try_lock(file: TextIO) -> bool:
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
-
-
 def _holder(path: Path) -> int | None:
-    with path.open("r+") as file:
-        pid = file.read().strip()
-        return int(pid) if pid and not _try_lock(file) else None
+    """A killed job leaves its number behind, but not its lock."""
+    with suppress(TimeoutError), locked(path.with_suffix(".lock"), timeout=0):
+        return None
+    return int(path.read_text() or 0)
