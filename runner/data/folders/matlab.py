@@ -1,4 +1,7 @@
-"""Just enough of MATLAB's level 5 format to read the ImageNet devkit's meta.mat without SciPy."""
+"""Just enough of MATLAB's level 5 format to read the ImageNet devkit's meta.mat.
+
+scipy.io.loadmat trusts the file: a few damaged bytes can make it crash the process or ask for gigabytes.
+"""
 
 import struct
 import zlib
