@@ -5,6 +5,7 @@ import shutil
 import pytest
 import torch
 
+from runner.data.folders.labels import read_labels
 from runner.errors import UserError
 from tests.data.kit import META_MAT, WNIDS, Touch, archive, checked_labels, class_folders, flat, held_out, load, write
 
@@ -114,6 +115,10 @@ SAVED = {
     "Windows paths": rows("C:\\data\\val\\{image}.JPEG,{wnid}\n"),
     "Caffe": rows("{image}.JPEG {label}\n"),
     "numbers as floats": rows("{image}.JPEG,{label}.0\n"),
+    "three decimals": rows("{image}.JPEG,{label}.000\n"),
+    "three decimals after a comma": rows("{image}.JPEG;{label},000\n"),
+    "full-width digits": rows("{image}.JPEG,{label}\n").replace(",2", ",\uff12"),
+    "six decimals": rows("{image}.JPEG,{label:f}\n"),
     "exponents": rows("{image}.JPEG,{label:.18e}\n"),
     "pandas index": ",id,class\n" + "".join(f"{n},{image},{wnid}\n" for n, (image, wnid) in enumerate(ROWS)),
     "repeated": SOLUTION * 2,
@@ -126,6 +131,28 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, form):
     assert labels_of(tmp_path, val_labels=str(tmp_path / "mine.csv")) == LABELS
 
 
+WESTERN = [("café", "thé"), ("maçã", "pão"), ("Bär", "Straße"), ("bœuf", "crème")]
+OTHERS = [("狗", "猫"), ("ねこ", "犬"), ("кошка", "собака"), ("قطة", "كلب")]
+UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+
+
+@pytest.mark.parametrize("count", [2, 7, 300])
+@pytest.mark.parametrize("classes", WESTERN + OTHERS)
+def test_class_names_survive_each_encoding(tmp_path, classes, count):
+    files, labels = [f"{number}.png" for number in range(count)], [number % 2 for number in range(count)]
+    text = "".join(f"{file},{classes[label]}\r\n" for file, label in zip(files, labels, strict=True))
+    for encoding in UNICODE + ["cp1252"] * (classes in WESTERN):
+        assert read_labels(write(tmp_path / "val.csv", text.encode(encoding)), files, classes)[0] == labels, encoding
+
+
+@pytest.mark.parametrize("classes", [[f"c{n:04}" for n in range(2001)], [str(n) for n in range(2001)]], ids=["c", "n"])
+def test_three_decimals_are_not_thousands_however_many_classes_there_are(tmp_path, classes):
+    table = write(tmp_path / "val.csv", "a.png,2.000\nb.png,1.000\n")
+    assert read_labels(table, ["a.png", "b.png"], classes)[0] == [2, 1]
+    with pytest.raises(UserError, match=r"line 2: 1\.000 could be 1 or 1000"):
+        read_labels(write(table, "a.png,999\nb.png,1.000\n"), ["a.png", "b.png"], classes)
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -134,6 +161,10 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, form):
         (SOLUTION.replace(WNIDS[1], "n09999999"), "line 3: 'n09999999' is not one of"),
         (rows("{image},{wnid}," + WNIDS[0] + "\n"), "columns 2 and 3 could each hold the classes"),
         (rows("{image},3\n"), "class number 3 is out of range"),
+        (rows("{image},{label}\n").replace(",2", ",2.000"), r"line 1: 2\.000 could be 2 or 2000"),
+        ("1,000\n2\n3\n1\n", "line 1: 1,000 could be 1 or 1000"),
+        (rows("{image},{label}\n").replace(",1", ",n/a"), "line 3: 'n/a' is not a class number"),
+        (bytes(range(255)), "not text in UTF-8.*Save it as CSV"),
         ("1\n2\n3\n1\n", "Put the devkit's meta.mat beside it"),
         (f"{WNIDS[0]}\n" * 3, "has 3 labels, but the images' numbers run to 4"),
         (b"PK\3\4", "workbook"),

@@ -1,26 +1,22 @@
 """Label files, however an editor or a spreadsheet saved them."""
 
-import codecs
 import csv
 import re
 import unicodedata
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+
+from charset_normalizer import from_bytes
 
 from runner.errors import UserError, suggest
 
 MAX_BYTES = 2**28
 WNID = re.compile(r"n\d{8}", re.IGNORECASE | re.ASCII)
 _DELIMITERS = (",", ";", "\t", "|", " ")
-_WHOLE = re.compile(r"\+?(\d{1,18})(?:[.,]00?)?", re.ASCII)
+_WHOLE = re.compile(r"\+?(\d{1,18})(?:[.,]0+)?", re.ASCII)
 _SCIENTIFIC = re.compile(r"\d([.,]\d+)?e\+\d\d", re.IGNORECASE | re.ASCII)  # as numpy.savetxt writes
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_GROUPED = re.compile(r"[1-9]\d{0,2}([,.' ]\d{3})+", re.ASCII)
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be", "cp1252"]
 
 Row = tuple[int, list[str]]  # the line's number and its cells
 
@@ -45,17 +41,27 @@ class Names:
 
 def _fold(name: str) -> str:
     name = unicodedata.normalize("NFKC", name).strip().casefold()
-    if _SCIENTIFIC.fullmatch(name) and (number := whole_number(name)) is not None:
-        return str(number)
-    return str(int(whole[1])) if (whole := _WHOLE.fullmatch(name)) else name
+    return name if (number := _ungrouped_number(name)) is None else str(number)
 
 
-def whole_number(cell: str) -> int | None:
-    if re.fullmatch(r"\d{1,3}([,.' \u00a0\u202f]\d{3})+", cell, re.ASCII):
-        cell = re.sub(r"\D", "", cell)
+def _ungrouped_number(cell: str) -> int | None:
     if _SCIENTIFIC.fullmatch(cell) and (value := float(cell.replace(",", "."))).is_integer():
         return int(value)
     return int(whole[1]) if (whole := _WHOLE.fullmatch(cell)) else None
+
+
+def _whole_number(cell: str) -> int | None:
+    cell = unicodedata.normalize("NFKC", cell)  # full-width digits, and each kind of space
+    grouped = _GROUPED.fullmatch(cell) and not _WHOLE.fullmatch(cell)
+    return _ungrouped_number(re.sub(r"\D", "", cell) if grouped else cell)
+
+
+def _refuse_doubtful(cells: dict[int, str], source: Path) -> None:
+    """`2.000` is 2 in a column that has three decimals throughout. In any other it may be two thousand."""
+    if not all(cell.endswith((".000", ",000")) for cell in cells.values()):
+        for line, cell in cells.items():
+            if few := re.fullmatch(r"([1-9]\d{0,2})[.,]000", unicodedata.normalize("NFKC", cell)):
+                raise UserError(f"{source}, line {line}: {cell} could be {few[1]} or {few[1]}000. Write one of those.")
 
 
 def read_bytes(path: Path) -> bytes:
@@ -67,13 +73,11 @@ def read_bytes(path: Path) -> bytes:
 def lines_of(content: bytes, source: Path) -> list[str]:
     if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
         raise UserError(f"{source} is a workbook or an archive, not text. Save or unpack it as CSV.")
-    encoding = next((name for mark, name in _MARKS if content.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and content.count(0) > len(content) / 4:
-        encoding = "utf-16-le" if content[1::2].count(0) > content[::2].count(0) else "utf-16-be"
-    try:
-        text = content.decode(encoding)
-    except UnicodeDecodeError:
-        text = content.decode("cp1252" if encoding == "utf-8" else encoding, errors="replace")
+    # Names are no prose, so no reading is too odd (threshold), and the ranking can put UTF-8 Chinese below cp1252.
+    readings = from_bytes(content, cp_isolation=_ENCODINGS, threshold=1)
+    if not readings:
+        raise UserError(f"{source} is not text in UTF-8, UTF-16, UTF-32 or Windows-1252. Save it as CSV in UTF-8.")
+    text = str(min(readings, key=lambda reading: reading.encoding != "utf_8"))
     return re.split(r"\r*\n|\r", re.sub("[\ufeff\u200b\0\x1a]", "", text))
 
 
@@ -103,16 +107,16 @@ def _bare(cell: str) -> str:
 
 def single_column(lines: list[str], source: Path, pattern: re.Pattern[str] | None = None) -> list[str]:
     """The whole numbers, or the values matching `pattern`, that stand one to a line under any heading."""
-    values: list[str] = []
+    values: dict[int, str] = {}
     for number, line in enumerate(lines, start=1):
         cell = _bare(line.strip().strip(",;|\t ").strip('"'))
-        whole = whole_number(cell)
-        if pattern.fullmatch(cell) if pattern else whole is not None:
-            values.append(cell if pattern else str(whole))
+        if pattern.fullmatch(cell) if pattern else _whole_number(cell) is not None:
+            values[number] = cell
         elif cell and values and not cell.startswith("#"):
             wanted = "a class id such as n01440764" if pattern else "a whole number"
             raise UserError(f"{source}, line {number}: expected {wanted} alone on the line, not {cell[:40]!r}.")
-    return values
+    _refuse_doubtful(values, source)
+    return [cell if pattern else str(_whole_number(cell)) for cell in values.values()]
 
 
 def labels_by_name(lines: list[str], files: Sequence[str], classes: Sequence[str], source: Path) -> list[int] | None:
@@ -169,40 +173,29 @@ def _labels(rows: list[Row], file_column: int, classes: Sequence[str], source: P
     }
     columns = {column: cells for column, cells in columns.items() if any(cells)} or columns
     found = {column: [names.find(cell) for cell in cells] for column, cells in columns.items()}
-    complete = {
-        column: [label for label in labels if label is not None]
-        for column, labels in found.items()
-        if None not in labels
-    }
-    if len({tuple(labels) for labels in complete.values()}) > 1:
-        raise UserError(f"{source}: columns {_counted(complete)} could each hold the classes. Keep only one of them.")
-    if complete:
-        return next(iter(complete.values()))
-
-    hits = Counter({column: len(rows) - labels.count(None) for column, labels in found.items()})
-    column, count = hits.most_common(1)[0]
-    numeric = {column: [whole_number(cell) for cell in cells] for column, cells in columns.items()}
-    numeric = {column: numbers for column, numbers in numeric.items() if None not in numbers}
+    column = min(found, key=lambda column: found[column].count(None))
+    cells = {line: cell for (line, _), cell in zip(rows, columns[column], strict=True)}
+    if not set(cells.values()) <= set(classes):
+        _refuse_doubtful(cells, source)
     # Numbers count the sorted classes from 0, as in Caffe's val.txt, unless another column could be the classes.
-    if count == 0 and column in numeric:
-        usable = {
-            column: [number or 0 for number in numbers]
-            for column, numbers in numeric.items()
-            if all((number or 0) < len(classes) for number in numbers)
-        }
-        if len(usable) > 1:
-            raise UserError(f"{source}: columns {_counted(usable)} could each hold the classes. Keep only one of them.")
-        if column in usable:
-            return usable[column]
-        line, number = max(
-            zip((line for line, _ in rows), columns[column], strict=True), key=lambda at: whole_number(at[1]) or 0
-        )
+    numbered = set(found[column]) == {None} and any(_whole_number(cell) is not None for cell in cells.values())
+    if numbered:
+        positions: dict[int | None, int] = {number: number for number in range(len(classes))}
+        found = {at: [positions.get(_whole_number(cell)) for cell in columns[at]] for at in columns}
+    complete = {at: tuple(labels) for at, labels in found.items() if None not in labels}
+    if len(set(complete.values())) > 1:
+        raise UserError(f"{source}: columns {_counted(complete)} could each hold the classes. Keep only one of them.")
+    if column in complete:
+        return [label for label in found[column] if label is not None]
+    line, cell = list(cells.items())[found[column].index(None)]
+    if numbered:
+        number = _whole_number(cell)
+        fault = f"{cell[:40]!r} is not a class number" if number is None else f"class number {number} is out of range"
         raise UserError(
-            f"{source}, line {line}: class number {number} is out of range. Numbers count the sorted class folders "
+            f"{source}, line {line}: {fault}. Numbers count the sorted class folders "
             f"from 0 to {len(classes) - 1}; class names work too."
         )
-    first = found[column].index(None)
-    raise unknown_class(columns[column][first], classes, f"{source}, line {rows[first][0]}")
+    raise unknown_class(cell, classes, f"{source}, line {line}")
 
 
 def _class_part(cell: str) -> str:
