@@ -1,6 +1,7 @@
 import argparse
 import contextlib
 import copy
+import pickle
 import zipfile
 from pathlib import Path
 
@@ -111,6 +112,8 @@ def cut(path):
         (lambda path: cut(saved(path, WEIGHTS)), "truncated"),
         (lambda path: (safetensors.torch.save_file(WEIGHTS, path), cut(path)), "truncated"),
         (lambda path: path.write_text("<html>Not found</html>"), "not a PyTorch or safetensors file"),
+        (lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\n"), "git lfs pull"),
+        (lambda path: path.write_bytes(pickle.dumps({"weight": [1.0]}, 4)), "plain pickle"),
         (lambda path: saved(path, nn.Linear(1, 1)), "Save only the weights"),
         (lambda path: saved(path, {"epoch": 1}), "no model weights: it has the keys epoch"),
         (lambda path: saved(path, [1]), "no model weights"),
