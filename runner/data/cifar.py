@@ -178,29 +178,22 @@ def _unpickle(content: bytes) -> dict[str, Any]:
     return {_text(key): value for key, value in _Unpickler(io.BytesIO(content), encoding="bytes").load().items()}
 
 
-class _Dtype:
-    def __init__(self, code: bytes | str, *_: object) -> None:
-        if _text(code) not in ("u1", "i4", "i8"):
-            raise ValueError(f"it holds an array of {_text(code)}")
-        self.code = f"<{_text(code)}"
-
-    def __setstate__(self, state: object) -> None:
-        pass
-
-
 class _Array:
-    """Collects what a pickle says about a NumPy array, so that not even NumPy is called with it."""
+    """Collects what a pickle says about an array or its dtype. NumPy's own classes would take raw pointers from it."""
 
     def __init__(self, *arguments: Any) -> None:
-        if len(arguments) >= 4:  # protocol 5 passes the content here, the others as state
-            self._content, self._dtype, self._shape, order = arguments[:4]
-            self._fortran = order == "F"
+        self.arguments = arguments
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        _, self._shape, self._dtype, self._fortran, self._content = state
+        if len(state) == 5:  # an array's; protocol 5 passes the same as arguments
+            _, shape, dtype, fortran, content = state
+            self.arguments = content, dtype, shape, "F" if fortran else "C"
 
     def array(self) -> np.ndarray:
-        return np.frombuffer(self._content, self._dtype.code).reshape(self._shape, order="F" if self._fortran else "C")
+        content, dtype, shape, order = self.arguments[:4]
+        if (code := _text(dtype.arguments[0])) not in ("u1", "i4", "i8"):
+            raise ValueError(f"it holds an array of {code}")
+        return np.frombuffer(content, f"<{code}").reshape(shape, order=order)
 
 
 class _Unpickler(pickle.Unpickler):
@@ -208,10 +201,8 @@ class _Unpickler(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         # Wrapped, since a pickle can also set attributes on whatever it is handed.
-        if module.split(".")[0] == "numpy" and name in ("_reconstruct", "_frombuffer", "ndarray"):
+        if module.split(".")[0] == "numpy" and name in ("_reconstruct", "_frombuffer", "ndarray", "dtype"):
             return lambda *arguments: _Array(*arguments)
-        if (module, name) == ("numpy", "dtype"):
-            return lambda *arguments: _Dtype(*arguments)
         if (module, name) == ("_codecs", "encode"):
             return lambda text, _: text.encode("latin-1")
         raise pickle.UnpicklingError(f"it asks to run {module}.{name}, which no CIFAR file does")
