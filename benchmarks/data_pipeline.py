@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from unittest import mock
 
@@ -16,16 +16,17 @@ from torch.utils.data import DataLoader
 from torchvision import datasets, transforms
 
 from benchmarks.image_trees import linked_tree, write_photos
+from runner.data import framing
 from runner.data.catalog import open_data
 from runner.data.options import AugmentOptions, DatasetOptions
-from runner.data.source import Feed
+from runner.data.source import Batch, Feed
 
 _MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _BATCH = 64
 
 
 def decoding(scratch: Path, photos: int, rounds: int, clock: Callable[[], float]) -> None:
-    """Both read every file in every round, in this process on one thread, and deliver normalised float32 batches."""
+    """All read every file in every round, in this process on one thread, and deliver normalised float32 batches."""
     root = scratch / "photos"
     write_photos(root, photos)
     augment = AugmentOptions(crop="resized", flip=True)
@@ -34,8 +35,14 @@ def decoding(scratch: Path, photos: int, rounds: int, clock: Callable[[], float]
     feed = Feed(_BATCH, torch.device("cpu"), channels_last=True)
     steps = [transforms.RandomResizedCrop(224), transforms.RandomHorizontalFlip(), transforms.ToTensor()]
     folder = datasets.ImageFolder(root / "train", transforms.Compose([*steps, transforms.Normalize(_MEAN, _STD)]))
+
+    def whole_jpegs(epoch: int) -> Iterator[Batch]:
+        with mock.patch.object(framing, "top_rows", lambda image, rows: image):
+            yield from data.train_batches(feed, epoch, 0, photos)
+
     contenders = {
         "ImageFolder with PIL": lambda epoch: DataLoader(folder, _BATCH, shuffle=True),
+        "runner, decoding below the crop too": whole_jpegs,
         "runner": lambda epoch: data.train_batches(feed, epoch, 0, photos),
     }
     rates: dict[str, list[float]] = {name: [] for name in contenders}
