@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from functools import cached_property, partial
 from typing import Any
 
@@ -14,7 +14,7 @@ from runner import user_classes
 from runner.config.schema import Config
 from runner.data.catalog import open_data
 from runner.data.samples import Samples
-from runner.data.source import Data, DataInfo
+from runner.data.source import Data, DataInfo, Feed
 from runner.errors import UserError, suggest
 from runner.groups import GROUPS
 from runner.hardware.devices import Device
@@ -35,6 +35,7 @@ from runner.training.workbench import Workbench
 log = logging.getLogger(__name__)
 
 _MOST_AUTOMATIC_WORKERS = 8
+_FITTING_SAMPLES = 2000  # for a model that sets itself up from training data
 
 
 class Experiment:
@@ -116,7 +117,7 @@ class Experiment:
         log.info("Precision: %s, %s (%s)", precision.level, precision.dtype_name, precision.reason.rstrip("."))
         return precision
 
-    def workbench(self, info: DataInfo) -> Workbench:
+    def workbench(self, info: DataInfo, data: Data | None = None) -> Workbench:
         config, model = self.config, self.build_model(info, blank=True)
         precision = self.precision(model)
         counts = f"{info.train_samples:,} {info.noun}s to train, {info.val_samples:,} to validate"
@@ -126,7 +127,14 @@ class Experiment:
         patterns = (group.match for group in config.optimizer.param_groups)
         require_matches("optimizer.param_groups", patterns, list(dict(model.named_parameters())), "parameter")
         strategy, optimizer = self.build("sparse", Strategy), self._optimizer_factory(model)
-        build_model = partial(self.build_model, info)
+
+        def build_model(seed: int | None = None, *, blank: bool = False) -> nn.Module:
+            built: Any = self.build_model(info, seed, blank=blank)
+            if data is not None and not blank and hasattr(built, "fit_to_data"):
+                with closing(data.train_batches(Feed(_FITTING_SAMPLES, torch.device("cpu")), 0, 0, 1)) as batches:
+                    built.fit_to_data(next(batches).inputs)
+            return built
+
         return Workbench(config, self.task, info, self.device, self.ranks, precision, strategy, build_model, optimizer)
 
     def schedule(self) -> Schedule:

@@ -40,6 +40,7 @@ _CURVE = "runner.training.schedule:built_in_curve"
 MODELS = {
     "convnet": ("runner.models.options:ConvNetOptions", "runner.models.residual:ConvNet"),
     "resnet20": ("runner.models.options:ResNet20Options", "runner.models.residual:CifarResNet"),
+    "quicknet": ("runner.models.options:QuickNetOptions", "runner.models.quicknet:QuickNet"),
     "toy": (_NONE, "runner.models.small:Toy"),
     "lenet300": (_NONE, "runner.models.small:LeNet300"),
     "mlp_bn": (_NONE, "runner.models.small:BatchNormMlp"),
@@ -56,9 +57,11 @@ DATASETS = {
 OPTIMIZERS = {
     **_alike("sgd npu_fused_sgd", "runner.hardware.options:SgdOptions", _OPTIMIZER),
     **_alike("adam adamw npu_fused_adam", "runner.hardware.options:AdamOptions", _OPTIMIZER),
+    "muon": ("runner.hardware.options:MuonOptions", "runner.training.muon:muon_factory"),
 }
 SCHEDULERS = {
     **_alike("cosine linear", "runner.training.options:DecayOptions", _CURVE),
+    "wsd": ("runner.training.options:PlateauOptions", _CURVE),
     "step": ("runner.training.options:StepOptions", _CURVE),
     "multistep": ("runner.training.options:MultiStepOptions", _CURVE),
     "constant": ("runner.training.options:ConstantOptions", _CURVE),
@@ -72,7 +75,9 @@ DEVICES = _alike(
 STRATEGIES = {
     "none": (_NONE, "runner.sparse.stages:Strategy"),
     **_alike(
-        "width depth compound", "runner.sparse.growth.options:GrowthOptions", "runner.sparse.growth.strategy:Growth"
+        "width depth compound resolution",
+        "runner.sparse.growth.options:GrowthOptions",
+        "runner.sparse.growth.strategy:Growth",
     ),
     "prune": ("runner.sparse.pruning.options:PruneOptions", "runner.sparse.pruning.prune:Prune"),
     "lottery": ("runner.sparse.pruning.options:LotteryOptions", "runner.sparse.pruning.lottery:Lottery"),

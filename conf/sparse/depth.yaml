@@ -4,6 +4,7 @@ epochs_each_stage: null # [10,20,-1]: quarter scale, half scale, then full for t
 widths: null # a fraction of the channels for each stage, ending at 1. null: all
 depths: null # a fraction of the repeated blocks for each stage, ending at 1. null: doubling
 image_sizes: null # pixels for each stage. null: the dataset's
+shrink: resize # how an image gets smaller: resize (all of it, coarser) or crop (a random window)
 batch_sizes: null # one for each stage. null: batch_size
 lr_scales: null # a factor on the learning rate for each stage. null: 1
 last_epoch_share: 1.0 # the part of the run's last epoch to train, for a last stage shorter than one
@@ -11,3 +12,5 @@ width_multiple: auto # channels round up to a multiple of this. auto: only when 
 init: preserve # how new units start: preserve (outputs unchanged), copy, or pairs (that cancel)
 rescale: false # rescale old weights for their new fan-in, where a BatchNorm undoes it
 cohort_lr: false # a learning rate for each stage's new weights, in proportion to their norm
+rewarm: null # new weights warm up to this many times the learning rate, then return to it. null: no re-warming
+rewarm_epochs: 1.0 # how long that takes

@@ -25,7 +25,7 @@ _FAMILIES = (
 )
 _FOR_ANY_OPTION = {
     "optimizer": {"decay_norms", "decay_biases", "param_groups"},
-    "scheduler": {"warmup_epochs", "warmup_start", "per_epoch"},
+    "scheduler": {"warmup_epochs", "warmup_start", "per_epoch", "follows"},
     "amp": {"dtype"},
 }
 _FOR_OWN_OPTION = {

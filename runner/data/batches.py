@@ -34,7 +34,7 @@ class Batches:
         self._streams: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def train_batches(self, feed: Feed, epoch: int, start: int, stop: int) -> Generator[Batch, None, None]:
-        split, augment = self._splits["train"], self._options.augment
+        split, augment = self._splits["train"], self._options.augment.in_epoch(epoch)
         seed = derive(self._seed, epoch)
         count = len(split)
         framing = self._framing(feed, self._options.train_size)
@@ -61,6 +61,11 @@ class Batches:
                 if finish is not None:
                     images, targets = finish(images, targets, positions(number), number)
                     images, targets = images[borrowed:].contiguous(memory_format=deliver.layout), targets[borrowed:]
+                if feed.window is not None:
+                    # One place for the whole batch: a view, which the engine lays out anew.
+                    size = self.info.shape_at(feed.window)[1:]
+                    top, left = generator(seed, "window", number).integers(np.subtract(framing.size, size).clip(0) + 1)
+                    images = images[:, :, top : top + size[0], left : left + size[1]]
                 yield Batch(images, targets, min(feed.batch_size, count - number * feed.batch_size))
 
     def eval_batches(self, feed: Feed, split: HeldOut, limit: int | None) -> Generator[Batch, None, None]:
@@ -85,7 +90,7 @@ class Batches:
         self._framed.clear()
 
     def _augmented(self, jobs: Iterable[Job], framing: Framing, largest: int, epoch: int) -> Rendered:
-        split, augment = self._splits["train"], self._options.augment
+        split, augment = self._splits["train"], self._options.augment.in_epoch(epoch)
         seed = derive(self._seed, epoch)
         padding = 0
         if augment.crop == "padded" and augment.padding:
@@ -138,9 +143,9 @@ class Batches:
         return self._framed[name][1]
 
     def _framing(self, feed: Feed, side: int | None = None) -> Framing:
-        """For images `side` high at full size (by default the evaluation size), scaled as the feed asks."""
+        """For images as high as the feed asks, or else `side`, or else the evaluation size."""
         channels, height, width = self.info.input_shape
-        scale = (feed.image_size or height) / height * (side or height) / height
+        scale = (feed.image_size or side or height) / height
 
         def scaled(factor: float) -> Size:
             return max(1, round(height * factor)), max(1, round(width * factor))

@@ -1,6 +1,6 @@
 """The `dataset` group's options."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Literal
 
 from annotated_types import Interval
@@ -25,6 +25,22 @@ class AugmentOptions:
     mixup: NonNegative = 0.0  # the alpha of each; with both, every batch gets one of the two
     cutmix: NonNegative = 0.0
     repeats: PositiveInt = 1  # repeated augmentation: copies of an image in a batch
+    ramp_epochs: NonNegative = 0.0  # all but flips and repeats rise from nothing over so many epochs
+
+    def in_epoch(self, epoch: int) -> "AugmentOptions":
+        """As far as the ramp has come when that epoch (from 0) begins. `trivial_augment` starts halfway."""
+        if epoch >= self.ramp_epochs:
+            return self
+        strength = epoch / self.ramp_epochs
+        return replace(
+            self,
+            padding=round(strength * self.padding),
+            min_area=1 - strength * (1 - self.min_area),
+            trivial_augment=self.trivial_augment and strength >= 0.5,
+            erasing=strength * self.erasing,
+            mixup=strength * self.mixup,
+            cutmix=strength * self.cutmix,
+        )
 
 
 @dataclass(frozen=True)

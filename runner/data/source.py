@@ -81,6 +81,7 @@ class Feed:
     channels_last: bool = False
     rank: int = 0
     world_size: int = 1
+    window: int | None = None  # training batches are cut down to this height, at a random place
 
 
 class Data(Protocol):

@@ -119,7 +119,7 @@ def _outcome(folder: Path, codes: list[int | None], *, interrupted: bool) -> Any
             if interrupted:  # the signal came before the rank could handle it
                 raise KeyboardInterrupt
             how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
-            hint = " SIGKILL often means that memory ran out." if code == -signal.SIGKILL else ""
+            hint = " SIGKILL often means that memory ran out." if how.endswith("SIGKILL") else ""
             raise UserError(f"Rank {rank} {how}, so the other ranks were stopped.{hint}")
     # The first error is the cause, and later ones are the lost connection. A rank may drop its connection before it
     # reports, so a message for the user wins over an earlier error.

@@ -88,6 +88,7 @@ class NamedOptimizer:
             # They also count steps by group, while layers added by growth are younger than the rest.
             ages = {name: int(values.get("step", 0)) for name, values in state.items()}
             self._optimizer = make(self._groups(groups, ages))
+        self._state_dtype = torch.float32 if getattr(self._optimizer, "keeps_fp32_state", False) else None
         self._refuse_vanishing_eps()
         self._names = {parameter: name for name, parameter in self._parameters.items()}
         self._restore(state)
@@ -176,7 +177,7 @@ class NamedOptimizer:
 
     def _refuse_vanishing_eps(self) -> None:
         eps = self._optimizer.defaults.get("eps")
-        in_float16 = any(parameter.dtype == torch.float16 for parameter in self.trained)
+        in_float16 = any((self._state_dtype or parameter.dtype) == torch.float16 for parameter in self.trained)
         if in_float16 and isinstance(eps, float) and eps < torch.finfo(torch.float16).tiny:
             raise UserError(
                 f"{type(self._optimizer).__name__} cannot update float16 weights: its eps of {eps:g} rounds away "
@@ -208,7 +209,7 @@ class NamedOptimizer:
             return value
         if value.shape == parameter.shape and value.is_floating_point():
             # Fused kernels walk memory in order, so the state needs its parameter's layout too.
-            return torch.empty_like(parameter).copy_(value)
+            return torch.empty_like(parameter, dtype=self._state_dtype).copy_(value)
         return value.to(parameter.device if value.dim() else "cpu", copy=True)
 
 

@@ -103,6 +103,15 @@ class AdamOptions(OptimizerOptions):
             raise UserError(f"optimizer.betas takes two numbers, such as [0.9,0.999], not {list(self.betas)}.")
 
 
+@dataclass(frozen=True)
+class MuonOptions(AdamOptions):
+    kind: Literal["muon"] = "muon"  # type: ignore[assignment]
+    lr: NonNegative = 0.02
+    betas: tuple[Share, ...] = (0.9, 0.99)
+    weight_decay: NonNegative = 0.1
+    momentum: Share = 0.8
+
+
 def check_combination(device: DeviceOptions, amp: AmpOptions, optimizer_kind: str, devices: int) -> None:
     if optimizer_kind in NPU_FUSED_KINDS and device.kind in ("cpu", "cuda", "mps"):
         raise needs_npu(optimizer_kind, device.kind)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from runner.bounds import PositiveInt
+from runner.bounds import Count, PositiveInt
 from runner.errors import UserError
 
 
@@ -12,6 +12,13 @@ class ConvNetOptions:
     kind: Literal["convnet"] = "convnet"
     width: PositiveInt = 64
     blocks: PositiveInt = 4
+
+
+@dataclass(frozen=True)
+class QuickNetOptions:
+    kind: Literal["quicknet"] = "quicknet"
+    width: PositiveInt = 64
+    blocks: Count = 1
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,6 @@ from runner.experiment import Experiment
 from runner.modes.request import Request
 from runner.sparse.stages import Strategy
 from runner.training.forecast import forecast, forecast_table
-from runner.training.timeline import lay_out
 
 log = logging.getLogger(__name__)
 
@@ -20,8 +19,9 @@ def plan(experiment: Experiment, request: Request) -> None:
             info = data.info
     bench = experiment.workbench(info)
     facts = bench.facts(config.epochs, config.steps)
-    spans = [span for each in (bench.strategy, Strategy()) for span in lay_out(each.plan(facts), facts.steps_per_epoch)]
-    *planned, dense = forecast(bench, spans)
+    spans, dense_spans = (bench.spans(each.plan(facts), facts) for each in (bench.strategy, Strategy()))
+    experiment.schedule().warn_of_waste(spans)
+    *planned, dense = forecast(bench, spans + dense_spans)
     log.info("%s", forecast_table(planned, dense))
     figures = {"plan": [item.figures() for item in planned], "dense_plan": dense.figures()}
     experiment.summary.update(figures, status="completed", params=planned[-1].cost.params)

@@ -20,7 +20,6 @@ from runner.training.rebudget import stages_for_budget
 from runner.training.results import outline, results
 from runner.training.state import RunState
 from runner.training.takeover import skip_epochs, take_over
-from runner.training.timeline import Span, lay_out
 from runner.training.workbench import Workbench
 from runner.weights.fit import load_weights
 from runner.weights.read import read_weights
@@ -34,14 +33,14 @@ def train(experiment: Experiment, request: Request) -> None:
     schedule, metrics = experiment.schedule(), experiment.task.metrics
     with ExitStack() as stack:
         data = stack.enter_context(closing(experiment.open_data(earlier.classes if earlier else None)))
-        info, bench = data.info, experiment.workbench(data.info)
+        info, bench = data.info, experiment.workbench(data.info, data)
         facts = bench.facts(config.epochs, config.steps)
         if earlier is None or state is None:
             stages, state = _begin(bench, facts)
         else:
             stages = _carry_on(bench, facts, earlier, state, request)
-        spans, costs = lay_out(stages, facts.steps_per_epoch), [bench.check(stage) for stage in stages]
-        _check_warmup(config.scheduler.warmup_epochs, spans)
+        spans, costs = bench.spans(stages, facts), [bench.cost(stage.architecture, stage) for stage in stages]
+        schedule.warn_of_waste(spans)
         progress, writer, reporter = state.progress, None, None
         if experiment.ranks.is_main:
             identity = RunIdentity(
@@ -122,11 +121,3 @@ def _starting_weights(bench: Workbench, path: str | None) -> ModelState:
     log.info("Starting from the weights in %s", path)
     masks = {name: mask for name, mask in source.masks.items() if name not in replaced}
     return ModelState(model.state_dict(), masks=masks)
-
-
-def _check_warmup(warmup_epochs: float, spans: list[Span]) -> None:
-    if warmup_epochs > spans[0].schedule_epochs:
-        log.warning(
-            "scheduler.warmup_epochs=%g is longer than the run (%.3g epochs), so the rate never reaches optimizer.lr",
-            *(warmup_epochs, spans[0].schedule_epochs),
-        )

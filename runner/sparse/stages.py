@@ -42,6 +42,12 @@ class Stage:
     restarts_schedule: bool = False  # the learning-rate schedule starts again here
     inherits: bool = True  # it carries on from the last stage's model, so accuracy is compared across the change
     is_control: bool = False  # a comparison that follows the real stages: never the run's result
+    is_cropped: bool = False  # it trains on windows of `image_size` cut from whole images, and not on resized ones
+
+    @property
+    def resized_to(self) -> int | None:
+        """The size that the model is scored at; None is the dataset's."""
+        return None if self.is_cropped else self.image_size
 
 
 @dataclass(frozen=True)

@@ -83,7 +83,7 @@ class CheckpointWriter:
             "step": progress.step,
             "stage": progress.stage,
             "architecture": model.architecture,
-            "image_size": identity.stages[progress.stage].image_size,
+            "image_size": identity.stages[progress.stage].resized_to,
             "classes": list(identity.classes),
             "masks": model.masks,
             "ema": model.ema,

@@ -53,7 +53,7 @@ def forecast(bench: Workbench, spans: list[Span]) -> list[Forecast]:
     timings: dict[str, tuple[float, int]] = {}
     forecasts = []
     for span in spans:
-        stage, cost = span.stage, bench.check(span.stage)
+        stage, cost = span.stage, bench.cost(span.stage.architecture, span.stage)
         shape = repr((stage.architecture, stage.image_size, stage.batch_size))
         if shape not in timings:
             timings[shape] = _time_step(bench, stage)

@@ -91,7 +91,11 @@ class LiveStage:
 
     def _feed(self, batch_size: int) -> Feed:
         device, ranks = self._bench.device.torch_device, self._bench.ranks
-        return Feed(batch_size, device, self._stage.image_size, self.engine.channels_last, ranks.rank, ranks.world_size)
+        stage = self._stage
+        window = stage.image_size if stage.is_cropped else None
+        return Feed(
+            batch_size, device, stage.resized_to, self.engine.channels_last, ranks.rank, ranks.world_size, window
+        )
 
     def _micro_batches(self, batch: Batch) -> list[Batch]:
         count = self._bench.config.accumulate

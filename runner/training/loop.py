@@ -99,7 +99,7 @@ class Trainer:
         with closing(self.data.train_batches(live.feed, progress.epoch, tally.batches, batches)) as loader:
             for batch in loader:
                 position = span.schedule_position(progress.stage_step)
-                factor = self.schedule.factor(position, span.schedule_epochs)
+                factor = self.schedule.at(span, progress.stage_step)
                 self._losses.add(live.train_step(batch, factor, progress.stage_step + 1), batch.global_size)
                 progress.step += 1
                 progress.stage_step += 1
@@ -185,7 +185,7 @@ class Trainer:
 
     def _last_lr(self) -> float:
         span = self._span
-        factor = self.schedule.factor(span.schedule_position(self.progress.stage_step - 1), span.schedule_epochs)
+        factor = self.schedule.at(span, self.progress.stage_step - 1)
         return self._live.engine.base_lr * factor * span.stage.lr_scale
 
     def _log_losses(self) -> None:

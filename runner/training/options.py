@@ -1,9 +1,9 @@
 """The `scheduler` group's settings and the `ema` section's."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
-from runner.bounds import NonNegative, Positive, PositiveInt, Probability, Share
+from runner.bounds import NonNegative, Positive, PositiveInt, Probability, Scale, Share
 from runner.errors import UserError
 
 
@@ -12,6 +12,7 @@ class WarmupOptions:
     warmup_epochs: NonNegative = 0.0
     warmup_start: Probability = 0.01
     per_epoch: bool = False
+    follows: Literal["epochs", "compute"] = field(default="epochs", kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,13 @@ class ConstantOptions(WarmupOptions):
 @dataclass(frozen=True)
 class DecayOptions(WarmupOptions):
     kind: Literal["cosine", "linear"] = "cosine"
+    final_factor: Probability = 0.0
+
+
+@dataclass(frozen=True)
+class PlateauOptions(WarmupOptions):
+    kind: Literal["wsd"] = "wsd"
+    decay_share: Scale = 0.6
     final_factor: Probability = 0.0
 
 

@@ -19,7 +19,7 @@ from runner.sparse.stages import RunFacts, Stage, Strategy
 from runner.sparse.structure.architecture import apply_architecture
 from runner.tasks.base import Task
 from runner.training.cost import Cost, check_trains_on_one_sample, measure_cost
-from runner.training.timeline import steps_per_epoch
+from runner.training.timeline import Span, lay_out, steps_per_epoch
 
 
 @dataclass(frozen=True)
@@ -73,6 +73,9 @@ class Workbench:
         if (key := repr((architecture or {}, size))) not in self._costs:
             self._costs[key] = measure_cost(self.model_of(architecture), self.task, self.info, size)
         return self._costs[key]
+
+    def spans(self, stages: list[Stage], facts: RunFacts) -> list[Span]:
+        return lay_out(stages, facts.steps_per_epoch, lambda stage: self.check(stage).train_flops)
 
     def check(self, stage: Stage) -> Cost:
         """Proves, before any training, that the stage can run as planned."""

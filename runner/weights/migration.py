@@ -44,6 +44,12 @@ def _upgrade_run_of_format_1(content: dict[str, Any]) -> None:
     tally["figures"] = {key: tally.pop(key) for key in ("val_acc1_before_change", "val_acc1_after_change")}
     progress["best"] = progress.pop("best_acc1")
     progress["tests"] = {stage: {"test_acc1": score} for stage, score in progress.pop("test_acc1").items()}
+    if (crop := content["config"]["dataset"].get("train_size")) and content["data"]:
+        # Format 1 scaled a stage's images by train_size as well.
+        for holder in (content, *content["stages"]):
+            holder["image_size"] = holder["image_size"] and round(
+                holder["image_size"] * crop / content["data"]["input_shape"][1]
+            )
     # Of what an optimizer keeps in its groups, only a count of steps can be told from its settings.
     optimizer["group_state"] = {
         name: {"step": group["step"]}

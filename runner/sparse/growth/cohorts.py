@@ -1,29 +1,55 @@
-"""Yuan et al.'s learning rate for each cohort: the weights of a layer that one growth added."""
+"""A cohort is the weights that one growth added. They may get a rate of their own, and what they carry is logged."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from runner.sparse.growth.options import GrowthOptions
 from runner.sparse.stages import StepHook
 
+# Of the re-warming, the part spent rising. Over the rest, the rate returns to the run's own.
+_RISING_SHARE = 0.25
 
-class CohortRates(StepHook):
-    """Scales each cohort's update by its norm over the first cohort's. That suits any optimizer."""
 
-    def __init__(self, cohorts: list[tuple[nn.Parameter, Tensor]]) -> None:
-        self._layers = [
-            (weight, [(born == stage).to(weight.device, weight.dtype) for stage in born.unique()])
-            for weight, born in cohorts
-        ]
-        self._before: list[Tensor] = []
+@dataclass
+class Cohorts(StepHook):
+    """Rates act on each step's update, so that they suit any optimizer."""
+
+    options: GrowthOptions
+    rewarm_steps: float
+    # Each gives a layer's weights that pass on what the newest units compute, and those that do so for the old ones.
+    outgoing: list[Callable[[], tuple[Tensor, Tensor]]]
+    newest: list[tuple[Tensor, Tensor]]  # a parameter, and 1 where the last growth added to it
+    by_growth: list[tuple[Tensor, list[Tensor]]]  # a parameter, and such a mask for each cohort from the first
+    _before: dict[Tensor, Tensor] = field(default_factory=dict)
 
     def before_step(self, step: int) -> None:
-        self._before = [weight.clone() for weight, _ in self._layers]
+        scaled = [*self.by_growth, *(self.newest if step < self.rewarm_steps else ())]
+        self._before = {weight: weight.clone() for weight, _ in scaled}
 
     def after_step(self, step: int) -> None:
-        for (weight, members), before in zip(self._layers, self._before, strict=True):
+        for weight, members in self.by_growth:  # Yuan et al.: in proportion to the cohort's norm
+            before = self._before[weight]
             norms = [torch.linalg.vector_norm(before * cohort) for cohort in members]
             # A cohort that starts at zero must still be able to leave it.
             rates = [(norm / norms[0].clamp(min=1e-12)).clamp(0.1, 10) for norm in norms]
             change = (weight - before) * sum(rate * cohort for rate, cohort in zip(rates, members, strict=True))
             weight.copy_(before + change)
-        self._before = []
+        if self.options.rewarm is not None and step < self.rewarm_steps:
+            factor = rewarming(step / self.rewarm_steps, self.options.rewarm)
+            for weight, is_new in self.newest:
+                weight.addcmul_(weight - self._before[weight], is_new, value=factor - 1)
+        self._before = {}
+
+    def figures(self) -> dict[str, float]:
+        sizes = [[float(part.detach().float().square().mean().sqrt()) for part in pair()] for pair in self.outgoing]
+        ratios = [new / old for new, old in sizes if old]
+        return {"new_unit_weight": sum(ratios) / len(ratios)} if ratios else {}
+
+
+def rewarming(done: float, peak: float) -> float:
+    """The factor on new weights' rate when that share of the re-warming is done: from 1 up to `peak`, and back."""
+    height = done / _RISING_SHARE if done < _RISING_SHARE else (1 - done) / (1 - _RISING_SHARE)
+    return 1 + (peak - 1) * height

@@ -1,4 +1,4 @@
-"""The options of `sparse=width`, `sparse=depth` and `sparse=compound`."""
+"""The options of `sparse=width`, `sparse=depth`, `sparse=compound` and `sparse=resolution`."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -18,7 +18,7 @@ _PER_STAGE = ("epochs_each_stage", "widths", "depths", "image_sizes", "batch_siz
 
 @dataclass(frozen=True)
 class GrowthOptions:
-    kind: Literal["width", "depth", "compound"] = "width"
+    kind: Literal["width", "depth", "compound", "resolution"] = "width"
     epochs_each_stage: tuple[int, ...] | None = None
     widths: tuple[Scale, ...] | None = None
     depths: tuple[Scale, ...] | None = None
@@ -30,6 +30,9 @@ class GrowthOptions:
     init: Init = "preserve"
     rescale: bool = False
     cohort_lr: bool = False
+    shrink: Literal["resize", "crop"] = "resize"
+    rewarm: Positive | None = None
+    rewarm_epochs: Positive = 1.0
 
     def __post_init__(self) -> None:
         lengths = self._list_lengths()

@@ -85,8 +85,10 @@ class GrowthPlan:
                     weights[name] *= math.sqrt(ratio)
         return weights
 
-    def adds_blocks(self, before: Size, after: Size) -> bool:
-        return len(self._absent(before)) != len(self._absent(after))
+    def added_blocks(self, before: Size, after: Size) -> list[tuple[Block, Block]]:
+        """Each with the last block that its run had before."""
+        spans = ((run, _kept(run, before), _kept(run, after)) for run in self._runs)
+        return [(block, run[old - 1]) for run, old, new in spans for block in run[old:new]]
 
     def grow(self, weights: Tensors, before: Size, after: Size, initial: Tensors) -> Tensors:
         """`initial` is the untrained plain model's state, which new blocks may start from."""
@@ -98,7 +100,7 @@ class GrowthPlan:
         weights = dict(widened)
         if self._normalised and (widening := self.widening(before, after)):
             self._rescale(weights, widening)
-        if self.adds_blocks(before, after):
+        if self.added_blocks(before, after):
             fresh = self.shrink(initial, after)
             for run in self._runs:
                 old = run[: _kept(run, before)]

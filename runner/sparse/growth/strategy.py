@@ -1,18 +1,22 @@
-"""`sparse=width`, `sparse=depth` and `sparse=compound`."""
+"""`sparse=width`, `sparse=depth`, `sparse=compound` and `sparse=resolution`."""
 
 import itertools
 import logging
 import math
+from collections.abc import Callable
+from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from runner.errors import UserError
 from runner.model_calls import as_arguments
-from runner.sparse.growth.cohorts import CohortRates
+from runner.sparse.growth.cohorts import Cohorts
 from runner.sparse.growth.options import DEFAULT_SHARES, GrowthOptions
 from runner.sparse.growth.plan import GrowthPlan, Size
+from runner.sparse.growth.widening import Widening
 from runner.sparse.stages import LiveWeights, ModelState, RunFacts, Stage, StepHook, Strategy
 from runner.sparse.structure.trace import Inputs, record, spare_copy
 
@@ -28,7 +32,7 @@ class Growth(Strategy):
 
     def plan(self, facts: RunFacts) -> list[Stage]:
         options, self._facts = self._options, facts
-        if facts.from_weights:
+        if facts.from_weights and options.kind != "resolution":
             raise UserError(
                 f"sparse={options.kind} starts from a smaller model, which would discard most of weights=. "
                 "Use sparse=none or sparse=prune with it, or resume= to go on with a growth run."
@@ -51,22 +55,26 @@ class Growth(Strategy):
             count = self._fitted_count(count)
         self._sizes = self._sizes_of(count)
         image_sizes = self._image_sizes(model, count)
-        batch_sizes = options.batch_sizes or (facts.batch_size,) * count
+        self._batch_sizes = batch_sizes = options.batch_sizes or (facts.batch_size,) * count
         lr_scales = options.lr_scales or (1.0,) * count
         return [
-            Stage(_name(size), steps, batch_size, image_size, lr_scale, self._plan.architecture(size))
+            Stage(
+                _name(size, image_size),
+                *(steps, batch_size, image_size, lr_scale, self._plan.architecture(size)),
+                is_cropped=options.shrink == "crop" and image_size is not None,
+            )
             for size, steps, batch_size, image_size, lr_scale in zip(
                 self._sizes, self._steps(batch_sizes), batch_sizes, image_sizes, lr_scales, strict=True
             )
         ]
 
     def begin(self, state: ModelState) -> ModelState:
-        return ModelState(self._plan.shrink(state.weights, self._sizes[0]))
+        return ModelState(self._plan.shrink(super().begin(state).weights, self._sizes[0]))
 
     def enter(self, state: ModelState, index: int) -> ModelState:
         plan, (before, after) = self._plan, self._sizes[index - 1 : index + 1]
         facts = self._facts
-        initial = facts.build_model(facts.seed).state_dict() if plan.adds_blocks(before, after) else {}
+        initial = facts.build_model(facts.seed).state_dict() if plan.added_blocks(before, after) else {}
         if widening := plan.widening(before, after):
             widening.apply(state)
         state.weights = plan.complete(state.weights, before, after, initial)
@@ -74,20 +82,35 @@ class Growth(Strategy):
         return state
 
     def attach(self, state: ModelState, index: int, live: LiveWeights) -> StepHook:
-        if not self._options.cohort_lr:
+        if index == 0:
             return StepHook()
+        options, weights, growth = self._options, live.parameters, self._sizes[index - 1 : index + 1]
+        widening, blocks = self._plan.widening(*growth), self._plan.added_blocks(*growth)
+        outgoing: list[Callable[[], Any]] = []
+        newest = []
+        for name, weight in weights.items():
+            block, elder = next((pair for pair in blocks if pair[0].holds(name)), (None, None))
+            if block and elder:
+                newest.append((weight, weight.new_ones(())))
+                if name in block.silencers and name.endswith("weight") and block.counterpart(name, elder) in weights:
+                    outgoing.append(partial(itemgetter(name, block.counterpart(name, elder)), weights))
+            elif widening and widening.changes(name):
+                if options.rewarm:
+                    newest.append((weight, torch.empty_like(weight).copy_(_births(name, weight, [widening]))))
+                if widening.fan_in_ratio(name) != 1:
+                    outgoing.append(partial(widening.outgoing, name, weight))
+        steps = options.rewarm_epochs * self._facts.steps_per_epoch(self._batch_sizes[index]) if options.rewarm else 0
+        return Cohorts(options, steps, outgoing, newest, self._by_growth(index, weights) if options.cohort_lr else [])
+
+    def _by_growth(self, index: int, weights: dict[str, nn.Parameter]) -> list[tuple[Tensor, list[Tensor]]]:
         steps = (self._plan.widening(*pair) for pair in itertools.pairwise(self._sizes[: index + 1]))
         widenings = [widening for widening in steps if widening]
-        cohorts = []
-        for name, weight in live.parameters.items():
+        cohorts: list[tuple[Tensor, list[Tensor]]] = []
+        for name, weight in weights.items():
             if weight.ndim > 1 and any(widening.changes(name) for widening in widenings):
-                born = torch.zeros(weight.shape)
-                for widening in reversed(widenings):
-                    born = widening.narrowed(name, born)
-                for number, widening in enumerate(widenings, start=1):
-                    born = widening.padded(name, born, number)
-                cohorts.append((weight, born))
-        return CohortRates(cohorts)
+                born = _births(name, weight, widenings)
+                cohorts.append((weight, [(born == number).to(weight.device, weight.dtype) for number in born.unique()]))
+        return cohorts
 
     def is_target(self, index: int, step: int) -> bool:
         return index == len(self._sizes) - 1
@@ -95,13 +118,13 @@ class Growth(Strategy):
     def _sizes_of(self, count: int) -> list[Size]:
         options = self._options
         doubling, whole = [2.0 ** (index + 1 - count) for index in range(count)], [1.0] * count
-        widths = options.widths or (whole if options.kind == "depth" else doubling)
-        depths = options.depths or (whole if options.kind == "width" else doubling)
+        widths = options.widths or (doubling if options.kind in ("width", "compound") else whole)
+        depths = options.depths or (doubling if options.kind in ("depth", "compound") else whole)
         return [Size(width, depth) for width, depth in zip(widths, depths, strict=True)]
 
     def _fitted_count(self, most: int) -> int:
         count, cause = most, "the run is too short for more"
-        while count > 2 and self._repeats_a_stage(count):
+        while count > 2 and self._options.kind != "resolution" and self._repeats_a_stage(count):
             count, cause = count - 1, "the model has too few blocks or channels for more"
         if count < len(DEFAULT_SHARES):
             log.warning("Training in %s: %s.", f"{count} stages" if count > 1 else "one stage, at full size", cause)
@@ -132,8 +155,8 @@ class Growth(Strategy):
     def _image_sizes(self, model: nn.Module, count: int) -> list[int | None]:
         options = self._options
         if not self._facts.input_shape:
-            if options.image_sizes is not None:
-                raise UserError("sparse.image_sizes is for images, which this task does not read. Leave it out.")
+            if options.image_sizes is not None or options.kind == "resolution":
+                raise UserError("This task reads no images, so their size cannot grow. Grow its width or depth.")
             return [None] * count
         height = self._facts.input_shape[1]
         if options.image_sizes is not None:
@@ -142,19 +165,39 @@ class Growth(Strategy):
                     f"sparse.image_sizes must end at the size the model is meant for, {height}. "
                     "Change its last entry, or dataset.image_size."
                 )
+            if options.shrink == "crop" and max(options.image_sizes) > height:
+                raise UserError(f"sparse.shrink=crop cannot cut more than an image's {height} pixels. Use resize.")
             return [None if side == height else side for side in options.image_sizes]
-        if options.kind != "compound" or count == 1:
+        if options.kind in ("width", "depth") or count == 1:
             return [None] * count
         shares = [_SMALLEST_IMAGE_SHARE ** (1 - index / (count - 1)) for index in range(count - 1)]
         sides = [min(height, max(_SMALLEST_IMAGE, 4 * round(height * share / 4))) for share in shares]
+        if options.kind == "resolution" and sides[0] == height:
+            raise UserError(
+                f"Images of {height} pixels are too small to start smaller. Set sparse.image_sizes yourself."
+            )
         probes = map(self._probe, sides)
         if any(record(spare_copy(model), probe, training=False, operators=False).error for probe in probes):
+            if options.kind == "resolution":
+                raise UserError(
+                    "The model takes no smaller images, so their size cannot grow. Grow its width or depth."
+                )
             log.warning("Every stage trains on whole images: the model takes no smaller ones.")
             return [None] * count
         return [None if side == height else side for side in (*sides, height)]
 
     def _probe(self, image_size: int | None = None) -> Inputs:
         return Inputs(*as_arguments(self._facts.example_inputs(image_size)))
+
+
+def _births(name: str, weight: Tensor, widenings: list[Widening]) -> Tensor:
+    """For each entry of the weight, which of the widenings added it, from 1. Entries from before them have 0."""
+    born = torch.zeros(weight.shape)
+    for widening in reversed(widenings):
+        born = widening.narrowed(name, born)
+    for number, widening in enumerate(widenings, start=1):
+        born = widening.padded(name, born, number)
+    return born
 
 
 def _shares(budget: int, count: int) -> list[int]:
@@ -168,6 +211,6 @@ def _shares(budget: int, count: int) -> list[int]:
     return [*parts, budget - sum(parts)]
 
 
-def _name(size: Size) -> str:
+def _name(size: Size, image_size: int | None) -> str:
     scales = [f"{kind} {100 * scale:.3g}%" for kind, scale in size._asdict().items() if scale < 1]
-    return ", ".join(scales) or "full size"
+    return ", ".join(scales) or (f"{image_size} px" if image_size else "full size")

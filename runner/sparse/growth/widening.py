@@ -36,6 +36,12 @@ class Widening(Resizing):
         axes = self._changed_axes(name).items()
         return math.prod(len(lineage) / lineage.old_size for axis, lineage in axes if self._sums_over(name, axis))
 
+    def outgoing(self, name: str, wide: Tensor) -> tuple[Tensor, Tensor]:
+        """Of a layer that gained inputs: its weights from the new ones, and from the old."""
+        axis, lineage = next(item for item in self._changed_axes(name).items() if self._sums_over(name, item[0]))
+        by_input = wide.detach().cpu().movedim(axis, 0)
+        return by_input[lineage.is_new], by_input[~lineage.is_new]
+
     def narrowed(self, name: str, wide: Tensor) -> Tensor:
         """The entries that exist before the step."""
         for axis, lineage in self._changed_axes(name).items():

@@ -20,6 +20,14 @@ class Block:
     stand_in: str = "input"
     silencers: dict[str, float] = field(default_factory=dict)  # factors on parameters that close its residual branches
 
+    def holds(self, name: str) -> bool:
+        return name.startswith(tuple(f"{module}." for module in self.modules))
+
+    def counterpart(self, name: str, other: "Block") -> str:
+        """The name that a tensor of this block has in another of its run."""
+        pairs = zip(self.modules, other.modules, strict=False)
+        return next((theirs + name.removeprefix(own) for own, theirs in pairs if name.startswith(f"{own}.")), name)
+
 
 @dataclass(frozen=True)
 class _Call:
