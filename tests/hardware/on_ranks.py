@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,7 @@ from runner.hardware import ranks
 from runner.hardware.launch import run_on_ranks
 from runner.training.checkpoint import CheckpointWriter
 from runner.training.live import LiveStage
+from tests.compose_once import composing_once
 from tests.hardware.runs import stopping_at
 from tests.support import Run, without_pictures
 
@@ -41,13 +43,20 @@ def run_commands(commands, world_size):
 
 
 def _run_all(commands):
+    gc.freeze()  # or each collection walks all of torch
     rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     outcomes = []
     for number, command in enumerate(commands):
         fresh = command.overrides is not None
         arguments = [*command.overrides, f"hydra.run.dir={command.folder}"] if fresh else [f"resume={command.folder}"]
         stop_at = command.stop_at if rank == world_size - 1 else None
-        with _comparing_ranks(), _recording_saves() as saved, stopping_at(stop_at), without_pictures():
+        with (
+            _comparing_ranks(),
+            _recording_saves() as saved,
+            stopping_at(stop_at),
+            without_pictures(),
+            composing_once(),
+        ):
             outcomes.append((main(arguments), saved))
         assert rank == 0 or not saved
         # No rank starts the next command, which may read this one's folder, before all have finished.
