@@ -22,6 +22,7 @@ pytestmark = pytest.mark.usefixtures("needs_npu")
 )
 def test_a_fused_optimizer_follows_its_twin_through_stages_and_resume(run_cli, is_simulated, kind, strategy, level):
     overrides = (*SHORT, *STRATEGIES[strategy], "device=npu", f"amp={level}", "optimizer.lr=0.002")
+    overrides += () if strategy == "depth" else ("model.blocks=1",)
     twin = completed(run_cli(*overrides, f"optimizer={kind}")).checkpoint()
     with stopping_at(MIDDLE_STEP):
         stopped = interrupted(run_cli(*overrides, f"optimizer=npu_fused_{kind}"), MIDDLE_STEP)

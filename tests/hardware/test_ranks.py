@@ -44,6 +44,7 @@ def test_two_ranks_agree_under_every_strategy_and_resume_exactly(tmp_path):
     commands = {}
     for strategy, (first, *others) in levels.items():
         overrides = (*SHORT, *STRATEGIES[strategy], "ema.decay=0.5")
+        overrides += () if strategy in ("depth", "compound") else ("model.blocks=1",)
         for level in (first, *others):
             commands[strategy, level, "unbroken"] = Command(tmp_path / strategy / level, (*overrides, f"amp={level}"))
         folder = tmp_path / strategy / "stopped"

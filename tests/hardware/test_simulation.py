@@ -1,4 +1,4 @@
-"""Runs the device tests on the simulated NPU. A device cannot be unregistered, so they get processes of their own."""
+"""Runs the device tests on the simulated NPU. A device cannot be unregistered, so they get a process of their own."""
 
 import os
 import subprocess
@@ -12,27 +12,22 @@ from tests.support import ROOT, Run
 
 HERE = Path(__file__).parent
 PYTHONPATH = os.pathsep.join([str(HERE / "simulation"), str(ROOT)])
+# Every strategy and every level, in pairs that test_npu_runs.py does not train.
+PAIRS = ("width-O1", "depth-O3", "compound-O0", "prune-O2", "lottery-O3")
 
 
-@pytest.mark.parametrize(
-    "selection",
-    [
-        ["test_strategies.py", "-k", "width or depth or prune"],
-        [".", "--ignore=test_strategies.py"],
-    ],
-    ids=["strategies", "the rest"],
-)
-def test_the_device_tests_pass_on_the_simulated_npu(selection, tmp_path):
-    options = ["--device", "npu", "-q", "-p", "no:cacheprovider", f"--basetemp={tmp_path}"]
+def test_the_device_tests_pass_on_the_simulated_npu(tmp_path):
+    selection = ["-k", " or ".join(["not trains_at_a_level", *PAIRS])]
+    plugins = ["-p", "no:cacheprovider", "-p", "tests.compose_once"]
     result = subprocess.run(
-        [sys.executable, "-m", "pytest", *selection, *options],
+        [sys.executable, "-m", "pytest", ".", "--device", "npu", "-v", *selection, *plugins, f"--basetemp={tmp_path}"],
         cwd=HERE,
         env=os.environ | {"PYTHONPATH": PYTHONPATH},
         capture_output=True,
         text=True,
     )
     assert result.returncode == 0, result.stdout + result.stderr
-    assert " passed" in result.stdout
+    assert all(f"[{pair}] PASSED" in result.stdout for pair in PAIRS), result.stdout
 
 
 def test_a_sweep_may_reach_the_npu_after_a_job_on_the_cpu(tmp_path):

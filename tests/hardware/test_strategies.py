@@ -1,4 +1,4 @@
-"""Every sparse strategy at every amp level, through the command line, on the device that `--device` names."""
+"""The sparse strategies at the amp levels, through the command line, on the device that `--device` names."""
 
 import math
 
@@ -20,6 +20,21 @@ from tests.hardware.runs import (
 )
 
 FINAL_SPARSITY = {"prune": 0.5, "lottery": 0.75}
+# Growth and masks each meet every level, and each strategy meets a half-precision model.
+ON_THE_CPU = {
+    "width": ["O0", "O2"],
+    "depth": ["O1", "O3"],
+    "compound": ["O2"],
+    "prune": ["O0", "O3"],
+    "lottery": ["O1", "O2"],
+}
+
+
+def pytest_generate_tests(metafunc):
+    """An accelerator gets every pair."""
+    if metafunc.function is test_a_strategy_trains_at_a_level_and_resumes:
+        levels = ON_THE_CPU if metafunc.config.getoption("--device") == "cpu" else dict.fromkeys(STRATEGIES, LEVELS)
+        metafunc.parametrize(("strategy", "level"), [(name, level) for name in STRATEGIES for level in levels[name]])
 
 
 @pytest.fixture
@@ -40,10 +55,9 @@ def watched(monkeypatch):
     return dtypes
 
 
-@pytest.mark.parametrize("level", LEVELS)
-@pytest.mark.parametrize("strategy", STRATEGIES)
 def test_a_strategy_trains_at_a_level_and_resumes(run_cli, device, watched, assert_repeats, strategy, level):
     overrides = (*SHORT, *STRATEGIES[strategy], f"amp={level}", f"device={device}", "ema.decay=0.5")
+    overrides += () if strategy in ("depth", "compound") else ("model.blocks=1",)
     unbroken = completed(run_cli(*overrides))
     summary, checkpoint = unbroken.summary, unbroken.checkpoint()
     assert (summary["device"], summary["amp"], checkpoint["step"]) == (device, level, LAST_STEP)
