@@ -6,7 +6,9 @@ import itertools
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torchvision import models as zoo
 
+from runner.models.zoo import torchvision_model
 from runner.sparse.growth.plan import GrowthPlan, Size
 from runner.sparse.structure.architecture import apply_architecture
 from runner.sparse.structure.trace import Inputs
@@ -14,6 +16,25 @@ from runner.sparse.structure.trace import Inputs
 
 def count(model):
     return sum(parameter.numel() for parameter in model.parameters())
+
+
+def from_torchvision(name):
+    """A classifier of 32-pixel images. The heaviest keep their classes and layers, with fewer channels."""
+    if name == "vit_b_32":
+        return zoo.VisionTransformer(32, 16, num_layers=12, num_heads=12, hidden_dim=192, mlp_dim=384, num_classes=10)
+    if name == "swin_t":
+        return zoo.SwinTransformer([4, 4], 24, [2, 2, 6, 2], [3, 6, 12, 24], window_size=[7, 7], num_classes=10)
+    if name == "convnext_tiny":
+        groups = [(24, 48, 3), (48, 96, 3), (96, 192, 9), (192, None, 3)]
+        return zoo.ConvNeXt([zoo.convnext.CNBlockConfig(*group) for group in groups], 0.1, num_classes=10)
+    if name == "vgg11_bn":
+        with torch.device("meta"):  # its constructor fixes the classifier at 120 million weights
+            model = zoo.vgg11_bn()
+        model.features = zoo.vgg.make_layers(zoo.vgg.cfgs["A"], batch_norm=True)
+        for place, sizes in {0: (512 * 7 * 7, 64), 3: (64, 64), 6: (64, 10)}.items():
+            model.classifier[place] = nn.Linear(*sizes)
+        return model
+    return torchvision_model(name, (3, 32, 32), 10)
 
 
 def roughen(model, inputs):

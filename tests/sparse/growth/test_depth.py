@@ -5,7 +5,7 @@ from torch import nn
 from runner.models.catalog import MODELS
 from runner.models.zoo import torchvision_model
 from runner.sparse.structure.architecture import AbsentBlock
-from tests.sparse.growth.nets import EndsInRelu, Transformer, count, largest_change, stages
+from tests.sparse.growth.nets import EndsInRelu, Transformer, count, from_torchvision, largest_change, stages
 
 
 @pytest.fixture(autouse=True)
@@ -35,7 +35,7 @@ def test_resnet50_counts_each_groups_first_block_and_rounds_up():
     [("mobilenet_v2", 10), ("convnext_tiny", 12), ("regnet_y_400mf", 10), ("swin_t", 7), ("vit_b_32", 9)],
 )
 def test_residual_models_keep_their_logits(name, absent):
-    model, images = torchvision_model(name, (3, 32, 32), 10), torch.randn(4, 3, 32, 32)
+    model, images = from_torchvision(name), torch.randn(4, 3, 32, 32)
     models = stages(model, images, "depth", (0.25, 1.0))
     assert sum(isinstance(module, AbsentBlock) for module in models[0].modules()) == absent
     assert largest_change(models, images) < 1e-4

@@ -16,6 +16,7 @@ from tests.sparse.growth.nets import (
     Transformer,
     Tutorial,
     count,
+    from_torchvision,
     largest_change,
     stages,
 )
@@ -49,7 +50,7 @@ ZOO = [
 
 @pytest.mark.parametrize("name", ZOO)
 def test_torchvision_models_shrink_train_and_end_as_they_were(name):
-    model, images = torchvision_model(name, (3, 32, 32), 10), torch.randn(4, 3, 32, 32)
+    model, images = from_torchvision(name), torch.randn(4, 3, 32, 32)
     small, full = stages(model, images, "width", scales=(0.5, 1.0))
     # Half the channels are a quarter of the weights, but ShuffleNet's shuffled stream must stay whole.
     assert count(small) < (0.6 if name == "shufflenet_v2_x1_0" else 0.28) * count(model)
