@@ -17,7 +17,7 @@ from torchvision import transforms
 
 from runner import cli, imagenet
 from runner.training.live import LiveStage
-from tests.support import Run, assert_same_tensors
+from tests.support import Run, assert_same_tensors, without_pictures
 
 ARCH = "shufflenet_v2_x0_5"
 SMALL = ("-j", "0", "-b", "4", "--no-accel", "dataset.image_size=28", "amp=O0")
@@ -43,7 +43,8 @@ def script(tmp_path, monkeypatch, capfd):
 
     def run(*arguments):
         capfd.readouterr()
-        code = imagenet.main([str(argument) for argument in arguments])
+        with without_pictures():
+            code = imagenet.main([str(argument) for argument in arguments])
         folders.extend(set(tmp_path.glob("outputs/*")) - set(folders))
         return Run(code, "".join(capfd.readouterr()), folders[-1])
 

@@ -16,7 +16,8 @@ from runner.hardware.ranks import Ranks
 from tests.support import ROOT
 
 RECIPES = sorted(path.stem for path in (ROOT / "recipes").glob("*.yaml"))
-# The ResNets' checkpoints take hundreds of megabytes an epoch, so most runs here swap the model.
+# The ResNets' checkpoints take hundreds of megabytes an epoch, so the runs here swap the model.
+# test_imagenet.py trains the real ResNet-50.
 SMALL_MODEL = ("model=convnet", "model.width=16")
 
 
@@ -30,12 +31,20 @@ def tree(tmp_path_factory):
     return root
 
 
+@pytest.fixture(scope="module")
+def printed():
+    """The configs that this file's tests have composed so far."""
+    return {}
+
+
 @pytest.fixture
-def compose(run_cli):
+def compose(run_cli, printed):
     def composed(recipe, *overrides):
-        run = run_cli("--cfg", "job", f"recipe={recipe}", *overrides)
-        assert run.code == 0, run.output
-        return yaml.safe_load(run.output)
+        if (recipe, overrides) not in printed:
+            run = run_cli("--cfg", "job", f"recipe={recipe}", *overrides)
+            assert run.code == 0, run.output
+            printed[recipe, overrides] = run.output
+        return yaml.safe_load(printed[recipe, overrides])
 
     return composed
 
@@ -44,14 +53,14 @@ def compose(run_cli):
 def run_briefly(run_cli, compose, tree):
     """One step an epoch, and as few epochs as pass through every stage."""
 
-    def run(recipe, *overrides, own_model=False):
+    def run(recipe, *overrides):
         config = load_config(compose(recipe, *overrides))
         small = ["limit_train_batches=1", "limit_val_batches=1", "batch_size=8", "workers=0"]
         if config.dataset.kind != "synthetic":
             small.append(f"dataset.root={SAMPLE_FOLDER if 'mnist' in config.dataset.kind else tree}")
         if config.dataset.kind == "imagenet":
             small += ["dataset.image_size=32", "dataset.train_size=24", "dataset.resize=36"]
-        if config.model.kind == "torchvision" and not own_model:
+        if config.model.kind == "torchvision":
             small += SMALL_MODEL
         stages = len(getattr(config.sparse, "epochs_each_stage", None) or ())
         small += [f"sparse.epochs_each_stage={[1] * stages}".replace(" ", "")] if stages else []
@@ -65,7 +74,7 @@ def run_briefly(run_cli, compose, tree):
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_recipe_runs_to_its_full_size_and_sparsity(run_briefly, recipe):
-    config, run = run_briefly(recipe, "device=cpu", own_model=recipe == "ascend_resnet50")
+    config, run = run_briefly(recipe, "device=cpu")
     summary, sparse = run.summary, config.sparse
     assert summary["status"] == "completed"
     assert (run.folder / "checkpoint.pth.tar").is_file()

@@ -137,8 +137,9 @@ def test_a_requeued_job_resumes(run_cli, wires):
     assert_same_tensors(weights(job(sweep.folder, 0)), weights(alone.folder))
 
 
-def test_a_killed_worker_ends_in_a_table_and_the_command_to_continue(run_cli, wires):
+def test_a_killed_worker_ends_in_a_table_and_the_command_to_continue(run_cli, wires, monkeypatch):
     needs("hydra_submitit_launcher")
+    monkeypatch.setattr("submitit.Job._results_timeout_s", 1)  # it waits 15 s for the result that never comes
     (wires / "0").write_text("SIGKILL")
     sweep = run_cli("-m", *TRIPPING, "seed=0", "hydra/launcher=submitit_local")
     assert sweep.code == 1 and statuses(sweep.folder) == ["unfinished"], sweep.output
