@@ -1,6 +1,7 @@
 # Train with fewer repeated blocks first.
 kind: depth
-epochs_each_stage: null # [10,20,-1]: quarter scale, half scale, then full for the rest. null: fitted to epochs
+epochs_each_stage: null # [10,20,-1]: quarter scale, half scale, then full for the rest. null: by full_share
+full_share: 0.6 # without epochs_each_stage: the part of the budget at full size
 widths: null # a fraction of the channels for each stage, ending at 1. null: all
 depths: null # a fraction of the repeated blocks for each stage, ending at 1. null: doubling
 image_sizes: null # pixels for each stage. null: the dataset's

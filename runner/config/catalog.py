@@ -30,7 +30,7 @@ def option_files(group: str, config_dir: Path | None = None) -> dict[str, Path]:
 def register_defaults() -> None:
     """Puts the keys that all of a group's options share beneath them, so that each can be overridden."""
     sections = {name: dataclasses.asdict(field_types(Config)[name]()) for name in _SHARED_SECTIONS}
-    sections |= {"optimizer": {"param_groups": []}, "scheduler": {"follows": "epochs"}}
+    sections |= {"optimizer": {"param_groups": []}, "scheduler": {"follows": "auto"}}
     ConfigStore.instance().store("shared_defaults", sections, package="_global_")
     OmegaConf.register_new_resolver("run_id", _run_id, replace=True, use_cache=True)
 

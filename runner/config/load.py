@@ -25,6 +25,12 @@ def load_config(values: Mapping[str, Any], *, resumed: bool = False) -> Config:
         if "_target_" in section:
             section, user_classes[group] = _split_user_class(group, section)
         settings[group] = _build_group(group, section)
+    if (scheduler := settings["scheduler"]).follows == "auto":
+        # Milestones are counted in epochs, and a user's own curve may be too.
+        decays = scheduler.kind in ("cosine", "linear", "wsd") and getattr(
+            settings["sparse"], "paces_by_compute", False
+        )
+        settings["scheduler"] = dataclasses.replace(scheduler, follows="compute" if decays else "epochs")
     config = Config(**settings, user_classes=user_classes)
     _check_combinations(config)
     if config.mode in ("train", "plan") and not resumed and hasattr(config.sparse, "check_budget"):

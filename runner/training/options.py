@@ -12,7 +12,7 @@ class WarmupOptions:
     warmup_epochs: NonNegative = 0.0
     warmup_start: Probability = 0.01
     per_epoch: bool = False
-    follows: Literal["epochs", "compute"] = field(default="epochs", kw_only=True)
+    follows: Literal["auto", "epochs", "compute"] = field(default="epochs", kw_only=True)
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,17 @@
 """The options of `sparse=width`, `sparse=depth`, `sparse=compound` and `sparse=resolution`."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
+
+from annotated_types import Interval
 
 from runner.bounds import Positive, PositiveInt, Scale
 from runner.errors import UserError
 
 Init = Literal["preserve", "copy", "pairs"]
 
-# Each stage's part of the budget when `epochs_each_stage` is unset. With another number of stages, the last keeps
-# its part and the others split the rest evenly.
+# Each stage's part of the budget in a run that has neither `epochs_each_stage` nor `full_share`, as stored ones may.
+# With another number of stages, the last keeps its part and the others split the rest evenly.
 DEFAULT_SHARES = (0.25, 0.55, 0.2)
 AUTO_WIDTH_MULTIPLE = 8
 
@@ -30,6 +32,7 @@ class GrowthOptions:
     init: Init = "preserve"
     rescale: bool = False
     cohort_lr: bool = False
+    full_share: Annotated[float, Interval(gt=0, lt=1)] | None = None
     shrink: Literal["resize", "crop"] = "resize"
     rewarm: Positive | None = None
     rewarm_epochs: Positive = 1.0
@@ -60,6 +63,16 @@ class GrowthOptions:
     def stage_count(self) -> int | None:
         """The number of stages the user's lists ask for; None when it is ours to choose."""
         return next(iter(self._list_lengths().values()), None)
+
+    @property
+    def shares(self) -> tuple[float, ...]:
+        """Of the budget, for each of the stages that there are when no list is given."""
+        return DEFAULT_SHARES if self.full_share is None else (1 - self.full_share, self.full_share)
+
+    @property
+    def paces_by_compute(self) -> bool:
+        """Whether `scheduler.follows=auto` means compute. A schedule spelled out in epochs keeps to epochs."""
+        return self.epochs_each_stage is None and self.full_share is not None
 
     @property
     def multiple(self) -> int:

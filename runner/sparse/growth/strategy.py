@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from runner.errors import UserError
 from runner.model_calls import as_arguments
 from runner.sparse.growth.cohorts import Cohorts
-from runner.sparse.growth.options import DEFAULT_SHARES, GrowthOptions
+from runner.sparse.growth.options import GrowthOptions
 from runner.sparse.growth.plan import GrowthPlan, Size
 from runner.sparse.growth.widening import Widening
 from runner.sparse.stages import LiveWeights, ModelState, RunFacts, Stage, StepHook, Strategy
@@ -39,7 +39,7 @@ class Growth(Strategy):
             )
         model = facts.build_model(facts.seed)
         budget = facts.epochs if facts.steps is None else facts.steps
-        count = options.stage_count or min(len(DEFAULT_SHARES), budget)
+        count = options.stage_count or min(len(options.shares), budget)
         self._plan = GrowthPlan(
             model,
             self._probe(),
@@ -126,7 +126,7 @@ class Growth(Strategy):
         count, cause = most, "the run is too short for more"
         while count > 2 and self._options.kind != "resolution" and self._repeats_a_stage(count):
             count, cause = count - 1, "the model has too few blocks or channels for more"
-        if count < len(DEFAULT_SHARES):
+        if count < len(self._options.shares):
             log.warning("Training in %s: %s.", f"{count} stages" if count > 1 else "one stage, at full size", cause)
         return count
 
@@ -138,11 +138,11 @@ class Growth(Strategy):
         facts, given = self._facts, self._options.epochs_each_stage
         per_epoch = [facts.steps_per_epoch(batch_size) for batch_size in batch_sizes]
         if facts.steps is None:
-            early = given[:-1] if given else _shares(facts.epochs, len(per_epoch))[:-1]
+            early = given[:-1] if given else _split(facts.epochs, len(per_epoch), self._options.shares)[:-1]
             last = facts.epochs - sum(early) - 1 + self._options.last_epoch_share
             return [math.ceil(epochs * steps) for epochs, steps in zip([*early, last], per_epoch, strict=True)]
         if given is None and facts.steps >= len(per_epoch):
-            return _shares(facts.steps, len(per_epoch))
+            return _split(facts.steps, len(per_epoch), self._options.shares)
         steps = [epochs * count for epochs, count in zip(given or [1] * len(per_epoch), per_epoch, strict=True)]
         left = facts.steps - sum(steps[:-1])
         if left < 1 or (steps[-1] > 0 and steps[-1] != left):
@@ -200,10 +200,9 @@ def _births(name: str, weight: Tensor, widenings: list[Widening]) -> Tensor:
     return born
 
 
-def _shares(budget: int, count: int) -> list[int]:
+def _split(budget: int, count: int, usual: tuple[float, ...]) -> list[int]:
     """At least one for each stage."""
-    last = DEFAULT_SHARES[-1]
-    shares = DEFAULT_SHARES if count == len(DEFAULT_SHARES) else [(1 - last) / max(1, count - 1)] * (count - 1)
+    shares = usual if count == len(usual) else [(1 - usual[-1]) / max(1, count - 1)] * (count - 1)
     parts: list[int] = []
     for index, share in enumerate(shares[: count - 1]):
         room = budget - sum(parts) - (count - 1 - index)
