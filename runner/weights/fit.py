@@ -1,6 +1,7 @@
 """Loads weights into a model, or says briefly why they do not fit."""
 
 import logging
+import re
 from collections.abc import Mapping, Sequence
 
 from torch import Tensor, nn
@@ -10,14 +11,26 @@ from runner.weights.read import WRAPPER_NAMES
 
 log = logging.getLogger(__name__)
 
+_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d)
+# Auxiliary classifiers, the projection heads of self-supervised training, and a loss's own weights.
+_TRAINING_ONLY = re.compile(
+    r"(^|\.)(aux\d*|AuxLogits|aux_\w+|auxiliary_head|projector|projection_head|predictor|criterion|loss(_fn)?)\."
+)
+
 
 def load_weights(model: nn.Module, tensors: Mapping[str, Tensor], *, replace_head: bool) -> list[str]:
-    """Loads strictly, and returns the keys of a classifier that kept the model's values."""
+    """Loads all of the model or raises UserError, and returns the keys of a classifier that kept the model's values."""
     own = model.state_dict()
-    tensors = _rename_wrapped(tensors, own)
+    tensors = _without_spare_heads(_without_prefixes(_rename_wrapped(tensors, own), own), own)
     # Files from before PyTorch 0.4.1, torchvision's first weights among them, lack BatchNorm's counter.
     missing = [name for name in own if name not in tensors and not name.endswith("num_batches_tracked")]
     extra = [name for name in tensors if name not in own]
+    head = _head_of(model)
+    if missing and set(missing) == set(head) and len(missing) < len(own) and not extra:
+        if not replace_head:
+            raise UserError(f"The weights have no head ({_some(missing)}). Train from them to get one, then use that.")
+        log.info(f"The weights have no head: starting a new one ({', '.join(missing)}).")
+        missing = []
     if missing or extra:
         faults = [f"the file lacks {_some(missing)}"] if missing else []
         faults += [f"the model has no {_some(extra)}"] if extra else []
@@ -37,7 +50,42 @@ def load_weights(model: nn.Module, tensors: Mapping[str, Tensor], *, replace_hea
             raise UserError(f"{counts}. Use the dataset they were trained on, or train from them to get a new head.")
         log.info(f"{counts}: replacing the head ({', '.join(misfits)}) with a new one.")
     model.load_state_dict({name: own[name] if name in misfits else tensors.get(name, own[name]) for name in own})
-    return misfits
+    return misfits + [name for name in head if name not in tensors]
+
+
+def _without_prefixes(tensors: dict[str, Tensor], own: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Finds the model inside a larger one: Lightning's `model.`, or mmpretrain's `backbone.` and `head.`."""
+    if tensors.keys() & own.keys():
+        return tensors
+    by_prefix: dict[str, dict[str, str]] = {}  # the model's names that each prefix covers, with the file's
+    for name in tensors:
+        parts = name.split(".")
+        if cut := next((at for at in range(1, len(parts)) if ".".join(parts[at:]) in own), 0):
+            by_prefix.setdefault(".".join(parts[:cut]) + ".", {})[".".join(parts[cut:])] = name
+    renamed: dict[str, str] = {}
+    for prefix, names in by_prefix.items():
+        if twice := names.keys() & set(renamed.values()):
+            raise UserError(
+                f"The file holds {min(twice)} more than once, as under {prefix}, so it is unclear which model is "
+                "meant. Save the state_dict of the one that you want."
+            )
+        renamed |= {theirs: ours for ours, theirs in names.items()}
+    if renamed:
+        log.info(f"Dropping the prefix {' and '.join(by_prefix)} from the weights' names.")
+    return {renamed.get(name, name): tensor for name, tensor in tensors.items()}
+
+
+def _without_spare_heads(tensors: dict[str, Tensor], own: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    spare = [name for name in tensors if name not in own and _TRAINING_ONLY.search(name)]
+    if spare:
+        log.info(f"Leaving out {_some(spare)}: they only served the weights' own training.")
+    return {name: tensor for name, tensor in tensors.items() if name not in spare}
+
+
+def _head_of(model: nn.Module) -> list[str]:
+    """The parameters of the last layer."""
+    layers = [(name, layer) for name, layer in model.named_modules() if isinstance(layer, _LAYERS)]
+    return [key for name, layer in layers[-1:] for key, _ in layer.named_parameters(name)]
 
 
 def _rename_wrapped(tensors: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -52,7 +100,7 @@ def _rename_wrapped(tensors: Mapping[str, Tensor], own: Mapping[str, Tensor]) ->
 
 def _differs_in_outputs(model: nn.Module, name: str, theirs: Tensor, ours: Tensor) -> bool:
     layer = dict(model.named_modules(remove_duplicate=False)).get(name.rpartition(".")[0])
-    is_layer = isinstance(layer, nn.Linear | nn.Conv1d | nn.Conv2d)
+    is_layer = isinstance(layer, _LAYERS)
     return is_layer and theirs.ndim == ours.ndim and theirs.shape[1:] == ours.shape[1:]
 
 

@@ -175,3 +175,42 @@ def test_another_class_count_replaces_only_the_head_and_says_so(caplog):
 def test_weights_that_do_not_fit_are_refused(tensors, replace_head, message):
     with pytest.raises(UserError, match=message):
         load_weights(net(), tensors, replace_head=replace_head)
+
+
+@pytest.mark.parametrize(
+    ("body", "head", "extra", "notice"),
+    [
+        ("model.", "model.", {"criterion.weight": torch.ones(3)}, "Dropping the prefix model. from"),
+        ("backbone.", "head.", {}, "Dropping the prefix backbone. and head. from"),
+        ("", "", {"aux1.fc.weight": torch.ones(1), "AuxLogits.fc.bias": torch.ones(1)}, "Leaving out aux1.fc.weight"),
+    ],
+)
+def test_this_models_weights_load_from_inside_another_tools(caplog, body, head, extra, notice):
+    source, model = net(), net()
+    theirs = {(head if name.startswith("1.") else body) + name: value for name, value in source.state_dict().items()}
+    with caplog.at_level("INFO", logger="runner"):
+        assert load_weights(model, theirs | extra, replace_head=False) == []
+    torch.testing.assert_close(model.state_dict(), source.state_dict())
+    assert notice in caplog.text
+
+
+def test_weights_without_a_head_get_a_new_one_for_training_only(caplog):
+    source, model = net(), net()
+    fresh = copy.deepcopy(model[1].state_dict())
+    headless = {name: value for name, value in source.state_dict().items() if name.startswith("0.")}
+    with pytest.raises(UserError, match="have no head"):
+        load_weights(model, headless, replace_head=False)
+    with caplog.at_level("INFO", logger="runner"):
+        assert load_weights(model, headless, replace_head=True) == ["1.weight", "1.bias"]
+    torch.testing.assert_close((model[0].state_dict(), model[1].state_dict()), (source[0].state_dict(), fresh))
+    assert "starting a new one (1.weight, 1.bias)" in caplog.text
+
+
+def test_a_file_with_the_model_twice_or_only_part_of_it_is_refused():
+    twice = {f"{copy}.{name}": value for copy in ("student", "teacher") for name, value in net().state_dict().items()}
+    with pytest.raises(UserError, match="more than once, as under teacher"):
+        load_weights(net(), twice, replace_head=True)
+    with pytest.raises(UserError, match=r"lacks 0\.0\.weight"):
+        load_weights(
+            net(), {f"model.{name}": value for name, value in list(net().state_dict().items())[1:]}, replace_head=True
+        )
