@@ -19,19 +19,23 @@ from omegaconf.errors import OmegaConfBaseException
 from runner import __version__
 from runner.config.catalog import CONF_DIR, option_files, register_defaults
 from runner.config.explain import explain
-from runner.config.overrides import flag_value, key_of, quote, split_arguments, value_of
+from runner.config.overrides import flag_value, key_of, quote, quote_literal, split_arguments, value_of
 from runner.config.recipes import default_option, register_recipes
+from runner.config.record import hydra_path
 from runner.errors import UserError
 from runner.groups import GROUPS
 from runner.hardware.startup import is_first_rank, prepare_process, under_torchrun
+from runner.jobs import slurm
 from runner.jobs.job import run_job
 from runner.jobs.run_folder import find_checkpoint
 from runner.jobs.sweeps.job import run_sweep_job
 from runner.jobs.sweeps.sweep import continued_arguments, is_sweep, run_sweep
+from runner.limits import limits_as_messages
 from runner.logs import logging_to
 
 FAILED = 1
 INTERRUPTED = 130
+_USUAL_FOLDER = "outputs/${now:%Y-%m-%d_%H-%M-%S}_${run_id:}"  # as in conf/config.yaml
 
 
 class _Refused(BaseException):
@@ -41,7 +45,7 @@ class _Refused(BaseException):
 def main(argv: list[str] | None = None) -> int:
     """Runs a command line and returns its exit status."""
     try:
-        with logging_to(quiet=not is_first_rank()):
+        with slurm.tasks_as_ranks(), logging_to(quiet=not is_first_rank()), limits_as_messages():
             return _run(sys.argv[1:] if argv is None else argv)
     except UserError as error:
         print(f"Error: {error}", file=sys.stderr)
@@ -80,8 +84,13 @@ def _for_one_run(overrides: list[str]) -> list[str]:
     if any(key_of(override) == "hydra.run.dir" for override in overrides):
         return overrides
     if resume:
-        return [*overrides, f"hydra.run.dir={quote(str(find_checkpoint(resume).parent))}"]
-    return overrides if is_first_rank() else [*overrides, "hydra.run.dir=."]
+        return [*overrides, f"hydra.run.dir={quote_literal(str(find_checkpoint(resume).parent))}"]
+    if earlier := slurm.folder_before_requeue(overrides):
+        return [*overrides, f"hydra.run.dir={quote_literal(str(earlier))}"]
+    if not is_first_rank():
+        return [*overrides, "hydra.run.dir=."]
+    suffix = slurm.folder_suffix(overrides)
+    return [*overrides, f"hydra.run.dir={quote(_USUAL_FOLDER + suffix)}"] if suffix else overrides
 
 
 def _launch(arguments: list[str]) -> None:
@@ -89,6 +98,8 @@ def _launch(arguments: list[str]) -> None:
     config_dir = _config_dir(flags)
     register_defaults()
     recipes = [name for name in (value_of(overrides, "recipe") or "").split(",") if name]
+    if {"-sc", "--shell-completion"} & set(flags):
+        recipes = list(option_files("recipe", config_dir))
     register_recipes(recipes, config_dir)
     prepare_process((value_of(overrides, "device") or "auto").split(","))
     try:
@@ -106,7 +117,7 @@ def _task(cfg: DictConfig) -> float | None:
     job = HydraConfig.get()
     if job.mode == RunMode.MULTIRUN:
         return run_sweep_job(cfg)
-    folder = Path(job.runtime.output_dir)
+    folder = hydra_path("output_dir")
     # Slurm and torchrun restart a job with the same command, which then means "go on".
     restarted = any(os.environ.get(name, "0") != "0" for name in ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT"))
     overrides: Any = OmegaConf.to_container(job.overrides.task)  # as typed, with any ${...} left alone
@@ -137,6 +148,11 @@ def _config_dir(flags: list[str]) -> Path | None:
     given = flag_value(flags, "--config-dir", "-cd")
     if given is not None and not Path(given).is_dir():
         raise UserError(f"--config-dir {given} is not a folder.")
+    if given is not None and Path(given, "overrides.yaml").is_file() and Path(given, "config.yaml").is_file():
+        raise UserError(
+            f"--config-dir adds options, and would ignore the run's config in {given}. To go on with that run, use "
+            "resume=FOLDER. To repeat it, give the settings that its overrides.yaml lists."
+        )
     return None if given is None else Path(given)
 
 

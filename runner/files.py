@@ -1,6 +1,7 @@
 """Writing a file so that no reader or failure ever leaves half of it, and holding a lock."""
 
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,6 +13,7 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
     # One name for all attempts, so that the next one clears away what a killed process left.
     partial = path.with_name(f".{path.name}.partial")
     try:
+        partial.unlink(missing_ok=True)  # it may be a second name of a file that must not be written through
         yield partial
         if durable:
             with partial.open("rb+") as file:
@@ -26,6 +28,15 @@ def write_atomically(path: Path, content: str | bytes) -> None:
     """For a file that can be made again."""
     with replacing(path, durable=False) as partial:
         partial.write_bytes(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
+
+
+def share_file(source: Path, destination: Path) -> None:
+    """Gives a file a second name, which takes no room. It suits files that are only ever replaced, never edited."""
+    with replacing(destination) as partial:
+        try:
+            partial.hardlink_to(source)
+        except OSError:  # a file system without links
+            shutil.copyfile(source, partial)
 
 
 @contextmanager

@@ -36,12 +36,18 @@ def bind(group: str, user_class: UserClass, config_dir: str | None) -> partial[A
             "Its module must be installed, or lie in the folder given with --config-dir."
         ) from error
     parameters = inspect.signature(bound.func).parameters
-    for name in set(user_class.optional) - parameters.keys():
-        del bound.keywords[name]
+    for name in user_class.optional:
+        if name not in parameters or (bound.keywords[name] == "auto" and _is_built_in(bound.func)):
+            del bound.keywords[name]
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         for name in bound.keywords.keys() - parameters.keys():
             raise UserError(f"{user_class.target} takes no argument {name}. {suggest(name, parameters)}")
     return bound
+
+
+def _is_built_in(target: Any) -> bool:
+    """The runner's own classes take settled values, and never `auto`."""
+    return getattr(target, "__module__", "").startswith("runner.")
 
 
 def require_arguments(group: str, bound: partial[Any], supplied: Iterable[str] = (), positional: int = 0) -> None:

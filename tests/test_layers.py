@@ -20,7 +20,7 @@ LAYERS = [
     "sparse tasks",
     "data hardware models weights reporting",
     "config",
-    "groups user_classes model_calls patterns",
+    "groups user_classes model_calls patterns limits",
     "bounds errors files signals torch_private __init__",
     "moved",
 ]

@@ -20,6 +20,7 @@ _PLAIN_FLAGS = (
     *("--multirun", "-m", "--run", "-r", "--resolve", "--help", "-h", "--hydra-help"),
     *("--info", "-i", "--shell-completion", "-sc", "--version"),
 )
+_WITHOUT = {"sparse": "sparse=none", "scheduler": "scheduler=constant", "amp": "amp=O0", "logger": "logger=none"}
 _PLAIN_TEXT = re.compile(r"[A-Za-z/.][\w/.-]*", re.ASCII)
 
 
@@ -30,6 +31,11 @@ def quote(value: str) -> str:
     # Backslashes are special only where they run into a quote.
     escaped = re.sub(r'(\\*)("|$)', lambda match: 2 * match[1] + ('\\"' if match[2] else ""), value)
     return f'"{escaped}"'
+
+
+def quote_literal(path: str) -> str:
+    """For a path that the user did not type, in which `${` must not start an interpolation."""
+    return quote(path.replace("${", r"\${"))
 
 
 def key_of(override: str) -> str:
@@ -69,8 +75,8 @@ def split_arguments(arguments: list[str]) -> tuple[list[str], list[str]]:
     for override in overrides:
         if override.startswith("~") and key_of(override) in field_types(Config) and key_of(override) not in GROUPS:
             raise UserError(f"{key_of(override)} cannot be removed. Give it a value, or null to leave it unset.")
-        if override.endswith("=null") and key_of(override) in GROUPS:
-            cure = "sparse=none" if key_of(override) == "sparse" else "one of the options that --help lists"
+        if (override.endswith("=null") or override.startswith("~")) and key_of(override) in GROUPS:
+            cure = _WITHOUT.get(key_of(override), "one of the options that --help lists")
             raise UserError(f"{override} chooses nothing. Use {cure}.")
     overrides = [override for override in overrides if override != "recipe=null"]
     return flags, [_mend(override, sweeping) for override in overrides]

@@ -40,7 +40,7 @@ class Config:
     label_smoothing: Probability = 0.0
     seed: Annotated[int, Interval(ge=0, lt=2**32)] = 0
     workers: Count | None = None
-    devices: PositiveInt = 1
+    devices: Annotated[int, Interval(ge=1, le=256)] = 1
     sync_batchnorm: bool = False
     compile: bool = False
     checkpoint_every: Positive | None = None

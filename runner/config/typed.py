@@ -11,6 +11,7 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from runner.errors import UserError, suggest
 
 _DESCRIPTIONS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", type(None): "null"}
+_LARGEST = {int: 10**12, float: 1e38}  # far above any use, and within what kernels and indices can hold
 _LIMITS = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}
 
 
@@ -35,6 +36,11 @@ def checked(annotation: Any, value: Any, key: str) -> Any:
         return annotation(**convert_fields(annotation, value, f"{key}."))
     if items is value and get_origin(annotation) is tuple and dataclasses.is_dataclass(get_args(annotation)[0]):
         return tuple(checked(get_args(annotation)[0], item, f"{key}.{at}") for at, item in enumerate(items))
+    for item in items:
+        if type(item) in _LARGEST and abs(item) > _LARGEST[type(item)]:
+            raise UserError(
+                f"{key}={shown(value)} is not valid: no setting takes such a number above {_LARGEST[type(item)]:.0e}."
+            )
     try:
         # Left lenient, pydantic would take `true` for the number 1.
         return _adapter(annotation).validate_python(value, strict=any(isinstance(item, bool) for item in items))

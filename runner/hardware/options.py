@@ -1,9 +1,11 @@
 """The options of the `device`, `amp` and `optimizer` groups, and the refusals that need no torch."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Annotated, Literal
 
-from runner.bounds import Count, NonNegative, Positive, PositiveInt, Share
+from annotated_types import Interval
+
+from runner.bounds import Count, NonNegative, Positive, Share
 from runner.errors import UserError
 
 ADAM_KINDS = ("adam", "adamw", "npu_fused_adam")
@@ -16,7 +18,7 @@ class DeviceOptions:
     index: Count | None = None  # the first card; unset: DEVICE_ID on an NPU, else 0
     transfer_to_npu: bool = False
     channels_last: Literal["auto"] | bool = "auto"
-    threads: PositiveInt | None = None  # of each rank; unset: its share of the cores
+    threads: Annotated[int, Interval(ge=1, le=4096)] | None = None  # of each rank; unset: its share of the cores
     deterministic: bool = False
 
     def __post_init__(self) -> None:

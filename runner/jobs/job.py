@@ -5,7 +5,7 @@ import logging
 import sys
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import chdir, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,17 +18,23 @@ from omegaconf.errors import OmegaConfBaseException
 from runner.config import saved
 from runner.config.load import load_config, with_absolute_paths
 from runner.config.overrides import key_of
+from runner.config.record import hydra_path, record_config, recorded_config
 from runner.errors import UserError
 from runner.groups import with_newer_groups
 from runner.hardware.launch import run_on_ranks
 from runner.hardware.startup import is_first_rank
 from runner.jobs import run_folder
+from runner.limits import limits_as_messages
 from runner.logs import append_to_log, logging_to
 from runner.modes.request import Request
 from runner.reporting.summary import read_summary
 from runner.training.checkpoint_names import LATEST
 
 log = logging.getLogger(__name__)
+
+_BUDGET = ("epochs", "steps")
+# Of a resume's other settings, only these hold where nothing is left to train: the rest never shaped the result.
+_PLACEMENT = ("device", "workers", "dataset.root", "config_dir")
 
 
 def run_job(cfg: DictConfig, folder: Path, overrides: list[str], *, continue_existing: bool) -> dict[str, Any]:
@@ -37,10 +43,10 @@ def run_job(cfg: DictConfig, folder: Path, overrides: list[str], *, continue_exi
     With `continue_existing`, a folder that holds this same job is resumed, or skipped if it has completed.
     """
     values, writes = _plain_values(cfg), is_first_rank()
-    with logging_to(quiet=not writes):
-        request = (
-            _resume_request(values, overrides, folder) if values["resume"] else _request(values, overrides, folder)
-        )
+    with logging_to(quiet=not writes), limits_as_messages(folder):
+        # With hydra.job.chdir, paths as typed still start from where the command was given.
+        with chdir(hydra_path("cwd")) if HydraConfig.initialized() else nullcontext():
+            request = (_resume_request if values["resume"] else _request)(values, overrides, folder)
         carries_on = continue_existing or request.checkpoint is not None
         with run_folder.locked(folder, patient=carries_on) if writes else nullcontext():
             if continue_existing and request.checkpoint is None and run_folder.holds_results(folder):
@@ -51,6 +57,9 @@ def run_job(cfg: DictConfig, folder: Path, overrides: list[str], *, continue_exi
                 request = _resume_request(request.values | {"resume": str(folder)}, [], folder)
             if writes and (request.checkpoint is None or request.checkpoint.parent != folder):
                 run_folder.refuse_if_used(folder)
+            if request.is_complete and (summary := read_summary(folder)) and summary["status"] == "completed":
+                log.info("This run is complete, so it stays as it is. To train on, give it more epochs or steps.")
+                return summary
             return _run(request, writes)
 
 
@@ -58,7 +67,7 @@ def _run(request: Request, writes: bool) -> dict[str, Any]:
     folder = request.folder
     if writes:
         if not (folder / LATEST).exists():
-            run_folder.record_config(folder, request.values, request.overrides)
+            record_config(folder, request.values, request.overrides)
         log.info("Run folder: %s", folder)
     try:
         summary = run_on_ranks(partial(_run_rank, request), request.config.devices)
@@ -66,8 +75,6 @@ def _run(request: Request, writes: bool) -> dict[str, Any]:
         if writes:
             append_to_log(folder, f"Error: {error}" if isinstance(error, UserError) else traceback.format_exc())
         raise
-    if writes and request.checkpoint is not None:
-        run_folder.record_config(folder, request.values, request.overrides)
     in_sweep = HydraConfig.initialized() and HydraConfig.get().mode == RunMode.MULTIRUN  # it has its own command
     if summary["status"] == "interrupted" and (folder / LATEST).exists() and not in_sweep:
         with logging_to(folder, quiet=not writes):
@@ -134,10 +141,15 @@ def _resume_request(composed: dict[str, Any], overrides: list[str], folder: Path
     checkpoint = run_folder.find_checkpoint(composed["resume"])
     from runner.training.checkpoint import read_checkpoint
 
-    earlier, _ = read_checkpoint(checkpoint)
+    earlier, state = read_checkpoint(checkpoint)
     values = saved.resumed_values(earlier.config, earlier.overrides, composed, overrides)
+    progress, last = state.progress, earlier.stages[-1]
+    if same_budget := all(values[key] == earlier.config[key] for key in _BUDGET):
+        is_over = (progress.stage + 1, progress.stage_step) == (len(earlier.stages), last.steps)
+    else:
+        is_over = values["epochs"] == progress.epoch if values["steps"] is None else values["steps"] == progress.step
     # A checkpoint alone never chooses code to run: the run's own YAML, or the command line, must name it too.
-    recorded = run_folder.recorded_config(checkpoint.parent)
+    recorded = recorded_config(checkpoint.parent)
     if unvouched := set(saved.targets(values)) - set(saved.targets([recorded, composed])):
         raise UserError(
             f"This checkpoint uses the class {min(unvouched)}. Keep it in its run folder, or name the class on the "
@@ -146,13 +158,28 @@ def _resume_request(composed: dict[str, Any], overrides: list[str], folder: Path
     config = load_config(values, resumed=True)
     values = with_absolute_paths(values, config)
     saved.announce_changes(earlier.config, values)
-    return Request(load_config(values, resumed=True), values, earlier.overrides, folder, checkpoint)
+    changed = dict(saved.differences(earlier.config, values))
+    given = [it for it in overrides if any(f"{key}.".startswith(f"{key_of(it)}.") for key in changed)]
+    if is_over and not progress.tally.batches:
+        given = [it for it in given if key_of(it) in _BUDGET or key_of(it).startswith(_PLACEMENT)]
+        values = saved.resumed_values(earlier.config, earlier.overrides, values, given)
+    is_latest = (folder / LATEST).exists() and checkpoint.samefile(folder / LATEST)
+    is_complete = is_over and same_budget and is_latest
+    all_given = _combined(earlier.overrides, given, earlier.config)
+    return Request(load_config(values, resumed=True), values, all_given, folder, checkpoint, is_complete)
+
+
+def _combined(first: list[str], later: list[str], config: dict[str, Any]) -> list[str]:
+    """One command with the run's present settings. A resume has put ++ before keys that it could not yet know."""
+    known = OmegaConf.create(config)
+    later = [it.lstrip("+") if OmegaConf.select(known, key_of(it), default=...) is not ... else it for it in later]
+    return [*(it for it in first if key_of(it) not in map(key_of, later)), *later]
 
 
 def _check_same_job(request: Request) -> None:
     # Where a job runs is its launcher's choice, and may differ from one attempt to the next.
     placement = ("device.index", "device.threads", "workers")
-    recorded = run_folder.recorded_config(request.folder)
+    recorded = recorded_config(request.folder, first=True)
     for key, (old, new) in saved.differences(recorded, request.values):
         # A key that the run's release did not have is settled by its checkpoint, unless the command names it.
         is_newer = recorded and OmegaConf.select(OmegaConf.create(recorded), key, default=...) is ...

@@ -1,17 +1,13 @@
-"""Guards a run's folder, and records the config in it."""
+"""Guards a run's folder."""
 
 import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
-
-from hydra.core.hydra_config import HydraConfig
-from omegaconf import OmegaConf
 
 from runner import files
-from runner.config.overrides import quote
+from runner.config.overrides import quote_literal
 from runner.errors import UserError
 from runner.reporting.summary import read_summary
 from runner.training.checkpoint_names import BEST, LATEST, stage_file
@@ -59,20 +55,4 @@ def find_checkpoint(resume: str) -> Path:
 
 def resume_command(folder: Path) -> str:
     """Works from any directory, and without the virtual environment activated."""
-    return shlex.join([sys.executable, "-m", "runner", f"resume={quote(str(folder))}"])
-
-
-def record_config(folder: Path, values: dict[str, Any], overrides: list[str]) -> None:
-    """Writes the files that Hydra would."""
-    hydra_folder = folder / ".hydra"
-    hydra_folder.mkdir(exist_ok=True)
-    OmegaConf.save(OmegaConf.create(values), hydra_folder / "config.yaml")
-    OmegaConf.save(OmegaConf.create(overrides), hydra_folder / "overrides.yaml")
-    if HydraConfig.initialized():
-        OmegaConf.save(HydraConfig.instance().cfg, hydra_folder / "hydra.yaml")
-
-
-def recorded_config(folder: Path) -> dict[str, Any]:
-    path = folder / ".hydra" / "config.yaml"
-    values: Any = OmegaConf.to_container(OmegaConf.load(path)) if path.is_file() else {}
-    return values
+    return shlex.join([sys.executable, "-m", "runner", f"resume={quote_literal(str(folder))}"])

@@ -1,9 +1,11 @@
 """The `model` group's settings."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
-from runner.bounds import Count, PositiveInt
+from annotated_types import Interval
+
+from runner.bounds import PositiveInt
 from runner.errors import UserError
 
 
@@ -11,20 +13,20 @@ from runner.errors import UserError
 class ConvNetOptions:
     kind: Literal["convnet"] = "convnet"
     width: PositiveInt = 64
-    blocks: PositiveInt = 4
+    blocks: Annotated[int, Interval(ge=1, le=1000)] = 4
 
 
 @dataclass(frozen=True)
 class QuickNetOptions:
     kind: Literal["quicknet"] = "quicknet"
     width: PositiveInt = 64
-    blocks: Count = 1
+    blocks: Annotated[int, Interval(ge=0, le=1000)] = 1
 
 
 @dataclass(frozen=True)
 class ResNet20Options:
     kind: Literal["resnet20"] = "resnet20"
-    depth: PositiveInt = 20
+    depth: Annotated[int, Interval(ge=1, le=6002)] = 20
     width: PositiveInt = 16
 
     def __post_init__(self) -> None:

@@ -1,7 +1,7 @@
 """One rank's part of a job: sets the device up, runs the mode, and leaves a summary whatever happens."""
 
 import platform
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
@@ -9,8 +9,10 @@ import torchvision
 
 from runner import __version__
 from runner.config.saved import label
+from runner.errors import UserError
 from runner.experiment import Experiment
 from runner.hardware.ranks import Ranks
+from runner.limits import limits_as_messages
 from runner.logs import logging_to
 from runner.modes.plan import plan
 from runner.modes.request import Request
@@ -29,24 +31,36 @@ def run_rank(request: Request) -> dict[str, Any]:
     with ExitStack() as stack:
         stack.enter_context(logging_to(request.folder, quiet=not ranks.is_main))
         try:
-            experiment = Experiment(request.config, ranks, summary)
-            device = experiment.device
-            stack.callback(device.close)
-            ranks.connect(device)
-            stack.callback(ranks.close)
-            device.seed(request.config.seed)
-            summary.update(device=device.kind, versions=_versions() | device.versions())
-            _MODES[request.config.mode](experiment, request)
+            with limits_as_messages(request.folder):
+                experiment = Experiment(request.config, ranks, summary)
+                device = experiment.device
+                stack.callback(device.close)
+                ranks.connect(device)
+                stack.callback(ranks.close)
+                _check_one_run(ranks, summary["hparams"])
+                device.seed(request.config.seed)
+                summary.update(device=device.kind, versions=_versions() | device.versions())
+                _MODES[request.config.mode](experiment, request)
         except KeyboardInterrupt:
             summary["status"] = "interrupted"
         except Exception as error:
             summary.update(status="failed", error=str(error) or type(error).__name__)
             raise
         finally:
-            # A refused resume leaves the run's own summary as it was.
+            # A refused resume leaves the run's own summary as it was, and a full disk must not hide an error.
             if ranks.is_main and (request.checkpoint is None or summary["steps"]):
-                write_summary(request.folder, summary)
+                with suppress(OSError) if summary["error"] else limits_as_messages(request.folder):
+                    write_summary(request.folder, summary)
     return summary
+
+
+def _check_one_run(ranks: Ranks, hparams: dict[str, Any]) -> None:
+    everyone = ranks.gather(hparams)
+    if differing := [key for key in hparams if any(other[key] != hparams[key] for other in everyone)]:
+        raise UserError(
+            f"These {ranks.world_size} processes are the ranks of one run, but differ in {differing[0]}. "
+            "Give them one command, or start separate runs as separate jobs."
+        )
 
 
 def _versions() -> dict[str, str]:

@@ -14,3 +14,4 @@ class Request:
     overrides: list[str]
     folder: Path
     checkpoint: Path | None = None  # to resume from
+    is_complete: bool = False  # it is the end of the run that the folder holds

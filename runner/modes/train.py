@@ -5,6 +5,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
+from runner.config.record import record_config
 from runner.config.typed import checked
 from runner.data.catalog import stored_description
 from runner.errors import UserError
@@ -12,13 +13,15 @@ from runner.experiment import Experiment
 from runner.modes.request import Request
 from runner.reporting.logger import RunInfo
 from runner.reporting.run import RunReporter
+from runner.reporting.summary import UNFINISHED, write_summary
 from runner.sparse.stages import ModelState, RunFacts, Stage, enter_stage
-from runner.training.checkpoint import CheckpointWriter, RunIdentity, read_checkpoint, set_later_files_aside
-from runner.training.checkpoint_names import LATEST
+from runner.training.checkpoint import CheckpointWriter, RunIdentity, read_checkpoint
+from runner.training.forecast import try_largest_stage
 from runner.training.loop import Trainer
-from runner.training.rebudget import stages_for_budget
+from runner.training.rebudget import stages_for_budget, stages_for_ranks
 from runner.training.results import outline, results
 from runner.training.state import RunState
+from runner.training.superseded import settle_folder
 from runner.training.takeover import skip_epochs, take_over
 from runner.training.workbench import Workbench
 from runner.weights.fit import load_weights
@@ -42,6 +45,7 @@ def train(experiment: Experiment, request: Request) -> None:
         spans, costs = bench.spans(stages, facts), [bench.cost(stage.architecture, stage) for stage in stages]
         schedule.warn_of_waste(spans)
         progress, writer, reporter = state.progress, None, None
+        try_largest_stage(bench, stages[progress.stage :])
         if experiment.ranks.is_main:
             identity = RunIdentity(
                 arch=summary["hparams"]["model"],
@@ -54,6 +58,11 @@ def train(experiment: Experiment, request: Request) -> None:
                 planned_budget=earlier.planned_budget if earlier else {"epochs": config.epochs, "steps": config.steps},
             )
             writer = CheckpointWriter(folder, identity)
+            if request.checkpoint:  # only now, so that a resume that is refused changes nothing
+                is_target = bench.strategy.is_target(progress.stage, progress.stage_step)
+                settle_folder(writer, request.checkpoint, state, metrics[0], is_target)
+                write_summary(folder, summary | {"status": UNFINISHED})
+                record_config(folder, request.values, request.overrides, resumed=True)
             reporter = stack.enter_context(closing(RunReporter(experiment.tracker(), bench.strategy.pictures())))
             plan = outline(spans, costs, info.train_samples)
             so_far = list(progress.history), progress.step, progress.train_seconds
@@ -86,8 +95,9 @@ def _carry_on(
     """The stored stages, fitted to the present budget."""
     info, progress = bench.info, state.progress
 
-    def facts_at(budget: dict[str, Any]) -> RunFacts:
-        return bench.facts(*(checked(int | None, budget[key], key) for key in ("epochs", "steps")))
+    def facts_at(budget: dict[str, Any], ranks: int | None = None) -> RunFacts:
+        epochs, steps = (checked(int | None, budget[key], key) for key in ("epochs", "steps"))
+        return bench.facts(epochs, steps, ranks)
 
     if info.train_samples != earlier.train_samples:
         raise UserError(
@@ -100,10 +110,10 @@ def _carry_on(
         raise UserError(
             "The model's code has changed since this run began, and its stages no longer match. Restore it."
         )
-    stages = stages_for_budget(bench.strategy, earlier.stages, facts_at(earlier.config), facts, progress)
+    before = facts_at(earlier.config, ranks=len(state.rng))
+    stages = stages_for_ranks(earlier.stages, before, facts, progress)
+    stages = stages_for_budget(bench.strategy, stages, before, facts, progress)
     log.info("Resuming at step %d, in epoch %d, from %s", progress.step, progress.epoch + 1, request.checkpoint)
-    if bench.ranks.is_main and request.checkpoint != request.folder / LATEST:
-        set_later_files_aside(request.folder, progress)
     return stages
 
 

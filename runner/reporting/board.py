@@ -8,7 +8,9 @@ TensorBoard orders tags by name, and its HParams tab shows the first five, so ac
 
 import re
 import time
+from contextlib import ExitStack
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from tensorboard.plugins.hparams import summary_v2
 
@@ -16,6 +18,7 @@ from runner.reporting.events import EVENT_FILES, EventFile, read_scalars
 from runner.reporting.figures import Figures
 from runner.reporting.logger import Logger, RunInfo
 from runner.reporting.results import SWEEP_FILE, read_overrides, settings_of
+from runner.reporting.tables import printable
 
 _UNCHARTED = re.compile(r"epoch|step|train_seconds|train_flops|image_size|batch_size|skipped_steps|.*_change")
 
@@ -23,10 +26,15 @@ _UNCHARTED = re.compile(r"epoch|step|train_seconds|train_flops|image_size|batch_
 class Board(Logger):
     def __init__(self) -> None:
         self._files: dict[str, EventFile] = {}
+        self._cleanup = ExitStack()
         self._seconds, self._milliseconds, self._step = 0.0, 0, 0
 
     def start(self, run: RunInfo) -> None:
         self._run, self._root, self._headline = run, run.folder / "tensorboard", run.metrics[0]
+        if printable(str(self._root)) != str(self._root):  # TensorBoard takes only paths that are valid UTF-8
+            self._root.mkdir(exist_ok=True)
+            self._root = Path(self._cleanup.enter_context(TemporaryDirectory(ignore_cleanup_errors=True)), "events")
+            self._root.symlink_to(run.folder.absolute() / "tensorboard")
         in_sweep = (run.folder.parent / SWEEP_FILE).is_file()
         self._by_stage = len(run.outline) > 1 and not in_sweep
         # The files are written afresh: a killed run's events past its checkpoint would give a step two values.
@@ -35,10 +43,14 @@ class Board(Logger):
         self._replay([path for path in old_files if path.parent == self._root and run.step])
         swept = settings_of(read_overrides(run.folder)) if in_sweep else {}  # every job has the same keys
         hparams = {key: value for key, value in run.hparams.items() if f"optimizer.{key}" not in swept} | swept
-        values = {key: value if isinstance(value, int | float) else str(value) for key, value in hparams.items()}
+        values = {
+            key: value if isinstance(value, int | float) else printable(str(value)) for key, value in hparams.items()
+        }
         # SummaryWriter.add_hparams would make a second run of each job.
         assert self._whole.file_writer is not None
-        self._whole.file_writer.add_summary(summary_v2.hparams_pb(values, trial_id=run.folder.absolute().name), 0)
+        self._whole.file_writer.add_summary(
+            summary_v2.hparams_pb(values, trial_id=printable(run.folder.absolute().name)), 0
+        )
         self._flush()
         for path in old_files:
             path.unlink()
@@ -54,8 +66,9 @@ class Board(Logger):
         self._whole.add({f"final/{tag}": summary.get(key) for tag, key in final.items()}, summary["steps"], time.time())
 
     def close(self) -> None:
-        while self._files:
-            self._files.popitem()[1].close()
+        with self._cleanup:
+            while self._files:
+                self._files.popitem()[1].close()
 
     def _flush(self) -> None:
         for file in self._files.values():

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -24,8 +25,13 @@ class MetricsFile(Logger):
         if figures.keys() - self._columns:
             self._rewrite()
         else:
-            with self._path.open("a", encoding="utf-8", newline="") as file:
-                file.write(csv_text([list(map(figures.get, self._columns))]))
+            size = self._path.stat().st_size
+            try:
+                with self._path.open("a", encoding="utf-8", newline="") as file:
+                    file.write(csv_text([list(map(figures.get, self._columns))]))
+            except OSError:
+                os.truncate(self._path, size)  # a full disk may have taken half the row
+                raise
 
     def _rewrite(self) -> None:
         self._columns = list(dict.fromkeys([*self._columns, *(name for row in self._rows for name in row)]))

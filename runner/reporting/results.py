@@ -14,11 +14,10 @@ from hydra.errors import HydraException
 from runner.errors import UserError
 from runner.reporting.figures import ACCURACY, LOSS, Metric, metrics_of
 from runner.reporting.metrics import METRICS_FILE, read_metrics
-from runner.reporting.summary import SUMMARY_FILE, read_summary
+from runner.reporting.summary import SUMMARY_FILE, UNFINISHED, read_summary
 
 SWEEP_FILE = "sweep.json"
 OVERRIDES_FILE = ".hydra/overrides.yaml"
-UNFINISHED = "unfinished"  # still running, or killed before it could say
 
 
 @dataclass(frozen=True)
@@ -66,9 +65,11 @@ def read_run(folder: Path) -> RunResult:
     overrides = read_overrides(folder)
     metrics = read_metrics(folder)
     summary = read_summary(folder)
-    # A resumed run keeps its last summary until it writes the next.
+    # A run that an earlier release resumed kept its last summary until it wrote the next.
     if summary is None or 0 < (summary.get("steps") or 0) < (metrics[-1].get("step", 0) if metrics else 0):
         summary = _summary_so_far(metrics)
+    elif summary.get("status") == UNFINISHED:
+        summary |= _summary_so_far(metrics) | {"metrics": summary.get("metrics")}
     elif summary.get("status") != "completed":
         summary = _summary_so_far(metrics) | {key: value for key, value in summary.items() if value is not None}
     config = _read_yaml(folder / ".hydra/config.yaml", dict)

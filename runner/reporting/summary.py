@@ -9,6 +9,7 @@ from runner.files import write_atomically
 from runner.reporting.figures import Figures
 
 SUMMARY_FILE = "summary.json"
+UNFINISHED = "unfinished"  # still running, or killed before it could say
 
 
 def new_summary(status: str, **known: Any) -> Figures:

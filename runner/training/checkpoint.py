@@ -1,23 +1,19 @@
 """The checkpoint format, and writing it so that no failure can cost the previous one."""
 
-import logging
-import shutil
-from collections.abc import Callable
+import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import torch
 
 from runner.errors import UserError
-from runner.files import replacing
+from runner.files import replacing, share_file
 from runner.sparse.stages import ModelState, Stage
 from runner.training.checkpoint_names import BEST, LATEST, stage_file
 from runner.training.state import EpochTally, Progress, RunState
 from runner.weights.migration import FORMAT_VERSION
 from runner.weights.read import read_torch_file
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -42,6 +38,8 @@ def read_checkpoint(path: Path) -> tuple[RunIdentity, RunState]:
     stored.update(classes=tuple(content["classes"]), stages=[Stage(**stage) for stage in content["stages"]])
     identity = RunIdentity(**stored)
     progress = Progress(**content["progress"] | {"tally": EpochTally(**content["progress"]["tally"])})
+    if isinstance(rows := content["progress"]["history"], str):  # format 1 has the list itself
+        progress.history = json.loads(rows)
     optimizer, rest = content["optimizer"], {key: content[key] for key in ("ema", "masks", "memory", "architecture")}
     model = ModelState(content["state_dict"], optimizer["state"], optimizer_groups=optimizer["group_state"], **rest)
     return identity, RunState(model, progress, optimizer["param_groups"], content["scaler"], content["rng"])
@@ -51,15 +49,24 @@ class CheckpointWriter:
     def __init__(self, folder: Path, identity: RunIdentity) -> None:
         self.folder = folder
         self.identity = identity
+        self._rows: list[str] = []  # as JSON, each written once: pickling them all would make every epoch slower
 
-    def save(self, state: RunState, *, is_best: bool = False, ends_stage: bool = False) -> None:
+    def save(self, state: RunState, *, is_best: bool = False, ends_stage: bool = False) -> list[Path]:
         """The latest checkpoint goes last: once it records a best score or a finished stage, those files exist."""
         names = [*[BEST] * is_best, *[stage_file(state.progress.stage)] * ends_stage, LATEST]
-        content = self._content(state)
-        first = self.folder / names[0]
-        _write_atomically(first, lambda file: torch.save(content, file))
-        for name in names[1:]:
-            _copy_atomically(first, self.folder / name)
+        first, *others = paths = [self.folder / name for name in names]
+        try:
+            with replacing(first) as partial, partial.open("wb") as file:
+                torch.save(self._content(state), file)
+            for path in others:
+                share_file(first, path)
+        except (OSError, RuntimeError) as error:  # torch reports a failed write as RuntimeError
+            cause = error.__context__ if isinstance(error.__context__, OSError) else error
+            raise UserError(
+                f"Could not write {first}: {getattr(cause, 'strerror', None) or cause}. "
+                "The previous checkpoint is intact; make room on the disk, then resume."
+            ) from error
+        return paths
 
     def end_on_stage(self, stage: int, progress: Progress) -> None:
         """Puts an earlier stage's model back as the latest, so that a control never passes for the result."""
@@ -69,6 +76,7 @@ class CheckpointWriter:
 
     def _content(self, state: RunState) -> dict[str, Any]:
         identity, progress, model = self.identity, state.progress, state.model
+        self._rows += map(json.dumps, progress.history[len(self._rows) :])
         optimizer = {"state": model.optimizer, "param_groups": state.param_groups}
         return {
             "format_version": FORMAT_VERSION,
@@ -92,40 +100,5 @@ class CheckpointWriter:
             "memory": model.memory,
             "scaler": state.scaler,
             "rng": state.rng,
-            "progress": vars(progress) | {"tally": vars(progress.tally)},
+            "progress": vars(progress) | {"tally": vars(progress.tally), "history": f"[{','.join(self._rows)}]"},
         }
-
-
-def set_later_files_aside(folder: Path, progress: Progress) -> None:
-    """Keeps what a run resumed from an earlier file is about to write over."""
-    if not (folder / LATEST).exists():
-        return
-    shelf = next(path for count in range(1, 10_000) if not (path := folder / f"superseded_{count}").exists())
-    shelf.mkdir()
-    later_stages = [path for path in folder.glob(stage_file("*")) if _stage_of(path) > progress.stage]
-    for path in (folder / LATEST, folder / BEST, folder / "metrics.csv", folder / "summary.json", *later_stages):
-        if path.exists():
-            shutil.copy2(path, shelf)
-    log.info("Resuming from an earlier point; the later files are kept in %s", shelf)
-
-
-def _stage_of(path: Path) -> int:
-    number = path.name.removeprefix("stage_").partition(".")[0]
-    return int(number) if number.isdigit() else -1
-
-
-def _copy_atomically(source: Path, destination: Path) -> None:
-    with source.open("rb") as original:
-        _write_atomically(destination, lambda file: shutil.copyfileobj(original, file))
-
-
-def _write_atomically(path: Path, write: Callable[[BinaryIO], object]) -> None:
-    try:
-        with replacing(path) as partial, partial.open("wb") as file:
-            write(file)
-    except (OSError, RuntimeError) as error:  # torch reports a failed write as RuntimeError
-        cause = error.__context__ if isinstance(error.__context__, OSError) else error
-        raise UserError(
-            f"Could not write {path}: {getattr(cause, 'strerror', None) or cause}. "
-            "The previous checkpoint is intact; make room on the disk, then resume."
-        ) from error

@@ -44,7 +44,8 @@ def evaluate(
         raise EvaluationStoppedError
     # The first rank has a part of every batch, where a later one may have none at all.
     totals = {name: torch.stack([each[name] for each in sums if name in each]).sum(0) for name in sums[0]}
-    figures = {"loss": float(totals["loss"]) / sum(counts)} | task.figures(totals, sum(counts))
+    figures = {"loss": float(totals["loss"]) / sum(counts)}
+    figures |= {name: float(value) for name, value in task.figures(totals, sum(counts)).items()}
     return dict.fromkeys(metric.name for metric in task.metrics) | figures | {"samples": sum(counts)}
 
 

@@ -1,20 +1,26 @@
-"""`mode=plan`: what each stage will cost on this device, from a few timed steps on random images."""
+"""What later stages will need on this device, in time and in memory, from a few steps on random inputs."""
 
 import dataclasses
+import logging
+import math
 import time
+from contextlib import closing
 from dataclasses import dataclass
 
 import torch
 
+from runner.data.source import Batch
 from runner.model_calls import each_tensor
 from runner.reporting.tables import format_table
 from runner.sparse.stages import ModelState, Stage, Strategy
 from runner.training.cost import Cost
 from runner.training.live import LiveStage
 from runner.training.results import stage_samples
-from runner.training.state import RunState
+from runner.training.state import Progress, RunState
 from runner.training.timeline import Span
 from runner.training.workbench import Workbench
+
+log = logging.getLogger(__name__)
 
 _FIRST_PROBE = 4
 _LONGEST_PROBE_SECONDS = 0.8
@@ -90,12 +96,37 @@ def forecast_table(stages: list[Forecast], dense: Forecast) -> str:
     return "\n".join(lines)
 
 
-def _time_step(bench: Workbench, stage: Stage) -> tuple[float, int]:
-    """Doubles the batch while steps stay quick, then extends the line through the last two timings."""
+def try_largest_stage(bench: Workbench, stages: list[Stage]) -> None:
+    """Steps a later stage that needs more memory than the first, so that the run cannot lack it days from now."""
+
+    def need(stage: Stage) -> tuple[float, int]:
+        cost = bench.cost(stage.architecture, stage)
+        return cost.train_flops * stage.batch_size, cost.params
+
+    # Activations follow the work in a step, and weights their number; the two may peak in different stages.
+    peaks = [max(stages, key=need), max(stages, key=lambda stage: need(stage)[::-1])]
+    for stage in {need(stage): stage for stage in peaks if need(stage) != need(stages[0])}.values():
+        log.info("Trying a step of a later stage (%s), to see that it fits in memory", stage.name)
+        live = _spare_stage(dataclasses.replace(bench, config=dataclasses.replace(bench.config, compile=False)), stage)
+        batch = _random_batch(bench, live, stage, min(stage.batch_size, bench.info.train_samples))
+        with closing(live.engine):
+            for _ in range(2):  # the second runs beside the optimizer's state, which the first makes
+                live.train_step(batch, 0.0, 1)
+            bench.device.synchronize()
+
+
+def _spare_stage(bench: Workbench, stage: Stage) -> LiveStage:
     bench = dataclasses.replace(bench, strategy=Strategy())
     model = bench.model_of(stage.architecture, blank=False)  # some kernels are quicker on zeros
-    live = LiveStage(bench, stage, RunState(ModelState(model.state_dict(), architecture=stage.architecture)))
+    before_the_run = RunState(ModelState(model.state_dict(), architecture=stage.architecture), Progress(step=-1))
+    live = LiveStage(bench, stage, before_the_run)
     live.engine.train()
+    return live
+
+
+def _time_step(bench: Workbench, stage: Stage) -> tuple[float, int]:
+    """Doubles the batch while steps stay quick, then extends the line through the last two timings."""
+    live = _spare_stage(bench, stage)
     size = min(stage.batch_size, _FIRST_PROBE * bench.ranks.world_size)
     timings = [(size, _time_batch(bench, live, stage, size))]
     while size < stage.batch_size and (len(timings) == 1 or timings[-1][1] < _LONGEST_PROBE_SECONDS / 2):
@@ -112,14 +143,18 @@ def _time_step(bench: Workbench, stage: Stage) -> tuple[float, int]:
     return seconds, size
 
 
-def _time_batch(bench: Workbench, live: LiveStage, stage: Stage, size: int) -> float:
-    batch = bench.task.example(bench.info, size // bench.ranks.world_size, bench.image_size(stage))
+def _random_batch(bench: Workbench, live: LiveStage, stage: Stage, size: int) -> Batch:
+    batch = bench.task.example(bench.info, math.ceil(size / bench.ranks.world_size), bench.image_size(stage))
     inputs = each_tensor(
         lambda tensor: torch.randn_like(tensor) if tensor.is_floating_point() else tensor, batch.inputs
     )
     if bench.info.input_shape and live.engine.channels_last:
         inputs = inputs.contiguous(memory_format=torch.channels_last)
-    batch = batch._replace(inputs=inputs, global_size=size).to(bench.device.torch_device)
+    return batch._replace(inputs=inputs, global_size=size).to(bench.device.torch_device)
+
+
+def _time_batch(bench: Workbench, live: LiveStage, stage: Stage, size: int) -> float:
+    batch = _random_batch(bench, live, stage, size)
     times: list[float] = []
     # The first step pays for kernel selection and the optimizer's buffers.
     while bench.ranks.any(len(times) < 2 or sum(times[1:]) < _SECONDS_PER_PROBE):

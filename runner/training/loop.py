@@ -69,6 +69,9 @@ class Trainer:
             if not self._train_epoch():
                 return False
             self._finish_epoch()
+        if self._test():  # a resumed run's budget may end just where it had stopped
+            self._capture()
+            self._write(ends_stage=True)
         if self.writer and self._span.stage.is_control:
             self.writer.end_on_stage(result_stage(self.spans), progress)
         return True
@@ -140,10 +143,8 @@ class Trainer:
         if live.ema:
             row[f"ema_{headline.key}"] = self._evaluate(weights=live.ema.tensors)[headline.name]
         ends_stage = progress.stage_step == stage.steps
-        # A stage that the next does not build on is a result of its own.
-        is_result = progress.stage + 1 == len(self.spans) or not self.spans[progress.stage + 1].stage.inherits
-        if ends_stage and is_result and self.data.info.test_samples:
-            progress.tests[progress.stage] = prefixed("test", self._evaluate("test"))
+        if ends_stage:
+            self._test()
         by_layer = live.sparsity_by_layer()
         row["sparsity"] = overall_sparsity(by_layer)
         self._capture()
@@ -160,6 +161,14 @@ class Trainer:
         self._write(is_best=is_best, ends_stage=ends_stage)
         if self.reporter:
             self.reporter.log(row, progress.step)
+
+    def _test(self) -> bool:
+        """Scores the test split once for a stage that the next does not build on, which is a result of its own."""
+        progress = self.progress
+        is_result = progress.stage + 1 == len(self.spans) or not self.spans[progress.stage + 1].stage.inherits
+        if is_due := is_result and self.data.info.test_samples > 0 and progress.stage not in progress.tests:
+            progress.tests[progress.stage] = prefixed("test", self._evaluate("test"))
+        return is_due
 
     def _epoch_row(self) -> Figures:
         progress, tally, stage, live = self.progress, self.progress.tally, self._span.stage, self._live

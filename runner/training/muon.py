@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -99,7 +100,8 @@ class Muon(Optimizer):
             for (orthogonal, device, _), weights in alike.items():
                 if group["weight_decay"]:
                     torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
-                with torch.autocast(device.type, enabled=False):
+                casts = torch.amp.is_autocast_available(device.type)
+                with torch.autocast(device.type, enabled=False) if casts else nullcontext():
                     (self._muon if orthogonal else self._adamw)(weights, group)
         return loss
 
@@ -204,12 +206,17 @@ def _levelled(matrices: Tensor) -> Tensor:
     largest = gram.diagonal(dim1=1, dim2=2).amax(1)[:, None, None].clamp(min=_NEGLIGIBLE**2)
     bound = largest * torch.linalg.matrix_norm(gram / largest, keepdim=True).clamp(min=1)
     gram /= bound
-    a, b, c = _POLYNOMIAL
-    product = None
-    for left in reversed(range(_ROUNDS)):
-        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
-        factor.diagonal(dim1=1, dim2=2).add_(a)
-        product = factor * bound.rsqrt() if product is None else factor @ product
-        if left:
-            gram = factor @ gram @ factor
+    factor = _polynomial(gram)
+    product = factor * bound.rsqrt()
+    for _ in range(_ROUNDS - 1):
+        gram = factor @ gram @ factor
+        factor = _polynomial(gram)
+        product = factor @ product
     return product @ matrices
+
+
+def _polynomial(gram: Tensor) -> Tensor:
+    a, b, c = _POLYNOMIAL
+    factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+    factor.diagonal(dim1=1, dim2=2).add_(a)
+    return factor

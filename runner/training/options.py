@@ -1,10 +1,14 @@
 """The `scheduler` group's settings and the `ema` section's."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Annotated, Literal
+
+from annotated_types import Interval
 
 from runner.bounds import NonNegative, Positive, PositiveInt, Probability, Scale, Share
 from runner.errors import UserError
+
+Gamma = Annotated[float, Interval(gt=0, le=1000)]
 
 
 @dataclass(frozen=True)
@@ -37,14 +41,14 @@ class PlateauOptions(WarmupOptions):
 class StepOptions(WarmupOptions):
     kind: Literal["step"] = "step"
     step_size: Positive = 30
-    gamma: Positive = 0.1
+    gamma: Gamma = 0.1
 
 
 @dataclass(frozen=True)
 class MultiStepOptions(WarmupOptions):
     kind: Literal["multistep"] = "multistep"
     milestones: tuple[NonNegative, ...] = (30, 60, 80)
-    gamma: Positive = 0.1
+    gamma: Gamma = 0.1
 
     def __post_init__(self) -> None:
         if list(self.milestones) != sorted(self.milestones):

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from runner.errors import UserError
 from runner.training.options import DecayOptions, MultiStepOptions, PlateauOptions, StepOptions, WarmupOptions
 from runner.training.timeline import Span
 
@@ -50,9 +51,9 @@ class Schedule:
                 "optimizer.lr",
                 *(warmup, spans[0].schedule_epochs),
             )
-        is_whole = [not span.stage.architecture for span in spans]
+        shares, is_whole = self.shares(spans), [not span.stage.architecture for span in spans]
         if is_whole[-1] and not is_whole[0]:
-            share = sum(itertools.compress(self.shares(spans), is_whole))
+            share = sum(itertools.compress(shares, is_whole))
             if share < _LEAST_USEFUL_SHARE:
                 log.warning(
                     "The full-size model gets %.1f%% of the run's summed learning rate, so its new units will learn "
@@ -78,9 +79,9 @@ def built_in_curve(options: WarmupOptions) -> Curve:
 
     def curve(done: float, total: float) -> float:
         if isinstance(options, StepOptions):
-            return options.gamma ** math.floor(done / options.step_size)
+            return _power(options.gamma, math.floor(done / options.step_size))
         if isinstance(options, MultiStepOptions):
-            return options.gamma ** sum(done >= milestone for milestone in options.milestones)
+            return _power(options.gamma, sum(done >= milestone for milestone in options.milestones))
         if isinstance(options, DecayOptions):
             elapsed = (done - options.warmup_epochs) / (total - options.warmup_epochs)
             left = (1 + math.cos(math.pi * elapsed)) / 2 if options.kind == "cosine" else 1 - elapsed
@@ -91,6 +92,12 @@ def built_in_curve(options: WarmupOptions) -> Curve:
         return 1.0
 
     return curve
+
+
+def _power(gamma: float, times: int) -> float:
+    if times * math.log10(gamma) > 30:
+        raise UserError(f"scheduler.gamma={gamma:g} would raise the rate over 1e30 times in this run. Lower it.")
+    return gamma**times
 
 
 def torch_scheduler_curve(make_scheduler: Callable[[torch.optim.Optimizer], Any], lr: float) -> Curve:

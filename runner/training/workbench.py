@@ -35,13 +35,13 @@ class Workbench:
     make_optimizer: OptimizerFactory
     _costs: dict[str, Cost] = field(default_factory=dict)
 
-    def facts(self, epochs: int, steps: int | None) -> RunFacts:
-        """For a strategy, at that budget."""
+    def facts(self, epochs: int, steps: int | None, world_size: int | None = None) -> RunFacts:
+        """For a strategy, at that budget, and by default on this run's ranks."""
         config, info = self.config, self.info
         per_epoch = partial(
             steps_per_epoch,
             samples=info.train_samples,
-            world_size=self.ranks.world_size,
+            world_size=world_size or self.ranks.world_size,
             limit=config.limit_train_batches,
         )
         return RunFacts(

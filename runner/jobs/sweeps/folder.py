@@ -12,9 +12,10 @@ from hydra.core.utils import setup_globals
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from runner.config.overrides import key_of, quote, split_arguments, value_of
+from runner.config.overrides import key_of, quote_literal, split_arguments, value_of
 from runner.errors import UserError
 from runner.files import locked, write_atomically
+from runner.jobs import slurm
 from runner.reporting.results import SWEEP_FILE, find_runs, is_run
 
 FOLDER_KEYS = ("hydra.sweep.dir", "hydra.run.dir")
@@ -51,8 +52,7 @@ class Command:
             raise UserError(f"Cannot read {path} ({error}). Resume the sweep's jobs one at a time instead.") from None
 
     def arguments(self, folder: Path) -> list[str]:
-        literal = str(folder.absolute()).replace("${", r"\${")
-        return [*self.flags, *self.overrides, f"hydra.sweep.dir={quote(literal)}"]
+        return [*self.flags, *self.overrides, f"hydra.sweep.dir={quote_literal(str(folder.absolute()))}"]
 
     @property
     def job_overrides(self) -> list[str]:
@@ -70,8 +70,10 @@ def choose_folder(arguments: list[str]) -> Path:
             folder = Path(OmegaConf.create({"folder": named}).folder).absolute()
             folder.mkdir(parents=True, exist_ok=True)
             return folder
-        name = time.strftime("sweep_%Y-%m-%d_%H-%M-%S")
-        folder, attempt = Path("outputs", name).absolute(), 1
+        if earlier := slurm.folder_before_requeue(arguments):
+            return earlier
+        name, suffix = time.strftime("sweep_%Y-%m-%d_%H-%M-%S"), slurm.folder_suffix(arguments)
+        folder, attempt = Path("outputs", name + suffix).absolute(), 1
         folder.parent.mkdir(exist_ok=True)
         while True:
             try:
@@ -79,7 +81,7 @@ def choose_folder(arguments: list[str]) -> Path:
                 return folder
             except FileExistsError:
                 attempt += 1
-                folder = folder.with_name(f"{name}_{attempt}")
+                folder = folder.with_name(f"{name}_{attempt}{suffix}")
     except (OSError, OmegaConfBaseException) as error:
         reason = str(error).partition("\n")[0]
         raise UserError(f"Cannot make the sweep's folder: {reason}. Name another with hydra.sweep.dir=.") from None

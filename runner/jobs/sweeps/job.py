@@ -13,6 +13,7 @@ import yaml
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
+from runner.config.record import hydra_path
 from runner.errors import UserError
 from runner.jobs.job import run_job
 from runner.jobs.sweeps.folder import Command
@@ -33,7 +34,7 @@ log = logging.getLogger(__name__)
 def run_sweep_job(cfg: DictConfig) -> float:
     """The job's `objective`. One that failed returns the worst value there is, which a search steers away from."""
     hydra: Any = HydraConfig.get()
-    number, folder, overrides = hydra.job.num, Path(hydra.runtime.output_dir), list(hydra.overrides.task)
+    number, folder, overrides = hydra.job.num, hydra_path("output_dir"), list(hydra.overrides.task)
     mailbox = Mailbox(Path(hydra.sweep.dir))
     queued = uses(hydra.launcher, "submitit")
     in_worker = uses(hydra.launcher, "joblib") and os.getpid() != mailbox.launch().pid

@@ -87,7 +87,7 @@ class Growth(Strategy):
         options, weights, growth = self._options, live.parameters, self._sizes[index - 1 : index + 1]
         widening, blocks = self._plan.widening(*growth), self._plan.added_blocks(*growth)
         outgoing: list[Callable[[], Any]] = []
-        newest = []
+        newest: list[tuple[Tensor, Tensor]] = []
         for name, weight in weights.items():
             block, elder = next((pair for pair in blocks if pair[0].holds(name)), (None, None))
             if block and elder:

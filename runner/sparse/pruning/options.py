@@ -66,7 +66,7 @@ class PruneOptions:
 @dataclass(frozen=True)
 class LotteryOptions:
     kind: Literal["lottery"] = "lottery"
-    rounds: PositiveInt = 3
+    rounds: Annotated[int, Interval(ge=1, le=1000)] = 3
     rate: Rate = 0.2
     output_rate: Share | None = None
     scope: Scope = "global"

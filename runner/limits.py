@@ -1,0 +1,53 @@
+"""Turns the machine's limits, its disk and its memory, into messages."""
+
+import errno
+import os
+import re
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from runner.errors import UserError
+
+_DISK_CURES = {
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), "Make room on the disk"),
+    **dict.fromkeys((errno.EROFS, errno.EACCES), "Make it writable"),
+}
+# torch has no one type for it: the CPU's allocator and some back ends raise a plain RuntimeError.
+_OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|not enough memory|bad_alloc", re.IGNORECASE)
+
+
+@contextmanager
+def limits_as_messages(folder: Path | None = None) -> Iterator[None]:
+    """`folder` is named where the error names no file."""
+
+    def on_thread_error(failure: threading.ExceptHookArgs) -> None:
+        # TensorBoard writes in a thread, and raises the same error again in ours.
+        if getattr(failure.exc_value, "errno", None) not in _DISK_CURES:
+            previous(failure)
+
+    previous, threading.excepthook = threading.excepthook, on_thread_error
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _DISK_CURES:
+            raise
+        place = os.fsdecode(error.filename or folder or "the run's folder")
+        raise UserError(
+            f"Cannot use {place}: {error.strerror}. {_DISK_CURES[error.errno]}, or choose another hydra.run.dir. "
+            "Any checkpoint that was saved is intact."
+        ) from error
+    except (MemoryError, RuntimeError) as error:
+        if not isinstance(error, MemoryError) and not _OUT_OF_MEMORY.search(str(error)):
+            raise
+        raise UserError(
+            "Out of memory. Raise accumulate, which keeps the result, or lower batch_size or the model's size."
+        ) from error
+    finally:
+        threading.excepthook = previous
+
+
+def physical_memory() -> float:
+    """In bytes; infinite where the system does not say."""
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else float("inf")
