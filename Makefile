@@ -9,7 +9,7 @@ run: $(VENV)/.installed
 	$(BIN)/python -m runner $(ARGS)
 
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest -p tests.compose_once --numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest -p tests.quick_hydra --numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -15,8 +15,8 @@ from runner.hardware import ranks
 from runner.hardware.launch import run_on_ranks
 from runner.training.checkpoint import CheckpointWriter
 from runner.training.live import LiveStage
-from tests.compose_once import composing_once
 from tests.hardware.runs import stopping_at
+from tests.quick_hydra import quick_hydra
 from tests.support import Run, without_pictures
 
 
@@ -55,7 +55,7 @@ def _run_all(commands):
             _recording_saves() as saved,
             stopping_at(stop_at),
             without_pictures(),
-            composing_once(),
+            quick_hydra(),
         ):
             outcomes.append((main(arguments), saved))
         assert rank == 0 or not saved
@@ -71,7 +71,7 @@ def _comparing_ranks():
 
     def comparing(self, *arguments):
         loss = train_step(self, *arguments)
-        self._hook.save(self._state.model)
+        self.hook.save(self._state.model)
         weights = {name: parameter.detach().cpu() for name, parameter in self.engine.parameters.items()}
         own = {"weights": weights, "masks": self._state.model.masks, "scale": self.engine.loss_scale}
         torch.testing.assert_close(own, self._bench.ranks.broadcast(own), rtol=0, atol=0)
