@@ -50,7 +50,7 @@ def test_a_refused_and_a_failed_job_show_their_errors_at_once_and_do_not_stop_th
         assert reason in log_of(job(sweep.folder, number))
         assert reason in results(sweep.folder)[number]["error"]
     assert sweep.output.count("Traceback") == 1  # the crash has one, and the refusal none
-    table = [line.split() for line in sweep.output.splitlines() if re.search("  (completed|failed) ", line)]
+    table = [line.split() for line in sweep.output.splitlines() if re.search("[^ ]  +(completed|failed) ", line)]
     assert [row[2] for row in table] == ["completed", "completed", "failed", "failed"]
     assert "2 of 4 jobs completed" in sweep.output
 
