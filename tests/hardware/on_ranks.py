@@ -86,7 +86,7 @@ def _recording_saves():
 
     def recording(self, state, **flags):
         steps.append(state.progress.step)
-        save(self, state, **flags)
+        return save(self, state, **flags)
 
     with mock.patch.object(CheckpointWriter, "save", recording):
         yield steps

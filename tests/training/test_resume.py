@@ -120,7 +120,8 @@ def test_best_file_survives_a_restart(run_cli, monkeypatch):
 def test_best_is_never_a_smaller_stage(run_cli, monkeypatch):
     scores = iter([99.0, 98.0, 97.0, 96.0, 40.0])
     monkeypatch.setattr(loop, "evaluate", lambda *_, **__: {"loss": 1.0, "acc1": next(scores), "samples": 20})
-    assert run_cli(*TINY, "sparse=depth").checkpoint("model_best.pth.tar")["best_acc1"] == 40
+    run = run_cli(*TINY, "sparse=depth", "sparse.epochs_each_stage=[1,1,1]")
+    assert run.checkpoint("model_best.pth.tar")["best_acc1"] == 40
 
 
 def test_changed_epochs_and_lr_are_applied_and_announced(run_cli):

@@ -56,9 +56,10 @@ def test_a_stage_sets_its_own_scale_image_size_batch_and_rate(run_cli):
 @pytest.mark.parametrize(
     ("arguments", "stages", "notice"),
     [
-        (["epochs=2"], [0, 1], "2 stages: the run is too short"),
+        (["epochs=5"], [0, 0, 1, 1, 1], "stage 0 (depth 50%)"),
         (["epochs=1"], [0], "one stage, at full size"),
-        (["epochs=2", "steps=8", "model.blocks=2"], [0, 0, 1], "too few blocks"),
+        (["sparse.full_share=null", "epochs=2"], [0, 1], "2 stages: the run is too short"),
+        (["sparse.full_share=null", "epochs=2", "steps=8", "model.blocks=2"], [0, 0, 1], "too few blocks"),
     ],
 )
 def test_an_unset_schedule_fits_the_run_and_says_so(run_cli, arguments, stages, notice):
