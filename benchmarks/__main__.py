@@ -55,6 +55,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3, help="rounds, each with its own seed (default: 3)")
     parser.add_argument("--slow-repeats", type=int, help="fewer rounds for the two scripts in time_to_accuracy")
     parser.add_argument("--out", type=Path, default=Path("outputs/benchmarks"), help="for raw results and the plot")
+    parser.add_argument("--reuse", action="store_true", help="continue: do not repeat the runs that --out holds")
     flags = parser.parse_args()
 
     def lacks(name: str) -> str | None:
@@ -71,9 +72,8 @@ def main() -> None:
         if problem := (lacks(name) if name in by_name else f"there is no {name}; choose from {', '.join(by_name)}"):
             parser.error(problem)
     flags.out.mkdir(parents=True, exist_ok=True)
-    bench = Bench(
-        flags.device, flags.repeats, flags.slow_repeats or flags.repeats, flags.out, flags.mnist, flags.cifar10
-    )
+    repeats = flags.repeats, flags.slow_repeats or flags.repeats
+    bench = Bench(flags.device, *repeats, flags.out, flags.mnist, flags.cifar10, flags.reuse)
     for name in flags.names or by_name:
         if problem := lacks(name):
             print(f"Skipped: {problem}", file=sys.stderr)

@@ -1,6 +1,7 @@
 """Runs contenders in turn, each in a process of its own, and tabulates what they report."""
 
 import csv
+import hashlib
 import json
 import statistics
 import subprocess
@@ -8,9 +9,12 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+
+from runner.files import write_atomically
 
 Result = dict[str, Any]
 ROOT = Path(__file__).resolve().parents[1]
@@ -24,9 +28,24 @@ class Bench:
     out: Path
     mnist: Path | None
     cifar10: Path | None
+    reuse: bool = False
 
     def runner(self, *overrides: str, seed: int) -> Result:
         """A real `python -m runner`: its summary, with metrics.csv's rows as `epochs`."""
+        return self._recorded([*overrides, f"seed={seed}"], partial(self._runner, overrides, seed))
+
+    def script(self, module: str, *arguments: str, seed: int) -> Result:
+        """A baseline, which prints the same figures as its last line."""
+        return self._recorded([module, *arguments, f"--seed={seed}"], partial(self._script, module, arguments, seed))
+
+    def _recorded(self, command: list[str], measure: Callable[[], Result]) -> Result:
+        path = self.out / "runs" / f"{hashlib.sha256(repr([self.device, command]).encode()).hexdigest()[:16]}.json"
+        if not (self.reuse and path.exists()):
+            path.parent.mkdir(exist_ok=True)
+            write_atomically(path, json.dumps(measure() | {"command": command}))
+        return json.loads(path.read_text())
+
+    def _runner(self, overrides: Sequence[str], seed: int) -> Result:
         with TemporaryDirectory() as folder:
             settings = (f"device={self.device}", f"seed={seed}", f"hydra.run.dir={folder}/run")
             _, wall = _run([sys.executable, "-m", "runner", *overrides, *settings])
@@ -36,8 +55,7 @@ class Bench:
         epochs = [{key: float(value) for key, value in row.items() if value} for row in rows]
         return summary | {"epochs": epochs, "wall_seconds": wall}
 
-    def script(self, module: str, *arguments: str, seed: int) -> Result:
-        """A baseline, which prints the same figures as its last line."""
+    def _script(self, module: str, arguments: Sequence[str], seed: int) -> Result:
         settings = (f"--device={self.device}", f"--seed={seed}")
         output, wall = _run([sys.executable, "-m", f"benchmarks.{module}", *arguments, *settings])
         return json.loads(output.splitlines()[-1]) | {"wall_seconds": wall}

@@ -33,10 +33,10 @@ def limits_as_messages(folder: Path | None = None) -> Iterator[None]:
     except OSError as error:
         if error.errno not in _DISK_CURES:
             raise
-        place = os.fsdecode(error.filename or folder or "the run's folder")
+        place = os.fsdecode(error.filename or folder or "the output folder")
         raise UserError(
-            f"Cannot use {place}: {error.strerror}. {_DISK_CURES[error.errno]}, or choose another hydra.run.dir. "
-            "Any checkpoint that was saved is intact."
+            f"Cannot use {place}: {error.strerror}. {_DISK_CURES[error.errno]}, or choose another hydra.run.dir "
+            "(for a sweep, hydra.sweep.dir). Any checkpoint that was saved is intact."
         ) from error
     except (MemoryError, RuntimeError) as error:
         if not isinstance(error, MemoryError) and not _OUT_OF_MEMORY.search(str(error)):
