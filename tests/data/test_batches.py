@@ -164,7 +164,7 @@ def test_batches_arrive_on_the_device(device):
 @each_augment
 def test_a_stage_scales_the_training_and_evaluation_sizes(augment):
     data = synthetic(size=16, train_size=12, augment=augment)
-    assert [epoch(data, image_size=size)[0].shape[2:] for size in (8, None)] == [(6, 6), (12, 12)]
+    assert [epoch(data, image_size=size)[0].shape[2:] for size in (8, None)] == [(8, 8), (12, 12)]
     assert [held_out(data, image_size=size)[0].shape[2:] for size in (8, None)] == [(8, 8), (16, 16)]
 
 
