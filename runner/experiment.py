@@ -1,10 +1,12 @@
 """The only place where config becomes objects."""
 
 import logging
+import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing, nullcontext
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,8 +15,10 @@ from torch import nn
 from runner import user_classes
 from runner.config.schema import Config
 from runner.data.catalog import open_data
+from runner.data.history import Trained
 from runner.data.samples import Samples
 from runner.data.source import Data, DataInfo, Feed
+from runner.data.splitting import Purpose
 from runner.errors import UserError, suggest
 from runner.groups import GROUPS
 from runner.hardware.devices import Device
@@ -22,6 +26,7 @@ from runner.hardware.optimizers import OptimizerFactory
 from runner.hardware.precision import Precision
 from runner.hardware.probing import allow_cpu_inputs
 from runner.hardware.ranks import Ranks
+from runner.limits import physical_memory
 from runner.models.blank import BlankWeights
 from runner.patterns import require_matches
 from runner.reporting.figures import Figures, objectives
@@ -31,10 +36,12 @@ from runner.tasks.base import Task
 from runner.training.cost import measure_cost
 from runner.training.schedule import Schedule, torch_scheduler_curve
 from runner.training.workbench import Workbench
+from runner.weights.read import WeightsFile, read_weights
 
 log = logging.getLogger(__name__)
 
 _MOST_AUTOMATIC_WORKERS = 8
+_MOST_WORKERS = 4096
 _FITTING_SAMPLES = 2000  # for a model that sets itself up from training data
 
 
@@ -83,13 +90,41 @@ class Experiment:
     def tracker(self) -> Logger:
         return self.build("logger", Logger)
 
-    def open_data(self, classes: tuple[str, ...] | None = None, *, train: bool = True) -> Data:
-        config, factory = self.config, self._user.get("dataset")
+    def open_data(
+        self,
+        classes: tuple[str, ...] | None = None,
+        *,
+        train: bool = True,
+        model: Trained | None = None,
+        teachers: Sequence[Trained] = (),
+    ) -> Data:
+        """`model` is the one to score or resume. A new run's is in `weights`, if it has one.
+
+        What `teachers` trained on counts as trained on by the run, which takes their split if it has none to keep.
+        """
+        config, factory, resumed = self.config, self._user.get("dataset"), train and model is not None
+        if model is None and config.weights is not None:
+            model = read_weights(Path(config.weights))
+        models = [*([] if model is None else [model]), *teachers]
+        data: Data
         if factory is not None and not self.task.reads_images:
-            return Samples(factory, config.dataset, config.seed, train)
-        return open_data(
-            config.dataset, seed=config.seed, workers=self._workers(), classes=classes, train=train, factory=factory
-        )
+            purpose: Purpose = "resume" if resumed else "train" if train else "score"
+            data = Samples(factory, config.dataset, config.seed, purpose, models)
+        else:
+            data = open_data(
+                config.dataset,
+                seed=config.seed,
+                workers=self._workers(),
+                classes=classes,
+                train=train,
+                factory=factory,
+                models=models,
+                resumed=resumed,
+                imagenet_head=_has_imagenet_head(model),
+            )
+        self._require_room_for_batch(data.info)
+        self.summary.update({f"{split}_trained_on": count for split, count in data.info.trained_on.items()})
+        return data
 
     def build_model(self, info: DataInfo, seed: int | None = None, *, blank: bool = False) -> nn.Module:
         """The plain model, initialised from `seed` alone. A `blank` one is only to measure or to load weights into."""
@@ -158,11 +193,33 @@ class Experiment:
             return lambda groups: bound([{key: it[key] for key in it if key != "param_names"} for it in groups])
         return self.build("optimizer", Callable, device=self.device, model=model)
 
+    def _require_room_for_batch(self, info: DataInfo) -> None:
+        """The system might grant the memory, and then kill the process as it filled it."""
+        config = self.config
+        samples = min(config.batch_size, max(info.train_samples, info.val_samples))
+        samples = math.ceil(samples / config.accumulate / self.ranks.world_size)
+        values = max(math.prod(info.shape_at(height)) for height in (None, config.dataset.train_size))
+        if (needed := 4 * samples * values) > physical_memory():
+            raise UserError(
+                f"A batch of {samples:,} images of this size takes {needed / 2**30:,.1f} GiB, more than this machine "
+                "has. Lower dataset.image_size or batch_size."
+            )
+
     def _workers(self) -> int:
         visible = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         cores, asked = max(1, visible // self.ranks.local_world_size), self.config.workers
         if asked is None:
             return min(self.config.device.threads or cores, cores, _MOST_AUTOMATIC_WORKERS)
+        if asked > _MOST_WORKERS:
+            raise UserError(f"workers={asked} is not valid: it must be at most {_MOST_WORKERS}, or null.")
         if asked > cores:
             log.info("workers=%d is more than this machine can use; running %d", asked, cores)
         return min(asked, cores)
+
+
+def _has_imagenet_head(model: Trained | None) -> bool | None:
+    """Whether a layer has 1,000 outputs that no other takes in. None unless these are weights without class names."""
+    if not isinstance(model, WeightsFile) or model.classes:
+        return None
+    shapes = [tensor.shape for tensor in model.tensors.values() if tensor.ndim > 1]
+    return sum(shape[0] == 1000 for shape in shapes) > sum(shape[1] == 1000 for shape in shapes)

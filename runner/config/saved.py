@@ -2,7 +2,9 @@
 
 import copy
 import logging
+import os
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from runner.config.overrides import key_of
@@ -18,10 +20,12 @@ _MAY_CHANGE = (
     *("epochs", "steps", "optimizer", "scheduler", "amp", "device", "devices", "workers", "dataset.root"),
     *("accumulate", "clip_grad_norm", "label_smoothing", "sync_batchnorm", "compile", "checkpoint_every"),
     *("log_every", "limit_val_batches", "config_dir", "objective", "export", "dataset.skip_unreadable"),
-    "logger",
+    *("logger", "dataset.train_labels", "dataset.val_labels"),
 )
 _SAME_STATE = ({"sgd", "npu_fused_sgd"}, {"adam", "npu_fused_adam"})
 _IDENTITY = ("kind", "name", "_target_")
+# A new run on other images reads them as conf/dataset/folder.yaml says, though its weights predate these keys.
+_NEW_FOLDER = {"labels_from": "auto", "split_by": "name", "pixels": "seen"}
 
 
 def resumed_values(saved: Values, saved_overrides: list[str], composed: Values, overrides: list[str]) -> Values:
@@ -29,6 +33,8 @@ def resumed_values(saved: Values, saved_overrides: list[str], composed: Values, 
     if any(key_of(override) == "recipe" and override not in saved_overrides for override in overrides):
         raise UserError("A resumed run keeps its recipe. Leave recipe= out, or start a new run with weights=.")
     values = _overlay(saved, composed, [override for override in overrides if key_of(override) != "resume"])
+    if "dataset.train_labels" not in map(key_of, overrides) and (table := _table_under_root(saved, values)):
+        values["dataset"]["train_labels"] = table
     values["config_dir"] = composed.get("config_dir") or saved.get("config_dir")
     if values["epochs"] != saved["epochs"] and values["steps"] is not None:
         raise UserError(f"This run's budget is steps={values['steps']}, so epochs has no effect. Change steps.")
@@ -69,6 +75,9 @@ def values_for_weights(saved: Values, data: Values | None, composed: Values, ove
         return composed
     inherited = _overlay(saved, composed, overrides)
     scoring = composed["mode"] in ("eval", "export")
+    if "dataset.train_labels" not in named and inherited["dataset"].get("train_labels"):
+        # Its rows would mislabel other images of the same names.
+        inherited["dataset"]["train_labels"] = _table_under_root(saved, inherited)
     values = dict(composed)
     for group in ("model", "dataset", "task"):
         if group in named and not scoring:
@@ -85,16 +94,30 @@ def values_for_weights(saved: Values, data: Values | None, composed: Values, ove
         if group not in named and values[group] != composed[group]:
             log.info("Using the %s of the run that wrote the weights: %s", group, label(values[group]))
     if scoring and "seed" not in named:
-        values["seed"] = saved["seed"]  # it decides the validation split
+        values["seed"] = saved["seed"]  # it draws the validation split of data that the weights do not know
+    if not scoring and "dataset.root" in named and values["dataset"].get("kind") == "folder":
+        values["dataset"] = _NEW_FOLDER | values["dataset"]
     kinds = [values["dataset"].get("kind"), saved["dataset"].get("kind")]
     if scoring and data and kinds[0] != kinds[1] and not targets([values["dataset"], saved["dataset"]]):
         values["dataset"] = values["dataset"] | _preprocessing(data, named)
     return values
 
 
+def _table_under_root(saved: Values, values: Values) -> str | None:
+    """The stored run's `train_labels` if the root is the same, or else the file in its place under the new root."""
+    table, old, new = saved["dataset"].get("train_labels"), saved["dataset"].get("root"), values["dataset"].get("root")
+    if not (table and old and new):
+        return None
+    if (root := Path(str(new)).expanduser().resolve()) == Path(old).resolve():
+        return str(table)
+    moved = (root / os.path.relpath(table, old)).resolve()
+    return str(moved) if moved.is_file() and moved != Path(table).resolve() else None
+
+
 def _preprocessing(data: Values, named: set[str]) -> Values:
     """Other images must reach the model as its own did, whatever is usual for their dataset."""
-    channels, side, _ = data["input_shape"]
+    channels, height, width = data["input_shape"]
+    side = height if height == width else [height, width]
     own = {"channels": channels, "image_size": side} | {key: data[key] for key in ("interpolation", "mean", "std")}
     if "dataset.image_size" not in named:
         own["resize"] = data["resize"]

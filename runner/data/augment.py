@@ -45,24 +45,29 @@ def mirror(batch: np.ndarray) -> np.ndarray:
     return planes_of(batch).flip(3).permute(0, 2, 3, 1).numpy()
 
 
-def random_region(size: Size, min_area: float) -> tuple[int, int, int, int]:
-    """Top, left, height and width, distributed as RandomResizedCrop's, whose tensor calls cost a tenth of an image."""
+def random_region(size: Size, min_area: float, shape: float = 1) -> tuple[int, int, int, int]:
+    """Top, left, height and width, distributed as RandomResizedCrop's, whose tensor calls cost a tenth of an image.
+
+    `shape` is the width over the height that the regions vary about.
+    """
     height, width = size
     (down, across), *tries = torch.rand(11, 2).tolist()
-    for part, shape in tries:
-        area, aspect = height * width * (min_area + part * (1 - min_area)), _WIDEST ** (2 * shape - 1)
+    for part, stretch in tries:
+        area, aspect = height * width * (min_area + part * (1 - min_area)), shape * _WIDEST ** (2 * stretch - 1)
         rows, columns = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
         if 0 < rows <= height and 0 < columns <= width:
             return int(down * (height - rows + 1)), int(across * (width - columns + 1)), rows, columns
-    rows, columns = min(height, round(width * _WIDEST)), min(width, round(height * _WIDEST))
+    rows, columns = min(height, round(width * _WIDEST / shape)), min(width, round(height * _WIDEST * shape))
+    rows, columns = max(1, rows), max(1, columns)
     return (height - rows) // 2, (width - columns) // 2, rows, columns
 
 
 class SampleAugment:
     """Crop, flip and TrivialAugmentWide for one image, drawn from torch's global generator."""
 
-    def __init__(self, options: AugmentOptions, framing: Framing, padding: int) -> None:
+    def __init__(self, options: AugmentOptions, framing: Framing, padding: int, shape: float = 1) -> None:
         self._options = options
+        self._shape = shape
         self._framing = framing
         self._padding = padding
         if options.trivial_augment:
@@ -72,7 +77,8 @@ class SampleAugment:
 
     def __call__(self, picture: Picture) -> np.ndarray:
         if self._options.crop == "resized":
-            pixels = self._framing.region(picture, *random_region(size_of(picture), self._options.min_area))
+            region = random_region(size_of(picture), self._options.min_area, self._shape)
+            pixels = self._framing.region(picture, *region)
         else:
             pixels = self._framing.centre(picture)
         if self._padding:

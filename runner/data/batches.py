@@ -97,7 +97,8 @@ class Batches:
             padding = max(1, round(augment.padding * framing.size[0] / self.info.input_shape[1]))
         held = None if augment.crop == "resized" or augment.trivial_augment else self._held("train", framing)
         if held is None:
-            transform = SampleAugment(augment, framing, padding)
+            height, width = self._options.size or (1, 1)
+            transform = SampleAugment(augment, framing, padding, width / height)
             renderer = Renderer(split.images, transform, (*framing.size, framing.channels), seed)
             yield from self._stream(renderer, jobs, largest)
             return

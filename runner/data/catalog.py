@@ -1,7 +1,7 @@
 """From the `dataset` options to data."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,11 +11,13 @@ import numpy as np
 from runner.data.batches import Batches
 from runner.data.cifar import CIFAR10, CIFAR10_CLASSES, CIFAR100, read_cifar
 from runner.data.folders.reader import read_folders
+from runner.data.history import Pool, Trained
 from runner.data.images import Corpus, Images, Split
 from runner.data.mnist import FASHION_MNIST, MNIST, SAMPLE_FOLDER, read_mnist
 from runner.data.options import DatasetOptions
-from runner.data.sampling import held_out_count, hold_out
+from runner.data.sampling import held_out_count
 from runner.data.source import Data, DataInfo
+from runner.data.splitting import Division, Purpose
 from runner.data.synthetic import generate
 from runner.errors import UserError
 from runner.groups import GROUPS
@@ -23,7 +25,7 @@ from runner.user_classes import accepted
 
 log = logging.getLogger(__name__)
 
-_UNSPLIT_FRACTION = 0.1
+_CLASSES_SHOWN = 40
 
 
 def _numbered(count: int) -> tuple[str, ...]:
@@ -55,12 +57,13 @@ def describe(options: DatasetOptions) -> DataInfo | None:
 
 def stored_description(info: DataInfo, options: DatasetOptions) -> dict[str, Any]:
     """What a checkpoint says of the data, with nothing left to a default."""
+    found = {key: value for key in ("split", "white_level") if (value := getattr(info, key))}
     if not info.input_shape:
-        return {"input_shape": [], "sample": info.sample}
+        return {"input_shape": [], "sample": info.sample, **found}
     channels, height, _ = info.input_shape
     scaling = {key: np.broadcast_to(getattr(options, key), channels).tolist() for key in ("mean", "std")}
     framing = {"resize": options.resize_for(height), "interpolation": options.interpolation}
-    return {"input_shape": list(info.input_shape), **framing, **scaling}
+    return {"input_shape": list(info.input_shape), **framing, **scaling, **found}
 
 
 def open_data(
@@ -71,31 +74,46 @@ def open_data(
     classes: tuple[str, ...] | None = None,
     train: bool = True,
     factory: Callable[..., Any] | None = None,
+    models: Sequence[Trained] = (),
+    resumed: bool = False,
+    imagenet_head: bool | None = None,
 ) -> Data:
-    """`classes` is a checkpoint's class map: evaluation labels by it, and training must find the same."""
-    need_train = train or options.val_fraction > 0
+    """`classes` is a checkpoint's class map: evaluation labels by it, and training must find the same.
+
+    `models` are those that the run scores, resumes or learns from, its own first. Their splits are kept.
+    `imagenet_head` is None unless the run has weights without class names; then it says if they have 1,000 outputs.
+    """
+    purpose: Purpose = "resume" if resumed else "train" if train else "score"
+    if models and purpose != "train" and options.pixels == "seen" and options.white_level is None:
+        options = replace(options, white_level=(models[0].data or {}).get("white_level"))
     read = GROUPS["dataset"].builder(options.kind)
-    offered = {"options": options, "need_train": need_train, "workers": workers, "factory": factory}
+    offered = {"options": options, "need_train": train or options.val_fraction > 0, "workers": workers}
+    offered |= {"factory": factory, "classes": None if train else classes}
     try:
-        corpus = read(**accepted(read, offered | {"classes": None if train else classes}))
+        corpus = read(**accepted(read, offered | {"imagenet_head": None if train else imagenet_head}))
     except OSError as error:
         raise UserError(f"Cannot read {error.filename or options.root}: {error.strerror or error}.") from None
     _check_declared(options, corpus)
+    # A head that is trained on must keep the meaning of its outputs.
+    order = _numbered(1000) if imagenet_head else models[0].classes if models else None
+    if purpose == "train" and order and sorted(order) == sorted(corpus.classes):
+        classes = classes or order
     if classes is not None and tuple(classes) != corpus.classes:
         corpus = _relabelled(corpus, tuple(classes), train)
-    splits = _split(corpus, options.val_fraction, seed)
-    if not train:
-        splits.pop("train", None)
+    division = Division(_pool(corpus, options.kind), corpus.held_out is not None, options, seed, models, purpose)
+    splits = _splits(corpus, division.held, train)
     sizes = [len(splits.get(name, ())) for name in ("train", "val", "test")]
     shape = _input_shape(options, splits["val"].images)
-    return Batches(DataInfo(shape, corpus.classes, sizes[0], sizes[1], sizes[2]), splits, options, seed, workers)
+    _announce_classes(corpus.classes, splits)
+    info = DataInfo(shape, corpus.classes, sizes[0], sizes[1], sizes[2], white_level=corpus.white_level)
+    info = replace(info, split=division.record, trained_on=division.count_trained_on(corpus.held_out))
+    return Batches(info, splits, options, seed, workers)
 
 
 def _declared(options: DatasetOptions) -> DataInfo:
     usual = _USUAL.get(options.kind, DataInfo((0, 0, 0), (), 0, 0))
-    side = options.image_size or usual.input_shape[1]
     return DataInfo(
-        (options.channels or usual.input_shape[0], side, side),
+        (options.channels or usual.input_shape[0], *(options.size or usual.input_shape[1:])),
         _numbered(options.num_classes) if options.num_classes not in (None, len(usual.classes)) else usual.classes,
         options.train_samples or usual.train_samples,
         options.val_samples or usual.val_samples,
@@ -113,10 +131,12 @@ def cifar_corpus(options: DatasetOptions, need_train: bool, classes: tuple[str, 
     return read_cifar(edition, _root(options), options, need_train, classes, workers)
 
 
-def folder_corpus(options: DatasetOptions, need_train: bool, classes: tuple[str, ...] | None, workers: int) -> Corpus:
+def folder_corpus(
+    options: DatasetOptions, need_train: bool, classes: tuple[str, ...] | None, workers: int, imagenet_head: bool | None
+) -> Corpus:
     if options.root is None:
         raise UserError(f"dataset={options.kind} needs dataset.root=FOLDER, the folder that holds the images.")
-    return read_folders(Path(options.root).expanduser(), options, need_train, classes, workers)
+    return read_folders(Path(options.root).expanduser(), options, need_train, classes, workers, imagenet_head)
 
 
 def synthetic_corpus(options: DatasetOptions, need_train: bool) -> Corpus:
@@ -146,12 +166,12 @@ def _check_declared(options: DatasetOptions, corpus: Corpus) -> None:
 
 def _relabelled(corpus: Corpus, classes: tuple[str, ...], train: bool) -> Corpus:
     new = [name for name in corpus.classes if name not in classes]
-    if train or new:
-        gone = [name for name in classes if name not in corpus.classes]
+    gone = [name for name in classes if name not in corpus.classes]
+    if new or (train and gone):
         causes = [f"{words} {', '.join(names[:5])}" for words, names in (("has", new), ("lacks", gone)) if names]
         raise UserError(
             f"The data's {len(corpus.classes)} classes differ from the checkpoint's {len(classes)}: the data "
-            f"{' and '.join(causes) or 'has them in another order'}. Use the dataset that the checkpoint trained on."
+            f"{' and '.join(causes)}. Use the dataset that the checkpoint trained on."
         )
     mapping = np.array([classes.index(name) for name in corpus.classes])
     for images in (corpus.train, corpus.held_out):
@@ -160,26 +180,46 @@ def _relabelled(corpus: Corpus, classes: tuple[str, ...], train: bool) -> Corpus
     return replace(corpus, classes=classes)
 
 
-def _split(corpus: Corpus, fraction: float, seed: int) -> dict[str, Split]:
-    parts = {"train": corpus.train, "test" if fraction else "val": corpus.held_out}
-    splits = {name: Split(images, np.arange(len(images))) for name, images in parts.items() if images is not None}
-    if corpus.train is None or "val" in splits:
-        return splits
-    count = held_out_count(len(corpus.train), fraction or _UNSPLIT_FRACTION)
-    # Without val_fraction this part stands in for the dataset's own split, so no run's seed may move it.
-    kept, held = hold_out(corpus.train.labels, count, seed if fraction else 0)
-    if corpus.held_out is None:
-        log.info(
-            "The data has no validation split, so %s of its %s images are held out (see dataset.val_fraction).",
-            f"{count:,}",
-            f"{len(corpus.train):,}",
-        )
-    return {**splits, "train": Split(corpus.train, kept), "val": Split(corpus.train, held)}
+def _pool(corpus: Corpus, kind: str) -> Pool | None:
+    if (images := corpus.train) is None:
+        return None
+    if images.keys is None:
+        return Pool.by_position(kind, corpus.classes, images.labels)
+    return Pool(corpus.classes, images.labels, images.keys, images.marks())
+
+
+def _splits(corpus: Corpus, held: np.ndarray, train: bool) -> dict[str, Split]:
+    splits = {}
+    if corpus.train is not None:
+        sides = {"train": ~held & train, "val": held}
+        splits = {name: Split(corpus.train, np.flatnonzero(side)) for name, side in sides.items() if side.any()}
+    if corpus.held_out is not None:
+        splits["test" if "val" in splits else "val"] = Split(corpus.held_out, np.arange(len(corpus.held_out)))
+    return splits
+
+
+def _announce_classes(classes: tuple[str, ...], splits: dict[str, Split]) -> None:
+    """A wrong reading of the folders shows here at a glance."""
+    counts = {
+        name: np.bincount(labels[split.indices], minlength=len(classes))
+        for name, split in splits.items()
+        if (labels := split.images.known_labels()) is not None
+    }
+    totals = np.sum(list(counts.values()), axis=0) if counts else np.ones(len(classes))
+    present = np.flatnonzero(totals).tolist() if len(classes) > _CLASSES_SHOWN else list(range(len(classes)))
+    shown = present if len(present) <= _CLASSES_SHOWN else present[:10]
+    parts = [classes[at] + f" ({'/'.join(str(each[at]) for each in counts.values())})" * bool(counts) for at in shown]
+    if len(shown) < len(present):
+        sizes = f"; {totals[present].min():,} to {totals.max():,} images each" if counts else ""
+        parts.append(f"and {len(present) - len(shown):,} more{sizes}")
+    if len(present) < len(classes):
+        parts.append(f"and {len(classes) - len(present):,} without images")
+    log.info("Classes%s: %s", f" ({'/'.join(counts)} images)" * bool(counts), ", ".join(parts))
 
 
 def _input_shape(options: DatasetOptions, images: Images) -> tuple[int, int, int]:
-    side = _declared(options).input_shape[1]
-    height, width = (side, side) if side else images.size
+    _, height, width = _declared(options).input_shape
+    height, width = (height, width) if height else images.size
     channels = options.channels or images.channels
     colour = images.dtype is np.uint8 and {channels, images.channels} <= {1, 3}
     if channels != images.channels and not colour:

@@ -16,7 +16,7 @@ from PIL import Image
 from runner.data.augment import seeded
 from runner.data.decoding import eight_bit, pixels_of
 from runner.data.images import Corpus, Images, Picture
-from runner.data.options import DatasetOptions
+from runner.data.options import MOST_CLASSES, DatasetOptions
 from runner.data.sampling import derive
 from runner.errors import UserError
 
@@ -61,6 +61,9 @@ class CustomImages(Images):
             return int(self.labels.max())
         log.info("Reading all of %s to count its classes; dataset.num_classes saves this.", self._name)
         return max(self._sample(index, seed=0)[1] for index in range(len(self)))
+
+    def known_labels(self) -> np.ndarray | None:
+        return self._mapping.take(self.labels, mode="clip") if self._listed and self._mapping is not None else None
 
     def relabel(self, mapping: np.ndarray) -> None:
         self._mapping = mapping if self._mapping is None else mapping[self._mapping]
@@ -159,6 +162,10 @@ def read_custom(
     classes = names[0] or (known if known and not options.num_classes else None)
     if not classes:
         count = options.num_classes or 1 + max(split.highest_label() for split in splits)
+        if count > MOST_CLASSES:
+            raise UserError(
+                f"The dataset has the label {count - 1:,}. Number the classes from 0, to a million at most."
+            )
         classes = known if known and len(known) == count else tuple(map(str, range(count)))
     for split, own in zip(splits, names, strict=True):
         if unknown := [name for name in own if name not in classes]:

@@ -1,6 +1,7 @@
 """Labelled images, whichever way they are stored."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
@@ -18,12 +19,22 @@ class Images(ABC):
     size: Size  # of the first image
     dtype: type = np.uint8
     in_memory: bool = False
+    keys: np.ndarray | None = None  # of files: one for each one's name
+    read_marks: Callable[[], np.ndarray] | None = None
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def relabel(self, mapping: np.ndarray) -> None:
         self.labels = mapping[self.labels]
+
+    def marks(self) -> np.ndarray | None:
+        """Of files, unless they are too many to read: a key for each one's content."""
+        return self.read_marks() if self.read_marks else None
+
+    def known_labels(self) -> np.ndarray | None:
+        """None when only reading every sample would tell."""
+        return self.labels
 
     @abstractmethod
     def open(self, index: int, seed: int) -> AbstractContextManager[tuple[Picture, int]]:
@@ -70,6 +81,7 @@ class Corpus:
     classes: tuple[str, ...]
     train: Images | None
     held_out: Images | None
+    white_level: int | None = None  # of 16-bit files, if it has any
 
 
 @dataclass(frozen=True)

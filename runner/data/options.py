@@ -5,11 +5,14 @@ from typing import Annotated, Literal
 
 from annotated_types import Interval
 
-from runner.bounds import Count, NonNegative, Positive, PositiveInt, Probability, Scale, Share
+from runner.bounds import Positive, PositiveInt, Probability, Scale, Share
 from runner.errors import UserError
 
 Interpolation = Literal["bilinear", "bicubic", "nearest"]
+MOST_CLASSES = 1_000_000
 Side = Annotated[int, Interval(ge=1, le=8192)]
+Alpha = Annotated[float, Interval(ge=0, le=1000)]
+SampleCount = Annotated[int, Interval(ge=1, le=100_000_000)]
 
 
 @dataclass(frozen=True)
@@ -22,10 +25,11 @@ class AugmentOptions:
     flip: bool = False
     trivial_augment: bool = False
     erasing: Probability = 0.0
-    mixup: NonNegative = 0.0  # the alpha of each; with both, every batch gets one of the two
-    cutmix: NonNegative = 0.0
-    repeats: PositiveInt = 1  # repeated augmentation: copies of an image in a batch
-    ramp_epochs: NonNegative = 0.0  # all but flips and repeats rise from nothing over so many epochs
+    mixup: Alpha = 0.0  # the alpha of each; with both, every batch gets one of the two
+    cutmix: Alpha = 0.0
+    repeats: Annotated[int, Interval(ge=1, le=1024)] = 1  # repeated augmentation: copies of an image in a batch
+    # All but flips and repeats rise from nothing over so many epochs.
+    ramp_epochs: Annotated[float, Interval(ge=0, le=1_000_000)] = 0.0
 
     def in_epoch(self, epoch: int) -> "AugmentOptions":
         """As far as the ramp has come when that epoch (from 0) begins. `trivial_augment` starts halfway."""
@@ -48,23 +52,31 @@ class DatasetOptions:
     kind: str = "sample"
     root: str | None = None
     download: bool = True
+    train_labels: str | None = None  # a table of images and classes, or a list of images; unset: looked for
+    label_column: PositiveInt | str | None = None  # of such tables: a heading, or a number from 1
     val_labels: str | None = None  # a label file for a flat validation folder; unset: looked for
     val_fraction: Share = 0.0
     skip_unreadable: bool = False
-    hold_mb: Count = 2048  # a split that decodes to at most this much is held in memory
+    hold_mb: Annotated[int, Interval(ge=0, le=2**30)] = 2048  # a split that decodes to at most this is held in memory
 
-    image_size: Side | None = None  # what the model sees; unset: the images' own size, or 224 for folders
-    train_size: Side | None = None  # the training crop; unset: image_size
-    resize: Side | None = None  # the shorter side before the centre crop; unset: see `resize_for`
+    # For image files. These defaults are what a stored run without the key began with; conf/dataset has today's.
+    labels_from: Literal["auto", "folders", "file_names"] = "folders"
+    split_by: Literal["name", "position"] = "position"
+    pixels: Literal["seen", "stored"] = "stored"  # seen: upright, on a white ground, 16 bits scaled to white_level
+    white_level: Annotated[int, Interval(ge=1, le=2**31 - 1)] | None = None  # unset: the model's, or else measured
+
+    image_size: Side | tuple[Side, ...] | None = None  # a side, or height and width; unset: the images' own, or 224
+    train_size: Side | None = None  # the training crop's height; unset: image_size
+    resize: Side | None = None  # the shorter side (or height) before the centre crop; unset: see `resize_for`
     interpolation: Interpolation = "bilinear"
-    channels: PositiveInt | None = None
+    channels: Annotated[int, Interval(ge=1, le=4096)] | None = None
     mean: float | tuple[float, ...] = 0.0
     std: Positive | tuple[Positive, ...] = 1.0
 
     # These define `synthetic`. For the others they stand in for the disk in mode=plan, and must agree with it.
-    num_classes: PositiveInt | None = None
-    train_samples: PositiveInt | None = None
-    val_samples: PositiveInt | None = None
+    num_classes: Annotated[int, Interval(ge=1, le=MOST_CLASSES)] | None = None
+    train_samples: SampleCount | None = None
+    val_samples: SampleCount | None = None
 
     augment: AugmentOptions = field(default_factory=AugmentOptions)
 
@@ -74,15 +86,28 @@ class DatasetOptions:
                 f"dataset={self.kind} reads no files, so dataset.root has no effect. "
                 "Choose the dataset that is in that folder, such as dataset=folder."
             )
-        if self.val_labels is not None and self.kind not in ("folder", "imagenet"):
-            raise UserError("dataset.val_labels applies to dataset=folder and dataset=imagenet only.")
+        for key in ("train_labels", "label_column", "val_labels", "labels_from", "split_by", "pixels", "white_level"):
+            if getattr(self, key) != getattr(DatasetOptions, key) and self.kind not in ("folder", "imagenet"):
+                raise UserError(f"dataset.{key} applies to dataset=folder and dataset=imagenet only.")
+        if self.train_labels is not None and self.labels_from == "file_names":
+            raise UserError("dataset.train_labels and dataset.labels_from=file_names both give the classes. Keep one.")
+        if self.white_level is not None and self.pixels == "stored":
+            raise UserError("dataset.white_level has no effect with dataset.pixels=stored. Add dataset.pixels=seen.")
+        if isinstance(self.image_size, tuple) and len(self.image_size) != 2:
+            raise UserError("dataset.image_size must be one number, or a height and a width as in [16,64].")
         if self.channels not in (None, 1, 3) and self.kind not in ("synthetic", "custom"):
             raise UserError(f"dataset.channels must be 1 (grey) or 3 (colour), not {self.channels}.")
-        if self.resize is not None and self.image_size is not None and self.resize < self.image_size:
+        if self.resize is not None and self.size is not None and self.resize < self.size[0]:
             raise UserError(
-                f"dataset.resize={self.resize} is smaller than dataset.image_size={self.image_size}, "
+                f"dataset.resize={self.resize} is smaller than dataset.image_size={self.size[0]}, "
                 "which is cropped from it. Raise dataset.resize, or set it to null."
             )
+
+    @property
+    def size(self) -> tuple[int, int] | None:
+        """`image_size` as a height and a width."""
+        size = self.image_size
+        return None if size is None else (size, size) if isinstance(size, int) else (size[0], size[1])
 
     def resize_for(self, image_size: int) -> int:
         """A model trained on zoomed-in crops is scored on the central 7/8, as in 256/224."""
@@ -92,4 +117,5 @@ class DatasetOptions:
 
     def paths(self) -> dict[str, str]:
         """The path-valued fields that are set."""
-        return {name: path for name in ("root", "val_labels") if (path := getattr(self, name)) is not None}
+        names = ("root", "train_labels", "val_labels")
+        return {name: path for name in names if (path := getattr(self, name)) is not None}

@@ -1,6 +1,6 @@
 """A user's dataset whose samples are not images: each is (inputs, targets), and they are only batched."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,9 +9,11 @@ import torch
 from torch.utils.data import default_collate
 
 from runner.data.custom import explained, make_datasets, seeded_everywhere
+from runner.data.history import Pool, Trained
 from runner.data.options import DatasetOptions
-from runner.data.sampling import derive, epoch_order, held_out_count, hold_out, scored_shares, share
+from runner.data.sampling import derive, epoch_order, scored_shares, share
 from runner.data.source import Batch, DataInfo, Feed, HeldOut
+from runner.data.splitting import Division, Purpose
 from runner.errors import UserError
 from runner.model_calls import each_tensor
 
@@ -19,22 +21,31 @@ from runner.model_calls import each_tensor
 class Samples:
     """The `Data` protocol. Samples are read in this process."""
 
-    def __init__(self, factory: Callable[..., Any], options: DatasetOptions, seed: int, train: bool) -> None:
+    def __init__(
+        self,
+        factory: Callable[..., Any],
+        options: DatasetOptions,
+        seed: int,
+        purpose: Purpose,
+        models: Sequence[Trained],
+    ) -> None:
         plain = DatasetOptions("custom", options.root, val_fraction=options.val_fraction)
         for key, value in vars(options).items():
             if value != getattr(plain, key):
                 raise UserError(f"dataset.{key} is for images. Leave it out, or give the task `reads_images = True`.")
         self._seed = seed
-        *training, held_out = make_datasets(factory, options, train or options.val_fraction > 0)
+        *training, held_out = make_datasets(factory, options, purpose != "score" or options.val_fraction > 0)
         self._splits = {"test" if options.val_fraction else "val": (held_out, np.arange(len(held_out)))}
+        classes = tuple(map(str, getattr(held_out, "classes", ())))
+        pool = Pool.by_position(options.kind, classes, np.zeros(len(training[0]))) if training else None
+        division = Division(pool, True, options, seed, models, purpose)
         for dataset in training:
-            kept = np.arange(len(dataset))
+            self._splits["train"] = dataset, np.flatnonzero(~division.held)
             if options.val_fraction:
-                kept, held = hold_out(np.zeros(len(kept)), held_out_count(len(kept), options.val_fraction), seed)
-                self._splits["val"] = dataset, held
-            self._splits["train"] = dataset, kept
+                self._splits["val"] = dataset, np.flatnonzero(division.held)
         sizes = [len(self._splits[name][1]) if name in self._splits else 0 for name in ("train", "val", "test")]
-        info = DataInfo((), tuple(map(str, getattr(held_out, "classes", ()))), sizes[0], sizes[1], sizes[2])
+        info = DataInfo((), classes, sizes[0], sizes[1], sizes[2])
+        info = replace(info, split=division.record, trained_on=division.count_trained_on())
         inputs, targets = _collated(held_out, [0], [0])
         self.info = replace(info, sample={"inputs": each_tensor(_form, inputs), "targets": each_tensor(_form, targets)})
 

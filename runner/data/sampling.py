@@ -61,3 +61,20 @@ def hold_out(labels: np.ndarray, count: int, seed: int) -> tuple[np.ndarray, np.
     quantile[grouped] = (np.arange(len(labels)) - np.repeat(starts, sizes) + 0.5) / np.repeat(sizes, sizes)
     ranked = shuffled[np.argsort(quantile[shuffled], kind="stable")]
     return np.sort(ranked[count:]), np.sort(ranked[:count])
+
+
+def hold_out_by_name(keys: np.ndarray, labels: np.ndarray, fraction: float, seed: int) -> np.ndarray:
+    """A mask. Each sample draws a lot from its own key and the seed, so its neighbours do not move it."""
+    held_out_count(len(keys), fraction)
+    lots = keys.astype(np.uint64) ^ np.uint64(derive(seed, "lot"))
+    for _ in range(3):
+        lots = (lots ^ lots >> np.uint64(31)) * np.uint64(0x9E3779B97F4A7C15)
+    held, sizes = lots / 2.0**64 < fraction, np.bincount(labels)
+    # The exceptions: chance must not leave a class untrained, one that is due a sample unscored, or a side empty.
+    counts, starts = np.bincount(labels[held], minlength=len(sizes)), sizes.cumsum() - sizes
+    order = np.lexsort((lots, labels))
+    held[order[starts[(counts == 0) & (sizes * fraction >= 1)]]] = True
+    held[order[(starts + sizes - 1)[(counts == sizes) & (sizes > 0)]]] = False
+    if not held.any():
+        held[np.lexsort((lots, sizes[labels] == 1))[0]] = True
+    return held

@@ -1,7 +1,7 @@
 """What the training loop needs from a dataset."""
 
 from collections.abc import Generator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
@@ -44,6 +44,9 @@ class DataInfo:
     val_samples: int
     test_samples: int = 0  # above 0 when `val_fraction` has set the dataset's own held-out split aside
     sample: dict[str, Any] | None = None  # of other data: its `inputs` and `targets`, each tensor as [dtype, *shape]
+    white_level: int | None = None  # the value that is white in 16-bit files
+    split: dict[str, Any] | None = field(default=None, repr=False, compare=False)  # a `History`, for checkpoints
+    trained_on: dict[str, int] = field(default_factory=dict, compare=False)  # by held-out split, where any were
 
     @property
     def noun(self) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from torch import nn
 
-from runner.data.catalog import describe, stored_description
+from runner.data.catalog import describe
 from runner.data.source import DataInfo, Feed, HeldOut
 from runner.experiment import Experiment
 from runner.hardware.engine import Engine
@@ -34,7 +34,7 @@ _PRUNED_ABOVE = 0.01
 def score(experiment: Experiment, request: Request) -> None:
     config, ranks, task, summary = request.config, experiment.ranks, experiment.task, experiment.summary
     source, device, headline = read_weights(Path(str(config.weights))), experiment.device, task.metrics[0]
-    with closing(experiment.open_data(source.classes, train=False)) as data:
+    with closing(experiment.open_data(source.classes, train=False, model=source)) as data:
         model = _load(experiment, request, source, data.info)
         precision = experiment.precision(model)
         engine = Engine(model, device=device, precision=precision, ranks=ranks, select_outputs=task.outputs)
@@ -63,15 +63,16 @@ def score(experiment: Experiment, request: Request) -> None:
 
 def export(experiment: Experiment, request: Request) -> None:
     config, source = request.config, read_weights(Path(str(request.config.weights)))
-    if source.data is not None:
+    if source.data is not None and "input_shape" in source.data:
         info = DataInfo(tuple(source.data["input_shape"]), source.classes or (), 0, 0, sample=source.data.get("sample"))
-        if _names_size(request):
-            info = replace(info, input_shape=info.shape_at(config.dataset.image_size))
-            source = replace(source, data=source.data | stored_description(info, config.dataset))
+        if _names_size(request) and info.input_shape and (size := config.dataset.size):
+            info = replace(info, input_shape=(info.input_shape[0], *size))
+            framing = {"input_shape": list(info.input_shape), "resize": config.dataset.resize_for(size[0])}
+            source = replace(source, data=source.data | framing)
     elif described := describe(config.dataset):
         info = described
     else:
-        with closing(experiment.open_data(source.classes, train=False)) as data:
+        with closing(experiment.open_data(source.classes, train=False, model=source)) as data:
             info = data.info
     model, task = _load(experiment, request, source, info), experiment.task
     if experiment.ranks.is_main:

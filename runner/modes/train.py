@@ -35,7 +35,7 @@ def train(experiment: Experiment, request: Request) -> None:
     earlier, state = read_checkpoint(request.checkpoint) if request.checkpoint else (None, None)
     schedule, metrics = experiment.schedule(), experiment.task.metrics
     with ExitStack() as stack:
-        data = stack.enter_context(closing(experiment.open_data(earlier.classes if earlier else None)))
+        data = stack.enter_context(closing(experiment.open_data(earlier.classes if earlier else None, model=earlier)))
         info, bench = data.info, experiment.workbench(data.info, data)
         facts = bench.facts(config.epochs, config.steps)
         if earlier is None or state is None:

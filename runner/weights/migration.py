@@ -21,6 +21,11 @@ def upgraded(content: dict[str, Any]) -> dict[str, Any]:
         content["data"] = _data_of_format_1(content["config"].get("dataset", {}))
         if "progress" in content:
             _upgrade_run_of_format_1(content)
+        if "seed" in (config := content["config"]) and "val_fraction" in config.get("dataset", {}):
+            # It has no list of what was held out, only the settings that drew it.
+            drawn = {"seed": int(config["seed"]), "fraction": float(config["dataset"]["val_fraction"])}
+            split = drawn | {"train_samples": content.get("train_samples")}
+            content["data"] = (content["data"] or {}) | {"split": split}
     return content
 
 

@@ -10,13 +10,16 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import yaml
 from PIL import Image
 
 from runner.data.catalog import open_data
 from runner.data.options import AugmentOptions, DatasetOptions
 from runner.data.source import Feed
+from tests.support import ROOT
 
 CPU = torch.device("cpu")
+SMALL = ("dataset=folder", "dataset.image_size=8", "model=mlp_bn", "workers=0", "device=cpu", "amp=O0")
 WNIDS = ("n01000001", "n02000002", "n03000003")
 # Written by scipy.io.savemat in the devkit's form. It numbers WNIDS 2, 3 and 1.
 META_MAT = Path(__file__).with_name("meta.mat").read_bytes()
@@ -57,11 +60,19 @@ def tidy(root, each=2):
     return root
 
 
-def load(root=None, kind="folder", *, seed=0, workers=0, classes=None, train=True, factory=None, augment=None, **more):
+def load(root=None, kind="folder", *, seed=0, workers=0, augment=None, **more):
+    """With the options class's defaults, which stored runs have. `opened` takes those of conf/dataset."""
     if kind in ("folder", "imagenet"):
         more.setdefault("image_size", 8)
+    own = ("classes", "train", "factory", "models", "resumed", "imagenet_head")
+    arguments = {key: more.pop(key) for key in own if key in more}
     options = DatasetOptions(kind, root and str(root), augment=AugmentOptions(**augment or {}), **more)
-    return open_data(options, seed=seed, workers=workers, classes=classes, train=train, factory=factory)
+    return open_data(options, seed=seed, workers=workers, **arguments)
+
+
+def opened(root, kind="folder", **more):
+    defaults = yaml.safe_load((ROOT / f"conf/dataset/{kind}.yaml").read_text())
+    return load(root, kind, **{key: defaults[key] for key in ("labels_from", "split_by", "pixels")} | more)
 
 
 def joined(batches):

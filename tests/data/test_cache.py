@@ -54,7 +54,7 @@ def test_an_image_rewritten_in_place_is_decoded_again(root):
 
 def test_a_damaged_cache_is_rebuilt(root, tmp_path):
     entries = list((tmp_path / "cache").glob("*.safetensors"))
-    assert len(entries) == 4
+    assert len(entries) == 6  # the list, the pixels and the marks of each split
     for path in entries:
         path.write_bytes(path.read_bytes()[:-9])
     assert checked_labels(held_out(load(root))) == [0, 1, 2]

@@ -4,9 +4,8 @@ import shutil
 
 import pytest
 
-from tests.data.kit import class_folders, flat, tidy, write
-
-SMALL = ("dataset=folder", "dataset.image_size=8", "model=mlp_bn", "workers=0", "device=cpu", "amp=O0")
+from tests.data.kit import SMALL, class_folders, flat, tidy, write
+from tests.support import TINY
 
 
 def test_the_checkpoints_class_map_scores_a_part_of_the_validation_images(run_cli, tmp_path):
@@ -47,3 +46,27 @@ def test_a_fault_in_the_data_is_a_message_before_any_step(run_cli, tmp_path):
     assert "LOC_val_solution.csv" in run.output
     assert "Traceback" not in run.output
     assert not (run.folder / "checkpoint.pth.tar").exists()
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("dataset.num_classes=1000000000", "at most 1000000"),
+        ("dataset.train_samples=1000000000", "at most 100000000"),
+        ("dataset.image_size=100000", "at most 8192"),
+        ("dataset.image_size=[16,100000]", "at most 8192"),
+        ("dataset.image_size=[16,16,3]", "a height and a width"),
+        ("dataset.channels=100000", "at most 4096"),
+        ("dataset.augment.padding=100000", "at most 1024"),
+        ("workers=100000", "at most 4096"),
+    ],
+)
+def test_an_absurd_value_is_refused_with_its_limit(run_cli, setting, message):
+    run = run_cli(*TINY, setting)
+    assert (run.code, message in run.output, "Traceback" in run.output) == (1, True, False), run.output
+
+
+def test_a_batch_larger_than_memory_is_refused(run_cli, monkeypatch):
+    monkeypatch.setattr("runner.experiment.physical_memory", lambda: 16 * 3 * 8 * 8 * 4 - 1)
+    run = run_cli(*TINY)
+    assert (run.code, "Lower dataset.image_size or batch_size" in run.output) == (1, True), run.output

@@ -10,6 +10,7 @@ import numpy as np
 
 from runner.data.cache import Arrays, cached, pack, stamp, unpack
 from runner.data.decoding import EXTENSIONS, UNSUPPORTED_EXTENSIONS
+from runner.data.history import keys_of
 
 log = logging.getLogger(__name__)
 
@@ -59,6 +60,7 @@ class FileIndex:
         arrays = cached("index", root, self._is_fresh, self._scan)
         self._names = arrays["names"]
         self._starts = arrays["starts"]
+        self.keys = arrays["keys"]  # of the paths from the root
         self.unsupported = unpack(arrays["unsupported"])  # paths from the root
         self._folders = unpack(arrays["folders"])
         self._folder_of = np.repeat(np.arange(len(self._folders), dtype=np.int32), arrays["counts"])
@@ -78,12 +80,16 @@ class FileIndex:
     def path(self, index: int) -> str:
         return self._prefix + self._folders[self._folder_of[index]] + self.name(index)
 
+    def relative_paths(self) -> list[str]:
+        folders = [folder.replace(os.sep, "/") for folder in self._folders]
+        return [folders[at] + name for at, name in zip(self._folder_of.tolist(), unpack(self._names), strict=True)]
+
     def _is_fresh(self, arrays: Arrays) -> bool:
         stamps = [stamp(self._prefix + folder) for folder in unpack(arrays["folders"])]
-        return np.array_equal(stamps, arrays["stamps"])
+        return "keys" in arrays and np.array_equal(stamps, arrays["stamps"])
 
     def _scan(self) -> Arrays:
-        folders, stamps, counts, names = [], [], [], []
+        folders, stamps, counts, names, keys = [], [], [], [], []
         unsupported: list[str] = []
         announce_at = time.monotonic() + 2
         for folder, folder_stamp, found in _walk(str(self.root)):
@@ -93,6 +99,7 @@ class FileIndex:
             stamps.append(folder_stamp)
             counts.append(len(images))
             names.append(pack(images))
+            keys.append(keys_of(os.fsencode(folder + name) for name in images))
             if time.monotonic() > announce_at:
                 log.info("Listing the images in %s; later starts reuse the list.", self.root)
                 announce_at = float("inf")
@@ -102,6 +109,7 @@ class FileIndex:
             "stamps": np.array(stamps, np.int64),
             "counts": np.array(counts, np.int64),
             "names": packed,
+            "keys": np.concatenate(keys),
             "unsupported": pack(unsupported),
             "starts": np.concatenate([[0], np.flatnonzero(packed == 0) + 1]),
         }

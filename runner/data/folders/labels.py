@@ -1,4 +1,4 @@
-"""Labels for validation images that lie in one flat folder."""
+"""Labels that come from a file, and not from class folders."""
 
 import hashlib
 import json
@@ -11,10 +11,20 @@ from pathlib import Path
 import numpy as np
 
 from runner.data.archives import read_members
-from runner.data.cache import Arrays, cached_version
+from runner.data.cache import Arrays, cached_version, pack, unpack
 from runner.data.decoding import EXTENSIONS
+from runner.data.folders.columns import class_cells, classes_in
 from runner.data.folders.matlab import read_synsets
-from runner.data.folders.tables import WNID, Names, labels_by_name, lines_of, read_bytes, single_column, unknown_class
+from runner.data.folders.tables import (
+    WNID,
+    Names,
+    labels_in,
+    lines_of,
+    match_table,
+    read_bytes,
+    single_column,
+    unknown_class,
+)
 from runner.errors import UserError
 
 _GROUND_TRUTH = "ILSVRC2012_validation_ground_truth.txt"
@@ -31,7 +41,9 @@ _SOURCES = (
     "{}.csv",
     "{}.txt",
     "labels.csv",
+    "_classes.csv",
     "annotations",
+    "metadata.csv",
 )
 
 
@@ -56,7 +68,9 @@ def find_source(places: Sequence[Path], split: str) -> Path | None:
     return None
 
 
-def read_labels(source: Path, files: Sequence[str], classes: Sequence[str]) -> tuple[list[int], tuple[str, ...]]:
+def read_labels(
+    source: Path, files: Sequence[str], classes: Sequence[str], column: str | int | None = None
+) -> tuple[list[int], tuple[str, ...]]:
     """The label of each of `files`, and the classes. Given none, they are the source's WordNet ids, sorted."""
     if not source.exists():
         raise UserError(f"dataset.val_labels: {source} does not exist.")
@@ -71,7 +85,7 @@ def read_labels(source: Path, files: Sequence[str], classes: Sequence[str]) -> t
             source = _ground_truth_in(source) or source
             lines = lines_of(read_bytes(source), source)
             named = tuple(classes) or _sorted_ids(WNID.findall("\n".join(lines)))
-            if labels := _from_table(lines, files, named, source):
+            if labels := from_table(lines, files, named, source, column, partial=False)[0]:
                 return labels, named
             listed = _from_list(lines, source, files[0])
         wnids = _in_file_order(listed, files, source)
@@ -85,14 +99,57 @@ def read_labels(source: Path, files: Sequence[str], classes: Sequence[str]) -> t
     return labels, classes
 
 
-def _from_table(lines: list[str], files: Sequence[str], classes: Sequence[str], source: Path) -> list[int]:
-    """Empty when no row names a file. Cached, since matching ImageNet's 50,000 rows takes over a second."""
-    version = hashlib.sha256(json.dumps([lines, files, classes]).encode()).digest()
+def from_table(
+    lines: list[str],
+    files: Sequence[str],
+    classes: Sequence[str],
+    source: Path,
+    column: str | int | None,
+    partial: bool,
+) -> tuple[list[int], tuple[str, ...], list[str]]:
+    """The labels (none when no row names a file), the classes, and what other rows have in place of a file.
+
+    Cached, since matching ImageNet's 50,000 rows takes over a second.
+    A `partial` table chooses among the files, and the others get -1. It may also define the classes.
+    """
+    version = hashlib.sha256(json.dumps([lines, files, classes, column, partial]).encode()).digest()
 
     def match() -> Arrays:
-        return {"labels": np.array(labels_by_name(lines, files, classes, source) or [], np.int64)}
+        labels, names, strays = labels_by_name(lines, files, classes, source, column, partial)
+        # As JSON, since `pack` takes only what the locale allows in a file's name.
+        return {"labels": np.array(labels, np.int64), "texts": pack([json.dumps([names, strays])])}
 
-    return cached_version("labels", source, version, match)["labels"].tolist()
+    arrays = cached_version("labels", source, version, match)
+    names, strays = json.loads(unpack(arrays["texts"])[0])
+    return arrays["labels"].tolist(), tuple(names), strays
+
+
+def labels_by_name(
+    lines: list[str],
+    files: Sequence[str],
+    classes: Sequence[str],
+    source: Path,
+    column: str | int | None,
+    partial: bool,
+) -> tuple[list[int], Sequence[str], list[str]]:
+    if (table := match_table(lines, files, source, bare_names=partial)) is None:
+        return [], classes, []
+    if not classes and not partial:
+        raise UserError(
+            f"The weights carry no class names, and {source} alone does not give their order. "
+            "Set dataset.root to a folder that also holds the train folder."
+        )
+    cells = class_cells(table, column, classes)
+    if partial and not any(any(table.column(at)) for at in range(table.width) if at != table.file_column):
+        cells = [files[file].rpartition("/")[0].partition("/")[0] for file in table.files]  # a list: folders label
+        if not any(cells):
+            return [], classes, []
+    classes = classes or classes_in(table, cells or [])
+    labels = labels_in(table, cells, files, classes)
+    if not partial and -1 in labels:
+        example = files[labels.index(-1)]
+        raise UserError(f"{source} has no label for {labels.count(-1):,} of {len(files):,} images, such as {example}.")
+    return labels, classes, table.strays
 
 
 def _sorted_ids(wnids: list[str]) -> tuple[str, ...]:

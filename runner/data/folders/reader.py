@@ -1,16 +1,26 @@
 """From a root folder to labelled splits."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from runner.data.decoding import EXTENSIONS
-from runner.data.folders.image_files import FileImages, prepare
-from runner.data.folders.index import FileIndex, has_images, listing
+from runner.data.folders import listed
+from runner.data.folders.image_files import FileImages, prepare, white_level
+from runner.data.folders.index import has_images, listing
 from runner.data.folders.labels import find_source, read_labels
 from runner.data.folders.layout import Layout, find_layout, role_of, unwrapped
-from runner.data.folders.tables import Names, unknown_class
+from runner.data.folders.outputs import as_outputs
+from runner.data.folders.selection import (
+    Classes,
+    Found,
+    class_numbers,
+    folder_labels,
+    indexed,
+    labelled_files,
+    warn_of_unused,
+)
 from runner.data.images import Corpus, Images
 from runner.data.options import DatasetOptions
 from runner.errors import UserError, suggest
@@ -19,38 +29,59 @@ log = logging.getLogger(__name__)
 
 
 def read_folders(
-    root: Path, options: DatasetOptions, need_train: bool, classes: tuple[str, ...] | None, workers: int
+    root: Path,
+    options: DatasetOptions,
+    need_train: bool,
+    classes: Classes | None,
+    workers: int,
+    imagenet_head: bool | None = None,
 ) -> Corpus:
-    """`classes`, if given, takes the place of the training folders' names."""
+    """`classes`, if given, takes the place of the training folders' names. `imagenet_head` is as for `open_data`."""
     root = _existing(root.absolute())
     layout = find_layout(root)
+    found = None if layout.has_splits else listed.from_lists(root, options)
     if not layout.has_splits:
         scored_whole = not need_train and role_of(root) in ("val", "test")
         layout = Layout(root.parent, held_out=layout.base) if scored_whole else Layout(layout.base, train=layout.base)
+    names, train, held_out = found or _from_folders(root, layout, options, need_train, classes)
+    from_training = train is not None and held_out is not None
+    if held_out is not None and not need_train:
+        train = None
+    splits = [files for files in (train, held_out) if files is not None]
+    if imagenet_head is not None and (outputs := as_outputs(names, imagenet_head, from_training)):
+        names = outputs[0]
+        for files in splits:
+            files.relabel(np.array(outputs[1]))
+    white = white_level(splits, options) if options.pixels == "seen" else None
+
+    def ready(files: FileImages | None) -> Images | None:
+        return None if files is None else prepare(files, names, replace(options, white_level=white), workers)
+
+    return Corpus(names, ready(train), ready(held_out), white)
+
+
+def _from_folders(
+    root: Path, layout: Layout, options: DatasetOptions, need_train: bool, classes: Classes | None
+) -> Found:
     if layout.train is None and need_train:
         raise UserError(f"{layout.base} has no train folder with images. Training needs train/CLASS/IMAGE.")
-    channels = options.channels or 3
-
-    train = None
-    if layout.train is not None and (need_train or classes is None):
-        train, classes = _training_files(unwrapped(layout.train), classes, channels)
-    held_out = None
-    if layout.held_out is not None:
+    folder = layout.train and unwrapped(layout.train)
+    table = folder and listed.training_table(folder, layout.base, options)
+    train = held_out = None
+    if folder is not None and (need_train or classes is None or table):
+        train, classes = _training_files(folder, table, classes, options)
+    if layout.held_out is not None and options.labels_from == "file_names":
+        held_out, classes = _named_files(layout, classes, options)
+    elif layout.held_out is not None:
         classes = classes or _class_names(unwrapped(layout.held_out))
-        held_out, classes = _held_out_files(layout, root, classes, options, channels)
+        held_out, classes = _held_out_files(layout, root, classes, options, (table, train) if table and train else None)
     if held_out is None:
         if options.val_labels is not None:
             raise UserError(f"dataset.val_labels is set, but {layout.base} has no val folder for it to label.")
         if train is None:
-            train, classes = _training_files(unwrapped(layout.train or layout.base), classes, channels)
-    elif not need_train:
-        train = None
-
-    def ready(files: FileImages | None) -> Images | None:
-        return None if files is None else prepare(files, options, workers)
-
+            train, classes = _training_files(folder or layout.base, table, classes, options)
     assert classes is not None
-    return Corpus(classes, ready(train), ready(held_out))
+    return classes, train, held_out
 
 
 def _existing(root: Path) -> Path:
@@ -62,64 +93,83 @@ def _existing(root: Path) -> Path:
     return root
 
 
-def _indexed(folder: Path) -> FileIndex:
-    index = FileIndex(folder)
-    if index.unsupported:
-        log.warning(
-            "Ignoring %d image(s) in a format that is not read, such as %s. Convert them to JPEG or PNG to use them.",
-            len(index.unsupported),
-            folder / index.unsupported[0],
-        )
-    return index
-
-
-def _training_files(folder: Path, known: tuple[str, ...] | None, channels: int) -> tuple[FileImages, tuple[str, ...]]:
-    index = _indexed(folder)
-    if len(index) == 0:
-        archives = (
-            " Unpack the archives in it first." if any(folder.glob("*.tar*")) or any(folder.glob("*.zip")) else ""
-        )
-        raise UserError(f"{folder} holds no images ({', '.join(EXTENSIONS)}).{archives}")
+def _training_files(
+    folder: Path, table: Path | None, known: Classes | None, options: DatasetOptions
+) -> tuple[FileImages, Classes]:
+    index = indexed(folder)
+    if table or options.labels_from == "file_names":
+        classes, train, _ = listed.labelled_by(index, table, None, options)
+        assert train is not None
+        return train, classes
     if len(index.tops) < 2 and not (known and index.tops):
         found = f"only the class folder {index.tops[0]}" if index.tops else "images but no class folders"
-        raise UserError(f"{folder} has {found}. It needs a folder of images for each of two or more classes.")
+        raise UserError(
+            f"{folder} has {found}. Set dataset.root to the folder that has a folder for each of two or more classes, "
+            "or else set dataset.train_labels=FILE (a table of images and classes) or dataset.labels_from=file_names."
+        )
+    if options.labels_from == "auto" and not known:
+        listed.refuse_parts_as_classes(index)
     if index.empty_tops:
         log.warning("Folders in %s without images are not classes: %s", folder, ", ".join(index.empty_tops))
-    classes = known or tuple(index.tops)
-    return _files(index, _folder_labels(index, classes), channels), classes
+    labels = folder_labels(index, classes := known or tuple(index.tops))
+    warn_of_unused(index, labels, "outside the class folders")
+    return labelled_files(index, labels, options), classes
 
 
-def _class_names(folder: Path) -> tuple[str, ...]:
+def _class_names(folder: Path) -> Classes:
     """For weights that carry no class map, and no training images beside them."""
     names = listing(folder)[0]
     if not any(has_images(folder / name) for name in names):
         return ()
-    log.info("With no training folder, the %d folders in %s, sorted, are the classes.", len(names), folder)
+    log.info("With no training folder, the %d folders in %s are the classes.", len(names), folder)
     return tuple(names)
 
 
+def _named_files(layout: Layout, classes: Classes | None, options: DatasetOptions) -> tuple[FileImages | None, Classes]:
+    assert layout.held_out is not None
+    index = indexed(unwrapped(layout.held_out))
+    if classes and layout.train and role_of(layout.held_out) == "test" and index.name(0).partition(".")[0].isdigit():
+        log.info("The images in %s have no labels and are not used.", index.root)
+        return None, classes
+    labels, own, _ = listed.by_file_name(index)
+    numbers = np.array(class_numbers(own, classes or own, index.root))
+    return labelled_files(index, numbers[labels], options), classes or own
+
+
 def _held_out_files(
-    layout: Layout, root: Path, classes: tuple[str, ...], options: DatasetOptions, channels: int
-) -> tuple[FileImages | None, tuple[str, ...]]:
+    layout: Layout, root: Path, classes: Classes, options: DatasetOptions, tabled: tuple[Path, FileImages] | None
+) -> tuple[FileImages | None, Classes]:
+    """`tabled` is the table of the training images, with them, if they have one."""
     assert layout.held_out is not None
     folder = layout.held_out
     if not any(name in classes for name in listing(folder)[0]):
         folder = unwrapped(folder)
-    index = _indexed(folder)
-    if len(index) == 0:
-        raise UserError(f"{folder} holds no images ({', '.join(EXTENSIONS)}).")
-    labels = _folder_labels(index, classes)
+    index = indexed(folder)
+    labels = folder_labels(index, classes)
     loose = np.flatnonzero(labels < 0)
+    names = [index.name(row) for row in loose.tolist()]
     source = None if options.val_labels is None else Path(options.val_labels).expanduser()
     if source is not None and len(loose) == 0:
         raise UserError(f"dataset.val_labels is set, but the images in {folder} are labelled by their folders.")
-    if len(loose):
-        source = source or find_source(layout.surroundings(root), layout.held_out.name)
+    may_lack = options.kind == "folder" and layout.train is not None and role_of(layout.held_out) == "test"
+    if len(loose) and source is None:
+        source = find_source(layout.surroundings(root), layout.held_out.name)
+        if source is None and tabled and not may_lack:
+            source = listed.find_text(layout.surroundings(root), listed.VAL_LISTS)
+        # A row for train/1.jpg says nothing of test/1.jpg.
+        if source and tabled and source.samefile(tabled[0]) and {*names} & {*tabled[1].index.relative_paths()}:
+            source = None
     if source is not None:
-        labels[loose], classes = read_labels(source, [index.name(row) for row in loose.tolist()], classes)
+        try:
+            labels[loose], classes = read_labels(source, names, classes, options.label_column)
+        except UserError as error:
+            if options.val_labels or not (tabled and may_lack):
+                raise
+            log.warning("The images in %s are not used. %s", folder, error)
+            return None, classes
         log.info("The labels of the images in %s come from %s", folder, source)
     elif len(loose) and (options.kind == "imagenet" or not index.tops):
-        if options.kind == "folder" and layout.train is not None and role_of(layout.held_out) == "test":
+        if may_lack:
             log.info("The images in %s have no labels and are not used.", folder)
             return None, classes
         needed = "LOC_val_solution.csv or ILSVRC2012_devkit_t12.tar.gz"
@@ -129,20 +179,5 @@ def _held_out_files(
             f"{len(loose):,} images in {folder} are not in class folders, and nothing labels them. "
             f"Put {needed} in {layout.base}, or set dataset.val_labels=FILE."
         )
-    return _files(index, labels, channels), classes
-
-
-def _folder_labels(index: FileIndex, classes: tuple[str, ...]) -> np.ndarray:
-    """-1 for images outside the class folders."""
-    names = Names.of(classes)
-    labels = [names.find(top) for top in index.tops]
-    if None in labels:
-        raise unknown_class(index.tops[labels.index(None)], classes, index.root)
-    return np.array([*labels, -1], np.int64)[index.top_of]
-
-
-def _files(index: FileIndex, labels: np.ndarray, channels: int) -> FileImages:
-    if len(loose := np.flatnonzero(labels < 0)):
-        log.warning("Ignoring %d image(s) outside the class folders, such as %s", len(loose), index.path(loose[0]))
-    rows = np.flatnonzero(labels >= 0)
-    return FileImages(index, rows, labels[rows], channels)
+    warn_of_unused(index, labels, "outside the class folders")
+    return labelled_files(index, labels, options), classes

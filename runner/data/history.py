@@ -1,0 +1,108 @@
+"""What a model has trained on and what was held out from it, as its files record them."""
+
+import base64
+import hashlib
+import zlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from runner.errors import UserError
+
+_KEY_BYTES = 6  # a million keys against 100,000 others match by chance once in 2,800 datasets
+_MOST_BYTES = 2**31
+
+
+class Trained(Protocol):
+    """A checkpoint or weights file. Its `data` holds the record under `split`."""
+
+    @property
+    def classes(self) -> tuple[str, ...] | None: ...
+
+    @property
+    def data(self) -> dict[str, Any] | None: ...
+
+
+def keys_of(parts: Iterable[bytes]) -> np.ndarray:
+    digests = (hashlib.blake2b(part, digest_size=_KEY_BYTES).digest() for part in parts)
+    return np.fromiter(map(int.from_bytes, digests), np.int64)
+
+
+def among(keys: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """`known` is sorted."""
+    return known.take(np.searchsorted(known, keys), mode="clip") == keys if len(known) else np.zeros(len(keys), bool)
+
+
+def united(sets: Iterable[np.ndarray]) -> np.ndarray:
+    """Sorted, each once. np.unique takes several times as long."""
+    keys = np.sort(np.concatenate(list(sets)))
+    return keys[np.diff(keys, prepend=-1) > 0]
+
+
+@dataclass(frozen=True)
+class Pool:
+    """The samples that training may use, before any are held out."""
+
+    classes: tuple[str, ...]
+    labels: np.ndarray
+    keys: np.ndarray  # of each one's name, or of its position if it has none
+    marks: np.ndarray | None = None  # of each file's content
+    is_named: bool = True
+
+    @classmethod
+    def by_position(cls, kind: str, classes: tuple[str, ...], labels: np.ndarray) -> "Pool":
+        # Consecutive keys take almost no room in a record.
+        keys = keys_of([repr((kind, classes)).encode()]) + np.arange(len(labels))
+        return cls(classes, labels, keys, is_named=False)
+
+    def digest(self) -> str:
+        return hashlib.sha256(self.keys.tobytes() + self.labels.astype(np.int64).tobytes()).hexdigest()[:16]
+
+    def within(self, known: np.ndarray) -> np.ndarray:
+        """A mask of the samples that are `known` by name or by content."""
+        found = among(self.keys, known)
+        return found if self.marks is None else found | among(self.marks, known)
+
+
+@dataclass(frozen=True)
+class History:
+    trained: np.ndarray  # sorted keys and marks, of this run and of every run that it started from
+    held: np.ndarray  # sorted keys
+    fraction: float  # the part of the pool that `held` was drawn as
+    digest: str  # of the pool
+    has_marks: bool
+
+    @classmethod
+    def of(cls, pool: Pool, held: np.ndarray, fraction: float, earlier: Sequence["History"] = ()) -> "History":
+        """After training on all of the pool but `held`, a mask."""
+        used = united(keys[~held] for keys in (pool.keys, pool.marks) if keys is not None)
+        trained = united([used, *(history.trained for history in earlier)]) if earlier else used
+        spared = (history.held[~among(history.held, trained)] for history in earlier)
+        has_marks = pool.marks is not None or any(history.has_marks for history in earlier)
+        return cls(trained, united([pool.keys[held], *spared]), fraction, pool.digest(), has_marks)
+
+    @classmethod
+    def read(cls, record: dict[str, Any]) -> "History":
+        try:
+            sets = _unpacked(record["trained"]), _unpacked(record["held"])
+            return cls(*sets, float(record["fraction"]), str(record["digest"]), bool(record["has_marks"]))
+        except (KeyError, TypeError, ValueError, zlib.error):
+            raise UserError("The weights' record of their split is damaged. Copy the file again.") from None
+
+    def record(self) -> dict[str, Any]:
+        """Plain values, since an export keeps them as JSON."""
+        return vars(self) | {"trained": _packed(self.trained), "held": _packed(self.held)}
+
+
+def _packed(keys: np.ndarray) -> str:
+    """The gaps between sorted keys, a byte plane at a time, so that their leading zeros compress away."""
+    planes = np.diff(keys, prepend=0).astype("<i8").view(np.uint8).reshape(-1, 8).T
+    compressor = zlib.compressobj(strategy=zlib.Z_RLE)
+    return base64.b64encode(compressor.compress(planes.tobytes()) + compressor.flush()).decode()
+
+
+def _unpacked(text: str) -> np.ndarray:
+    planes = np.frombuffer(zlib.decompressobj().decompress(base64.b64decode(text), _MOST_BYTES), np.uint8)
+    return planes.reshape(8, -1).T.copy().view("<i8").ravel().cumsum()

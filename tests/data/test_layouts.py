@@ -1,0 +1,199 @@
+"""Labels come from where they are: a table, split lists, file names, or the folders' numbers."""
+
+import shutil
+
+import pytest
+import torch
+from torch import nn
+
+from runner.data.folders.outputs import imagenet_ids
+from runner.errors import UserError
+from runner.models.small import LeNet300
+from tests.data.kit import SMALL, checked_labels, class_folders, epoch, flat, held_out, opened, write, write_all
+from tests.hardware.runs import completed
+
+NAMES = ("bean", "corn", "leek")
+
+
+def pictures(root, form, numbers=range(12)):
+    """Image n is of class n % 3."""
+    for n in numbers:
+        write(root / form.format(n=n, name=NAMES[n % 3]), flat(100 * (n % 3)))
+    return root
+
+
+def rows(form, numbers=range(12)):
+    def row(n):
+        hot = ",".join(str(int(n % 3 == at)) for at in range(3))
+        return form.format(n=n, name=NAMES[n % 3], label=n % 3, hot=hot, other=n % 2, side=int(n < 9)) + "\n"
+
+    return "".join(map(row, numbers))
+
+
+def all_labels(data):
+    return sorted(checked_labels(epoch(data)) + checked_labels(held_out(data)))
+
+
+TABLES = {
+    "plain": "image_id,label\n" + rows("{n}.jpg,{name}"),
+    "no heading or extension": rows("{n},{name}"),
+    "class first": "breed;file\n" + rows("{name};train_images/{n}.jpg"),
+    "one-hot": "filename, bean, corn, leek\n" + rows("{n}.jpg,{hot}"),
+    "other columns": "image,site,diagnosis\n" + rows("{n}.jpg,s{other},{name}"),
+    "number and name": "id,code,kind\n" + rows("{n}.jpg,{label},{name}"),
+    "pandas index": ",file,kind\n" + rows("{n},{n}.jpg,{name}"),
+    "spreadsheet": ("Our plants\r\n\r\nFile\tClass\r\n" + rows('"{n}.JPG"\t {name} \r')).encode("utf-16"),
+}
+
+
+@pytest.mark.parametrize("form", TABLES)
+def test_a_table_labels_flat_training_images(tmp_path, form):
+    write_all(pictures(tmp_path, "train_images/{n}.jpg"), {"train.csv": TABLES[form], "test_images/1.jpg": flat(0)})
+    data = opened(tmp_path)
+    assert (data.info.classes, all_labels(data)) == (NAMES, [0] * 4 + [1] * 4 + [2] * 4)
+
+
+@pytest.mark.parametrize("folder", ["", "images", "photos", "train"])
+def test_train_labels_names_the_table(tmp_path, folder):
+    table = write(tmp_path / "mine.csv", rows("{n}.jpg,{name}"))
+    pictures(tmp_path / "root" / folder, "{n}.jpg")
+    assert all_labels(opened(tmp_path / "root", train_labels=str(table))) == [0] * 4 + [1] * 4 + [2] * 4
+
+
+def test_numbers_in_a_table_are_classes_in_their_own_order(tmp_path):
+    write(pictures(tmp_path, "train/{n}.jpg") / "train.csv", rows("{n}.jpg,{label}").replace(",2", ",10"))
+    data = opened(tmp_path)
+    assert (data.info.classes, len(all_labels(data))) == (("0", "1", "10"), 12)
+
+
+@pytest.mark.parametrize("source", ["auto", "file_names"])
+def test_one_table_or_the_names_label_both_splits(tmp_path, source):
+    pictures(pictures(tmp_path, "train/{name}.{n}.jpg", range(9)), "val/{name}.{n}.jpg", [10, 11])
+    write(tmp_path / "labels.csv", rows("{name}.{n}.jpg,{name}"))
+    data = opened(tmp_path, labels_from=source)
+    assert (data.info.classes, data.info.train_samples, checked_labels(held_out(data))) == (NAMES, 9, [1, 2])
+
+
+def test_roboflow_has_a_one_hot_table_in_each_split(tmp_path):
+    for split, numbers in (("train", range(9)), ("valid", range(9, 12))):
+        table = "filename, bean, corn, leek\n" + rows("{n}.jpg, {hot}", numbers)
+        write(pictures(tmp_path / split, "{n}.jpg", numbers) / "_classes.csv", table)
+    data = opened(tmp_path)
+    assert (data.info.train_samples, checked_labels(held_out(data))) == (9, [1, 2, 0])  # 10, 11, 9
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        ("file,site,kind\n" + rows("{n}.jpg,s{other},{name}"), r"2 \(site\), 3 \(kind\).*dataset.label_column"),
+        ("file,a,b,c\n" + rows("{n}.jpg,{hot}").replace("4.jpg,0", "4.jpg,1"), "line 6: .* marked as a and b"),
+        (rows("{n}.jpg,{name}").replace("4.jpg,corn", "4.jpg,"), "line 5: the image has no class"),
+        (rows("{n}.jpg,{name}").replace("4.jpg", "4.jgp"), r"name no image.*'4\.jgp'.*4\.jpg has no row"),
+        (rows("{n}.jpg,{name}") + "4.jpg,bean\n", "another label"),
+        (rows("{n}.jpg,{name}").replace("4.jpg,corn", "4.jpg,corn."), "line 5: only this row .* others have 'corn'"),
+        (rows("{n}.jpg,{label}").replace("4.jpg,1", "4.jpg,about 1"), "line 5: only this row .* others have numbers"),
+        (rows("{n}.jpg,{label}").replace(",1", ",#DIV/0!"), "line 2: the image has no class"),
+        (rows("{n}.jpg,{n}.5"), "measurements"),
+        (rows("{n}.jpg,bean"), "only the class bean"),
+        (rows("{n}.jpg"), "labels none of the images"),
+    ],
+    ids=lambda value: value[-12:],
+)
+def test_a_doubtful_table_is_refused(tmp_path, table, message):
+    write(pictures(tmp_path, "train/{n}.jpg") / "train.csv", table)
+    with pytest.raises(UserError, match=message):
+        opened(tmp_path)
+
+
+@pytest.mark.parametrize("column", ["kind", 3])
+def test_label_column_decides(tmp_path, column):
+    write(pictures(tmp_path, "train/{n}.jpg") / "train.csv", "file,site,kind\n" + rows("{n}.jpg,s{other},{name}"))
+    assert opened(tmp_path, label_column=column).info.classes == NAMES
+
+
+def lists(form, train="train.txt", test="test.txt"):
+    return {train: rows(form, range(9)), test: rows(form, range(9, 12))}
+
+
+LISTS = {
+    "Food-101": lists("{name}/{n}", "meta/train.txt", "meta/test.txt"),
+    "with classes": lists("images/{name}/{n}.jpg {name}", test="val.txt"),
+    "Windows paths": lists("C:\\food\\images\\{name}\\{n}.jpg\r"),
+    "only a test list": {"test.txt": rows("{name}/{n}.jpg", range(9, 12))},
+    "CUB-200": {"images.txt": rows("{n} {name}/{n}.jpg"), "train_test_split.txt": rows("{n} {side}")},
+}
+
+
+@pytest.mark.parametrize("form", LISTS)
+def test_lists_beside_the_images_give_the_split(tmp_path, form):
+    data = opened(write_all(pictures(tmp_path, "images/{name}/{n}.jpg"), LISTS[form]))
+    assert (data.info.classes, checked_labels(held_out(data))) == (NAMES, [0, 1, 2])
+    assert sorted(checked_labels(epoch(data))) == [0, 0, 0, 1, 1, 1, 2, 2, 2]
+
+
+def test_an_image_in_both_lists_is_refused(tmp_path):
+    files = {"train.txt": rows("{name}/{n}"), "test.txt": rows("{name}/{n}", [3])}
+    with pytest.raises(UserError, match=r"1 image\(s\), such as .*3\.jpg, are in both"):
+        opened(write_all(pictures(tmp_path, "images/{name}/{n}.jpg"), files))
+
+
+def test_images_beside_masks_are_not_two_classes(tmp_path):
+    pictures(pictures(tmp_path, "images/{name}_{n}.jpg"), "annotations/trimaps/{name}_{n}.png")
+    with pytest.raises(UserError, match=r"\(annotations, images\) look like parts.*labels_from=file_names"):
+        opened(tmp_path)
+    data = opened(tmp_path, labels_from="file_names")
+    assert (data.info.classes, len(all_labels(data))) == (NAMES, 12)
+    assert opened(tmp_path, labels_from="folders").info.classes == ("annotations", "images")
+
+
+def test_a_run_prints_its_classes_and_its_table_follows_the_root(run_cli, tmp_path):
+    root = write_all(pictures(tmp_path / "first", "images/{n}.jpg"), lists("{n}.jpg,{name}", "mine.csv", "val.csv"))
+    run = completed(run_cli(*SMALL, f"dataset.root={root}", f"dataset.train_labels={root / 'mine.csv'}", "epochs=1"))
+    assert "Classes (train/val images): bean (3/1), corn (3/1), leek (3/1)" in run.output
+    other = class_folders(tmp_path / "other", NAMES, order=NAMES)
+    assert completed(run_cli("mode=eval", f"weights={run.folder}", f"dataset.root={other}")).summary["val_samples"] == 6
+    completed(run_cli(f"resume={run.folder}", f"dataset.root={shutil.move(root, tmp_path / 'moved')}", "epochs=2"))
+
+
+def always(path, answer, outputs=1000):
+    model = LeNet300((3, 8, 8), outputs)
+    *_, head = (layer for layer in model.modules() if isinstance(layer, nn.Linear))
+    head.weight.data.zero_()
+    head.bias.data.zero_()[answer] = 9
+    torch.save(model.state_dict(), path)
+    return *SMALL, "model=lenet300", f"weights={path}"
+
+
+@pytest.fixture(scope="module")
+def numbered(tmp_path_factory):
+    """As ImageNet-V2. Sorted as text, the third folder would be 10."""
+    root, image = tmp_path_factory.mktemp("numbered"), flat(0)
+    for label in range(1000):
+        write_all(root / "format-val" / str(label), {f"{n}.jpeg": image for n in range(11 if label == 2 else 1)})
+    return root
+
+
+def test_numbered_folders_are_the_outputs_of_weights_without_names(run_cli, tmp_path, numbered):
+    run = completed(run_cli(*always(tmp_path / "2.pth", 2), "mode=eval", f"dataset.root={numbered}"))
+    assert (run.summary["val_samples"], run.summary["val_acc1"]) == (1010, pytest.approx(100 * 11 / 1010))
+
+
+def test_training_keeps_the_meaning_of_the_weights_outputs(numbered):
+    data = opened(numbered / "format-val", imagenet_head=True)
+    assert data.info.classes[:4] == ("0", "1", "2", "3")
+    assert torch.cat([epoch(data, batch_size=512)[1], held_out(data)[1]]).bincount()[2] == 11
+
+
+def test_weights_without_names_are_scored_on_every_image(run_cli, tmp_path):
+    for label in range(12):
+        write_all(tmp_path / "root" / str(label), {f"{n}.png": flat(0) for n in range(9 if label == 2 else 1)})
+    run = completed(run_cli(*always(tmp_path / "2.pth", 2, 12), "mode=eval", f"dataset.root={tmp_path / 'root'}"))
+    assert (run.summary["val_samples"], run.summary["val_acc1"]) == (20, 45)
+
+
+def test_wordnet_ids_map_to_imagenets_outputs(run_cli, tmp_path):
+    names = ["n01440764/0.jpg", *(f"n02102040/{n}.jpg" for n in range(3))]  # tench is 0, English springer 217
+    root = write_all(tmp_path / "subset/val", dict.fromkeys(names, flat(0))).parent
+    run = completed(run_cli(*always(tmp_path / "217.pth", 217), "mode=eval", f"dataset.root={root}"))
+    assert (run.summary["val_samples"], run.summary["val_acc1"]) == (4, 75)
+    assert list(imagenet_ids()) == sorted(set(imagenet_ids())) and len(imagenet_ids()) == 1000

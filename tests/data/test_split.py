@@ -1,0 +1,189 @@
+"""A split is part of a model's history: no route scores a model on its training images without saying so."""
+
+import random
+import shutil
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from runner.data.catalog import stored_description
+from runner.data.history import keys_of
+from runner.data.options import DatasetOptions
+from runner.data.sampling import hold_out_by_name
+from runner.errors import UserError
+from tests.data.kit import SMALL, as_bytes, encoded, epoch, held_out, load, opened, write
+from tests.hardware.runs import completed
+from tests.support import TINY
+
+
+def add(root, numbers, classes="abcd"):
+    """Each image's pixels say its number."""
+    for number in numbers:
+        image = Image.new("RGB", (8, 8), (number // 256, number % 256, 0))
+        write(root / classes[number % len(classes)] / f"{number}.png", encoded(image))
+    return root
+
+
+def numbers_in(pair):
+    return {256 * high + low for high, low, _ in as_bytes(pair[0])[:, 0, 0].tolist()}
+
+
+def model_of(data):
+    return SimpleNamespace(classes=data.info.classes, data=stored_description(data.info, DatasetOptions()))
+
+
+def scored(root, model, **options):
+    return opened(root, classes=model.classes, train=False, models=[model], **options)
+
+
+def sides(names, labels, fraction, seed):
+    mask = hold_out_by_name(keys_of(name.encode() for name in names), np.array(labels), fraction, seed)
+    return dict(zip(names, mask.tolist(), strict=True))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_an_images_side_depends_on_its_name_and_not_on_its_neighbours(seed):
+    draw = random.Random(seed)
+    fraction, names = draw.choice([0.1, 0.25, 0.5]), [f"IMG_{number:04}.jpg" for number in range(4000)]
+    everything = sides(names, [int(name[4:8]) % 4 for name in names], fraction, seed)
+    some = draw.sample(names, draw.randrange(600, 4000))
+    assert sides(some, [int(name[4:8]) % 4 for name in some], fraction, seed).items() <= everything.items()
+    # Four deviations of a binomial count.
+    assert abs(sum(everything.values()) - 4000 * fraction) < 4 * (4000 * fraction * (1 - fraction)) ** 0.5
+    assert sides(names, [0] * 4000, fraction, seed + 1) != everything
+
+
+@pytest.mark.parametrize("fraction", [0.01, 0.1, 0.5, 0.7])
+def test_chance_leaves_no_class_untrained_and_no_side_empty(fraction):
+    labels = np.repeat([0, 1, 2, 4], [1, 2, 10, 12])
+    for seed in range(100):
+        held = np.array(list(sides([f"{row}.png" for row in range(25)], labels, fraction, seed).values()))
+        assert set(labels[~held]) == {0, 1, 2, 4} and held.any()
+        assert fraction < 0.1 or {2, 4} <= set(labels[held])
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_no_chain_of_runs_and_changed_files_hides_a_trained_image(tmp_path, notices, seed):
+    draw, root = random.Random(seed), add(tmp_path / "root", range(40))
+    model, trained, spared, fraction = None, set(), set(), draw.choice([0, 0.3])
+    for turn in range(7):
+        files = sorted(root.rglob("*.png"))
+        if model is not None and (change := draw.choice(["add", "remove", "rename"])) == "add":
+            add(root, range(100 * turn, 100 * turn + 8))
+        elif model is not None:
+            for path in draw.sample(files, 3):
+                path.unlink() if change == "remove" else path.rename(path.with_stem(f"{path.stem}_"))
+        purpose = draw.choice(["train", "resume", "score"]) if model else "train"
+        if purpose != "resume":
+            fraction = draw.choice([fraction, 0, 0.2, 0.5])
+        options = {"seed": draw.randrange(1000), "val_fraction": fraction}
+        notices.clear()
+        if purpose == "score":
+            data = scored(root, model, **options)
+        else:
+            data = opened(root, models=[model] * bool(model), resumed=purpose == "resume", **options)
+        val = numbers_in(held_out(data))
+        assert data.info.trained_on.get("val", 0) == len(val & trained)
+        assert any("is trained on" in line for line in notices) == bool(val & trained)
+        if any(f"{number}.png" in {path.name for path in root.rglob("*.png")} for number in spared):
+            assert not val & trained
+        if purpose != "score":
+            model, spared = model_of(data), val
+            trained |= numbers_in(epoch(data))
+
+
+def test_weights_keep_their_split_under_another_seed(run_cli):
+    # Without a learning rate the weights stand, so equal losses mean equal samples.
+    still = ("epochs=1", "amp=O0", "optimizer.lr=0", "batch_size=16")
+    run = completed(run_cli(*TINY[:4], "model=lenet300", *still, "seed=1", "dataset.val_fraction=0.5"))
+    for route in (still, ("mode=eval", "amp=O0")):
+        later = completed(run_cli(f"weights={run.folder}", "seed=2", *route))
+        assert later.summary["val_loss"] == pytest.approx(run.summary["val_loss"], rel=1e-6)
+        assert "Keeping the split" in later.output and "val_trained_on" not in later.summary
+
+
+def test_validating_on_what_the_weights_trained_on_is_said_and_counted(run_cli):
+    run = completed(run_cli(*TINY, "epochs=1"))
+    child = completed(run_cli(f"weights={run.folder}", "dataset.val_fraction=0.25", "epochs=1", "model.width=16"))
+    assert "trained on 16 of the 16 validation samples" in child.output
+    assert child.summary["val_trained_on"] == 16
+
+
+def test_an_added_or_swapped_image_moves_no_other(run_cli, tmp_path):
+    root = add(tmp_path / "noise", range(60))
+    run = completed(run_cli(*SMALL, f"dataset.root={root}", "epochs=1", "batch_size=16"))
+    export = completed(run_cli("mode=export", f"weights={run.folder}", "export.formats=[safetensors]"))
+    victim = min(numbers_in(epoch(opened(root))))
+    add(root, [1000])
+    for weights in (run.folder, export.folder):
+        score = completed(run_cli("mode=eval", f"weights={weights}", "amp=O0"))
+        assert score.summary["val_samples"] == run.summary["val_samples"]
+        assert score.summary["val_loss"] == pytest.approx(run.summary["val_loss"], rel=1e-5)
+        assert "The data has changed" in score.output
+    held = run.checkpoint()["data"]["split"]["held"]
+    next(root.rglob(f"{victim}.png")).unlink()
+    resumed = completed(run_cli(f"resume={run.folder}", "epochs=2"))
+    assert "The data has changed" in resumed.output and resumed.checkpoint()["data"]["split"]["held"] == held
+
+
+def test_a_training_image_moved_to_the_validation_folder_is_recognised(tmp_path):
+    add(tmp_path / "train", range(8))
+    add(tmp_path / "val", range(8, 12))
+    model = model_of(data := opened(tmp_path))
+    assert data.info.trained_on == {}
+    (tmp_path / "train/a/0.png").rename(tmp_path / "val/a/other.png")
+    assert scored(tmp_path, model).info.trained_on == {"val": 1}
+    assert scored(tmp_path / "train", model).info.trained_on == {"val": 7}
+
+
+def test_other_images_are_all_scored(tmp_path):
+    model = model_of(opened(add(tmp_path / "first", range(40))))
+    data = scored(add(tmp_path / "second", range(40, 80)), model)
+    assert (data.info.val_samples, data.info.trained_on) == (40, {})
+
+
+def test_a_teacher_gives_its_split_or_is_counted(tmp_path):
+    root = add(tmp_path, range(80))
+    teacher, own = (opened(root, seed=seed, val_fraction=0.5) for seed in (1, 2))
+    student = opened(root, seed=2, val_fraction=0.5, models=[model_of(teacher)])
+    assert numbers_in(held_out(student)) == numbers_in(held_out(teacher)) != numbers_in(held_out(own))
+    both = opened(root, val_fraction=0.5, models=[model_of(own), model_of(teacher)])
+    assert numbers_in(held_out(both)) == numbers_in(held_out(own))
+    assert both.info.trained_on == {"val": len(numbers_in(held_out(own)) & numbers_in(epoch(teacher)))}
+
+
+def test_a_released_run_keeps_its_split_and_pixels_or_hears_that_the_data_changed(run_cli, tmp_path):
+    root = add(tmp_path / "photos", range(40))
+    for path in root.rglob("*.png"):
+        image = Image.open(path).convert("RGBA")
+        image.putalpha(0)
+        image.save(path)
+    released = ("dataset.pixels=stored", "dataset.split_by=position", "dataset.labels_from=folders")
+    run = completed(run_cli(*SMALL, *released, f"dataset.root={root}", "epochs=1"))
+    old = {key: run.checkpoint()[key] for key in ("state_dict", "classes", "config", "train_samples")}
+    for key in ("pixels", "split_by", "labels_from"):
+        del old["config"]["dataset"][key]
+    torch.save(old | {"format_version": 1}, tmp_path / "old.pth")
+    scoring = ("mode=eval", f"weights={tmp_path / 'old.pth'}", "amp=O0")
+    score = completed(run_cli(*scoring))
+    assert (score.summary["val_samples"], score.summary["val_loss"]) == (4, pytest.approx(run.summary["val_loss"]))
+    add(root, [40])
+    assert "The data has changed" in completed(run_cli(*scoring)).output
+
+
+def test_a_moved_dataset_keeps_its_split(tmp_path, notices):
+    data = opened(add(tmp_path / "here", range(40)), seed=3, val_fraction=0.3)
+    val, model = numbers_in(held_out(data)), model_of(data)
+    assert numbers_in(held_out(scored(shutil.move(tmp_path / "here", tmp_path / "there"), model))) == val
+    assert not any("changed" in line for line in notices)
+
+
+def test_a_damaged_record_is_a_message():
+    options = {"kind": "synthetic", "image_size": 4, "train_samples": 20, "val_samples": 4}
+    model = model_of(load(**options))
+    model.data["split"]["held"] = "not base64"
+    with pytest.raises(UserError, match="record of their split is damaged"):
+        load(models=[model], **options)
