@@ -27,7 +27,9 @@ def test_export_needs_no_dataset_in_either_format(run_cli, tmp_path, dataset):
     root = write_photos(tmp_path / "photos", "abc", 20)
     run = completed(run_cli(*SMALL, f"dataset={dataset}", f"dataset.root={root}", "dataset.image_size=14"))
     scaling = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
-    assert run.checkpoint()["data"] == {
+    stored = run.checkpoint()["data"]
+    assert stored.pop("split")["fraction"] == 0.1
+    assert stored == {
         "input_shape": [3, 14, 14],
         "resize": 16,
         "interpolation": "bilinear",
