@@ -2,6 +2,7 @@
 kind: muon
 lr: 0.02
 momentum: 0.8
+nesterov: true
 weight_decay: 0.1  # times lr, taken off the weights
 betas: [0.9, 0.99]  # these two are AdamW's
 eps: 1.0e-8

@@ -112,6 +112,7 @@ class MuonOptions(AdamOptions):
     betas: tuple[Share, ...] = (0.9, 0.99)
     weight_decay: NonNegative = 0.1
     momentum: Share = 0.8
+    nesterov: bool = True
 
 
 def check_combination(device: DeviceOptions, amp: AmpOptions, optimizer_kind: str, devices: int) -> None:

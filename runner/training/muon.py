@@ -40,7 +40,9 @@ def muon_factory(options: MuonOptions, model: nn.Module) -> OptimizerFactory:
     def build(groups: list[dict[str, Any]]) -> Optimizer:
         parts = [each for group in groups for each in (part(group, True), part(group, False)) if each["params"]]
         beta1, beta2 = options.betas
-        return Muon(parts, options.lr, options.momentum, options.weight_decay, (beta1, beta2), options.eps)
+        return Muon(
+            parts, options.lr, options.momentum, options.weight_decay, (beta1, beta2), options.eps, options.nesterov
+        )
 
     return build
 
@@ -62,7 +64,7 @@ def _matrices(module: nn.Module) -> list[nn.Parameter]:
 class Muon(Optimizer):
     """Vectors, and all of a group with `orthogonal=False`, get AdamW with `betas` and `eps`.
 
-    A matrix, or a filter bank flattened to one row a filter, gets Nesterov momentum with its singular values moved
+    A matrix, or a filter bank flattened to one row a filter, gets momentum with its singular values moved
     close to 0.2 * sqrt(its longer side). Weight decay is decoupled in both parts.
     """
 
@@ -76,6 +78,7 @@ class Muon(Optimizer):
         weight_decay: float = 0.1,
         betas: tuple[float, float] = (0.9, 0.99),
         eps: float = 1e-8,
+        nesterov: bool = True,
     ) -> None:
         for name, value in {"lr": lr, "weight_decay": weight_decay, "eps": eps}.items():
             if not value >= 0:
@@ -83,7 +86,7 @@ class Muon(Optimizer):
         if not all(0 <= value < 1 for value in (momentum, *betas)):
             raise ValueError(f"Muon's momentum and betas must be from 0 to below 1, not {momentum} and {betas}.")
         settings = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay, "betas": betas, "eps": eps}
-        super().__init__(params, settings | {"orthogonal": True})
+        super().__init__(params, settings | {"nesterov": nesterov, "orthogonal": True})
 
     @torch.no_grad()
     def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
@@ -109,13 +112,14 @@ class Muon(Optimizer):
         gradients, momenta = _gradients(weights), self._moments(weights, "momentum_buffer")
         # A sum, as SGD keeps, would overflow float16 sooner than this average; the scale is divided out anyway.
         torch._foreach_lerp_(momenta, gradients, 1 - group["momentum"])
+        past = group["momentum"] if group["nesterov"] else 1.0
         batches: dict[torch.Size, list[int]] = defaultdict(list)
         for index, weight in enumerate(weights):
             batches[weight.shape].append(index)
         for shape, indices in batches.items():
             rows, columns = shape[0], shape[1:].numel()
             rate = group["lr"] * _UPDATE_SIZE * math.sqrt(max(rows, columns))
-            descend = partial(_descend, momentum=group["momentum"], rate=rate, slabs=_slabs(rows, columns))
+            descend = partial(_descend, past=past, rate=rate, slabs=_slabs(rows, columns))
             if weights[0].device.type == "cpu":
                 # One at a time stays in the cache, and looking at values costs no wait here.
                 for index in indices:
@@ -182,10 +186,10 @@ def _live_taps(momentum: Tensor) -> tuple[slice, ...]:
 
 
 def _descend(
-    weights: list[Tensor], gradients: list[Tensor], momenta: list[Tensor], *, momentum: float, rate: float, slabs: int
+    weights: list[Tensor], gradients: list[Tensor], momenta: list[Tensor], *, past: float, rate: float, slabs: int
 ) -> None:
-    """One step for weights of one shape."""
-    ahead = list(torch._foreach_lerp(gradients, momenta, momentum))
+    """One step for weights of one shape. `past` is the momentum's share of the direction, beside the gradient."""
+    ahead = list(torch._foreach_lerp(gradients, momenta, past))
     # The order of the columns is free, so take the one that needs no copy.
     if weights[0].stride(1) < weights[0].stride(-1):
         weights, ahead = ([tensor.movedim(1, -1) for tensor in tensors] for tensors in (weights, ahead))

@@ -59,14 +59,17 @@ def test_the_size_of_the_gradient_does_not_matter(scale):
     torch.testing.assert_close(first_update(gradient * scale), first_update(gradient), atol=2e-4, rtol=0)
 
 
-def test_two_steps_with_nesterov_momentum_and_decoupled_decay():
+# With Nesterov's momentum, the second direction is second + 0.5 * (second + 0.5 * first).
+@pytest.mark.parametrize(("nesterov", "of_second", "of_first"), [(True, 1.5, 0.25), (False, 1, 0.5)])
+def test_two_steps_with_momentum_and_decoupled_decay(nesterov, of_second, of_first):
     start, first, second = torch.randn(3, 4, 25)
     weight = nn.Parameter(start.clone())
-    optimizer = Muon([weight], lr=0.1, momentum=0.5, weight_decay=2)
+    optimizer = Muon([weight], lr=0.1, momentum=0.5, weight_decay=2, nesterov=nesterov)
     for weight.grad in (first, second):
         optimizer.step()
-    # 0.2 * sqrt(25) is one. The second direction is second + 0.5 * (second + 0.5 * first).
-    expected = 0.8 * (0.8 * start - 0.1 * levelled_by_svd(first)) - 0.1 * levelled_by_svd(1.5 * second + 0.25 * first)
+    # 0.2 * sqrt(25) is one.
+    halfway = 0.8 * start - 0.1 * levelled_by_svd(first)
+    expected = 0.8 * halfway - 0.1 * levelled_by_svd(of_second * second + of_first * first)
     torch.testing.assert_close(weight.detach(), expected, atol=1e-4, rtol=0)
 
 
