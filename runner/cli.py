@@ -3,7 +3,7 @@
 import os
 import sys
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -72,7 +72,7 @@ def _run(arguments: list[str]) -> int:
         return run_sweep(continued, _launch)
     if is_sweep(flags, overrides):
         return run_sweep([*flags, *overrides], _launch)
-    _launch([*flags, *_for_one_run(overrides)])
+    _launch([*flags, *_for_one_run(overrides)], {})
     return 0
 
 
@@ -93,14 +93,14 @@ def _for_one_run(overrides: list[str]) -> list[str]:
     return [*overrides, f"hydra.run.dir={quote(_USUAL_FOLDER + suffix)}"] if suffix else overrides
 
 
-def _launch(arguments: list[str]) -> None:
+def _launch(arguments: list[str], former_recipes: Mapping[str, str]) -> None:
     flags, overrides = split_arguments(arguments)
     config_dir = _config_dir(flags)
     register_defaults()
     recipes = [name for name in (value_of(overrides, "recipe") or "").split(",") if name]
     if {"-sc", "--shell-completion"} & set(flags):
         recipes = list(option_files("recipe", config_dir))
-    register_recipes(recipes, config_dir)
+    register_recipes(recipes, config_dir, former_recipes)
     prepare_process((value_of(overrides, "device") or "auto").split(","))
     try:
         with _as_command_line([*flags, *overrides]):

@@ -1,5 +1,6 @@
 """Writing a file so that no reader or failure ever leaves half of it, and holding a lock."""
 
+import filecmp
 import os
 import shutil
 from collections.abc import Iterator
@@ -28,6 +29,15 @@ def write_atomically(path: Path, content: str | bytes) -> None:
     """For a file that can be made again."""
     with replacing(path, durable=False) as partial:
         partial.write_bytes(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
+
+
+def copy_file(source: Path, destination: Path) -> None:
+    with replacing(destination) as partial:
+        shutil.copyfile(source, partial)
+
+
+def has_same_content(path: Path, other: Path) -> bool:
+    return other.exists() and (path.samefile(other) or filecmp.cmp(path, other, shallow=False))
 
 
 def share_file(source: Path, destination: Path) -> None:

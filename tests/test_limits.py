@@ -166,6 +166,17 @@ def test_a_requeued_slurm_job_resumes_each_of_its_commands(tmp_path, monkeypatch
     assert len(list((tmp_path / "outputs").iterdir())) == 2
 
 
+def test_a_requeued_job_goes_back_to_an_earlier_file_only_once(run_cli, monkeypatch):
+    earlier = completed(run_cli(*TINY, "sparse=width", "epochs=3")).folder / "stage_0.pth.tar"
+    start = torch.load(earlier)["step"]
+    # Each job has been requeued before it ever began. The second is another job, so it goes back again.
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    for job, resumed_at in (("7", start), ("7", start + 1), ("7", start + 2), ("8", start)):
+        monkeypatch.setenv("SLURM_JOB_ID", job)
+        with stopping_at(resumed_at + 1):
+            assert f"Resuming at step {resumed_at}" in interrupted(run_cli(f"resume={earlier}"), resumed_at + 1).output
+
+
 STEP = {"JOB_ID": "7", "STEP_ID": "2", "STEP_NUM_TASKS": "11", "PROCID": "9", "LOCALID": "1", "NODEID": "2"}
 STEP |= {"STEP_TASKS_PER_NODE": "4(x2),3", "STEP_NODELIST": "gpu[03-04,09],cpu1"}
 RANKS = {"RANK": "9", "WORLD_SIZE": "11", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "3", "MASTER_ADDR": "gpu03"}

@@ -119,7 +119,9 @@ def test_a_recipe_takes_an_npu_and_its_optimizer(compose, recipe):
     twin = "npu_fused_sgd" if own.optimizer.kind == "sgd" else "npu_fused_adam"
     config = load_config(compose(recipe, "device=npu", f"optimizer={twin}", "sparse=none"))
     assert (config.device.kind, config.optimizer.kind, config.sparse.kind) == ("npu", twin, "none")
-    assert (config.optimizer.lr, config.model, config.dataset) == (own.optimizer.lr, own.model, own.dataset)
+    assert (config.model, config.dataset) == (own.model, own.dataset)
+    # Muon's rate suits no other optimizer, so Adam keeps its own.
+    assert config.optimizer.lr == (1e-3 if own.optimizer.kind == "muon" else own.optimizer.lr)
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import yaml
+
+from runner.config.catalog import option_files
+from runner.config.earlier import FORMER_DEFAULTS
 from runner.config.schema import Config
 from runner.config.typed import checked, convert_fields, field_types
+from runner.data.options import FOLDER_KEYS
 from runner.errors import UserError, suggest
 from runner.groups import GROUPS, with_newer_groups
 from runner.hardware.options import check_combination
@@ -61,9 +66,14 @@ def _build_group(group: str, section: Mapping[str, Any]) -> Any:
 def _split_user_class(group: str, section: Mapping[str, Any]) -> tuple[dict[str, Any], UserClass]:
     table, kind = GROUPS[group], str(section.get("kind"))
     kept = tuple(field_types(table.settings(table.stand_in))) if table.kept is None else table.kept
+    if group == "dataset":
+        kept = tuple(key for key in kept if key not in FOLDER_KEYS)
     # `_target_` may sit on top of a built-in option, whose defaults the class need not take.
     beneath = dataclasses.fields(table.settings(kind)) if kind in table.options else ()
     defaults = {field.name: field.default for field in beneath}
+    if beneath and group in FORMER_DEFAULTS and (file := option_files(group).get(kind)):
+        today = yaml.safe_load(file.read_bytes())
+        defaults |= {key: today[key] for key in FORMER_DEFAULTS[group] if key in today}
     arguments = {key: value for key, value in section.items() if key not in ("_target_", "kind", *kept)}
     optional = tuple(key for key, value in arguments.items() if key in defaults and defaults[key] == value)
     options = {key: section[key] for key in kept if key in section}

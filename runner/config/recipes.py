@@ -5,6 +5,7 @@ growth schedule on `sparse=none`. So each group's values are stored apart, once 
 conf/config.yaml picks the one named `RECIPE-OPTION`.
 """
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from hydra.core.config_store import ConfigStore
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from runner.config.catalog import CONF_DIR, option_files
+from runner.config.catalog import CONF_DIR, RECIPES_DIR, option_files
 from runner.errors import UserError, suggest
 from runner.groups import GROUPS
 
@@ -34,11 +35,15 @@ _FOR_OWN_OPTION = {
 }
 
 
-def register_recipes(names: list[str], config_dir: Path | None) -> None:
+def register_recipes(names: list[str], config_dir: Path | None, former: Mapping[str, str] | None = None) -> None:
+    """`former` names the built-in recipes that others are to stand in for."""
     store = ConfigStore.instance()
     for stale in ("recipe", "recipe_values"):
         store.repo.pop(stale, None)
     files = option_files("recipe", config_dir)
+    for name, stand_in in (former or {}).items():
+        if files[name].parent == RECIPES_DIR:
+            files[name] = RECIPES_DIR / f"{stand_in}.yaml"
     for name in names:
         choices, values = _read(name, files)
         if files[name].parent.name == "recipe":

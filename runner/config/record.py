@@ -1,5 +1,6 @@
 """The config as a run's folder records it, in the files that Hydra would write."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from omegaconf import OmegaConf
 from runner.files import write_atomically
 
 _FIRST_CONFIG = "first_config.yaml"
+_WENT_BACK = "went_back.txt"
 
 
 def hydra_path(name: str) -> Path:
@@ -30,6 +32,20 @@ def record_config(folder: Path, values: dict[str, Any], overrides: list[str], *,
         contents["hydra.yaml"] = HydraConfig.instance().cfg
     for name, content in contents.items():
         write_atomically(place / name, OmegaConf.to_yaml(content))
+
+
+def record_going_back(folder: Path, checkpoint: Path) -> None:
+    """Notes that this job has taken the run back to an earlier file, which it must not do again when it restarts."""
+    write_atomically(folder / ".hydra" / _WENT_BACK, _job_and_file(checkpoint))
+
+
+def has_gone_back(folder: Path, checkpoint: str) -> bool:
+    note = folder / ".hydra" / _WENT_BACK
+    return note.is_file() and note.read_bytes() == _job_and_file(Path(checkpoint).expanduser())
+
+
+def _job_and_file(checkpoint: Path) -> bytes:
+    return os.fsencode(f"{os.environ.get('SLURM_JOB_ID', '')} {checkpoint.resolve()}\n")
 
 
 def recorded_config(folder: Path, *, first: bool = False) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from runner.config.earlier import is_former_default
 from runner.config.overrides import key_of
 from runner.config.typed import shown
 from runner.errors import UserError
@@ -41,10 +42,9 @@ def resumed_values(saved: Values, saved_overrides: list[str], composed: Values, 
     return values
 
 
-def announce_changes(saved: Values, values: Values) -> None:
-    """Refuses the differences that a resumed run cannot take, and logs the others."""
-    changes = dict(differences(saved, values))
-    for key, (old, new) in changes.items():
+def check_changes(saved: Values, values: Values) -> None:
+    """Refuses the differences that a resumed run cannot take."""
+    for key, (old, new) in differences(saved, values):
         allowed = any(key == name or key.startswith(f"{name}.") for name in _MAY_CHANGE)
         if key in ("optimizer.kind", "optimizer._target_"):
             allowed = {old, new} in _SAME_STATE
@@ -54,7 +54,10 @@ def announce_changes(saved: Values, values: Values) -> None:
                 f"This run has {name}={shown(old)} and cannot resume with {name}={shown(new)}. "
                 "Leave that out, or start a new run from its weights with weights=FOLDER."
             )
-    for key, (old, new) in changes.items():
+
+
+def announce_changes(saved: Values, values: Values) -> None:
+    for key, (old, new) in differences(saved, values):
         log.info("Resuming with %s=%s (it was %s)", key.removesuffix(".kind"), shown(new), shown(old))
 
 
@@ -64,6 +67,8 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any], prefix: str = ""
         before, after = old.get(key), new.get(key)
         if isinstance(before, Mapping) and isinstance(after, Mapping):
             yield from differences(before, after, f"{prefix}{key}.")
+        elif key not in old and is_former_default(prefix + key, after):
+            continue
         elif before != after and prefix + key != "resume":
             yield prefix + key, (before, after)
 

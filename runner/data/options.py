@@ -10,6 +10,8 @@ from runner.errors import UserError
 
 Interpolation = Literal["bilinear", "bicubic", "nearest"]
 MOST_CLASSES = 1_000_000
+# A user's own dataset may have arguments of these names.
+FOLDER_KEYS = ("train_labels", "label_column", "labels_from", "split_by", "pixels", "white_level")
 Side = Annotated[int, Interval(ge=1, le=8192)]
 Alpha = Annotated[float, Interval(ge=0, le=1000)]
 SampleCount = Annotated[int, Interval(ge=1, le=100_000_000)]
@@ -86,7 +88,7 @@ class DatasetOptions:
                 f"dataset={self.kind} reads no files, so dataset.root has no effect. "
                 "Choose the dataset that is in that folder, such as dataset=folder."
             )
-        for key in ("train_labels", "label_column", "val_labels", "labels_from", "split_by", "pixels", "white_level"):
+        for key in (*FOLDER_KEYS, "val_labels"):
             if getattr(self, key) != getattr(DatasetOptions, key) and self.kind not in ("folder", "imagenet"):
                 raise UserError(f"dataset.{key} applies to dataset=folder and dataset=imagenet only.")
         if self.train_labels is not None and self.labels_from == "file_names":

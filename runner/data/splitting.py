@@ -113,6 +113,12 @@ class Division:
             return None
         # Other classes mean another dataset, which is no change to this one.
         is_alike = pool is not None and (model.classes or ()) == pool.classes
+        is_traceable = "seed" not in record and pool is not None and pool.is_named
+        if pool is not None and self._draws and not (is_alike or is_traceable) and _share_classes(model, pool):
+            log.warning(
+                "The weights were trained on other classes, some of them among these. Which samples they saw is not "
+                "known, so if this is the same data, the validation scores may count training samples."
+            )
         if "seed" in record:
             return self._redrawn(pool, record) if pool is not None and is_alike else None
         history = History.read(record)
@@ -135,7 +141,12 @@ class Division:
         if count not in (None, total - held.sum()):
             self._warn_of_unknown_change()
             return None
-        if pool.is_named and self._draws:
+        if record.get("after_weights") and self._draws:
+            log.warning(
+                "These weights began from others, and do not record what those were trained on. "
+                "The validation scores may count training samples."
+            )
+        elif pool.is_named and self._draws:
             log.warning(
                 "These weights do not list their held-out images, so the split is drawn as their run drew it. "
                 "If the data has changed since, the validation scores may count training images."
@@ -145,6 +156,12 @@ class Division:
     def _warn_of_unknown_change(self) -> None:
         risk = " Which samples they saw is not known, so the validation scores may count training samples."
         log.warning("The data has changed since the weights were trained.%s", risk * self._draws)
+
+
+def _share_classes(model: Trained, pool: Pool) -> bool:
+    """As after a few classes were added, removed or renamed."""
+    theirs, ours = set(model.classes or ()), set(pool.classes)
+    return 2 * len(theirs & ours) >= min(len(theirs), len(ours)) > 0
 
 
 def _by_position(pool: Pool, fraction: float, seed: int) -> np.ndarray:

@@ -18,8 +18,9 @@ from omegaconf.errors import OmegaConfBaseException
 from runner.config import saved
 from runner.config.load import load_config, with_absolute_paths
 from runner.config.overrides import key_of
-from runner.config.record import hydra_path, record_config, recorded_config
+from runner.config.record import has_gone_back, hydra_path, record_config, recorded_config
 from runner.errors import UserError
+from runner.files import has_same_content
 from runner.groups import with_newer_groups
 from runner.hardware.launch import run_on_ranks
 from runner.hardware.startup import is_first_rank
@@ -46,6 +47,8 @@ def run_job(cfg: DictConfig, folder: Path, overrides: list[str], *, continue_exi
     with logging_to(quiet=not writes), limits_as_messages(folder):
         # With hydra.job.chdir, paths as typed still start from where the command was given.
         with chdir(hydra_path("cwd")) if HydraConfig.initialized() else nullcontext():
+            if continue_existing and values["resume"] and has_gone_back(folder, values["resume"]):
+                values["resume"] = str(folder)  # or each restart would throw away the last one's work
             request = (_resume_request if values["resume"] else _request)(values, overrides, folder)
         carries_on = continue_existing or request.checkpoint is not None
         with run_folder.locked(folder, patient=carries_on) if writes else nullcontext():
@@ -157,14 +160,14 @@ def _resume_request(composed: dict[str, Any], overrides: list[str], folder: Path
         )
     config = load_config(values, resumed=True)
     values = with_absolute_paths(values, config)
-    saved.announce_changes(earlier.config, values)
+    saved.check_changes(earlier.config, values)
     changed = dict(saved.differences(earlier.config, values))
     given = [it for it in overrides if any(f"{key}.".startswith(f"{key_of(it)}.") for key in changed)]
     if is_over and not progress.tally.batches:
         given = [it for it in given if key_of(it) in _BUDGET or key_of(it).startswith(_PLACEMENT)]
         values = saved.resumed_values(earlier.config, earlier.overrides, values, given)
-    is_latest = (folder / LATEST).exists() and checkpoint.samefile(folder / LATEST)
-    is_complete = is_over and same_budget and is_latest
+    saved.announce_changes(earlier.config, values)
+    is_complete = is_over and same_budget and has_same_content(checkpoint, folder / LATEST)
     all_given = _combined(earlier.overrides, given, earlier.config)
     return Request(load_config(values, resumed=True), values, all_given, folder, checkpoint, is_complete)
 

@@ -5,7 +5,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
-from runner.config.record import record_config
+from runner.config.record import record_config, record_going_back
 from runner.config.typed import checked
 from runner.data.catalog import stored_description
 from runner.errors import UserError
@@ -16,6 +16,7 @@ from runner.reporting.run import RunReporter
 from runner.reporting.summary import UNFINISHED, write_summary
 from runner.sparse.stages import ModelState, RunFacts, Stage, enter_stage
 from runner.training.checkpoint import CheckpointWriter, RunIdentity, read_checkpoint
+from runner.training.checkpoint_names import LATEST
 from runner.training.forecast import try_largest_stage
 from runner.training.loop import Trainer
 from runner.training.rebudget import stages_for_budget, stages_for_ranks
@@ -63,6 +64,8 @@ def train(experiment: Experiment, request: Request) -> None:
                 settle_folder(writer, request.checkpoint, state, metrics[0], is_target)
                 write_summary(folder, summary | {"status": UNFINISHED})
                 record_config(folder, request.values, request.overrides, resumed=True)
+                if request.checkpoint.resolve() != (folder / LATEST).resolve():
+                    record_going_back(folder, request.checkpoint)
             reporter = stack.enter_context(closing(RunReporter(experiment.tracker(), bench.strategy.pictures())))
             plan = outline(spans, costs, info.train_samples)
             so_far = list(progress.history), progress.step, progress.train_seconds

@@ -44,6 +44,8 @@ def compare(runs: Sequence[RunResult], folder: Path) -> str:
     for run in runs:
         if run.status == "failed":
             lines.append(printable(f"Failed: {run.folder.name}: {' '.join(str(run.summary.get('error')).split())}"))
+        elif count := run.figure("val_trained_on"):
+            lines.append(printable(f"Flattered: {run.folder.name} was trained on {count:,} of its validation samples."))
     if len(groups) > 1 and groups[0].status == "completed":
         lines.append(f"Best: {_command(groups[0])}")
     lines += [f"Wrote {printable(str(path))}" for path in files]

@@ -23,6 +23,10 @@ class Group:
     def status(self) -> str:
         return self.runs[0].status
 
+    @property
+    def is_flattered(self) -> bool:
+        return any(run.figure("val_trained_on") for run in self.runs)
+
     def statistic(self, name: str) -> tuple[float, float | None] | None:
         """The mean and, with several runs, the sample standard deviation."""
         figures = [figure for run in self.runs if (figure := run.figure(name)) is not None]
@@ -43,7 +47,7 @@ def objective_of(runs: Sequence[RunResult]) -> str:
 
 
 def ranked_groups(runs: Sequence[RunResult]) -> list[Group]:
-    """Best first, with the runs that did not complete after all that did."""
+    """Best first, then the runs that were validated on training samples, then those that did not complete."""
     keys = dict.fromkeys(key for run in runs for key in run.settings if key != "seed")
     varied = [key for key in keys if len({str(run.settings.get(key)) for run in runs}) > 1]
     members: dict[str, list[RunResult]] = {}
@@ -61,10 +65,10 @@ def ranked_groups(runs: Sequence[RunResult]) -> list[Group]:
     objective = objective_of(runs)
     is_minimised = any(objectives(metrics_of(run.summary)).get(objective) for run in runs)
 
-    def rank(group: Group) -> tuple[bool, float, float]:
+    def rank(group: Group) -> tuple[bool, bool, float, float]:
         score, seconds = group.statistic(objective), group.statistic("train_seconds")
         badness = math.inf if score is None else score[0] if is_minimised else -score[0]
-        return group.status != "completed", badness, seconds[0] if seconds else math.inf
+        return group.status != "completed", group.is_flattered, badness, seconds[0] if seconds else math.inf
 
     return sorted(groups, key=rank)
 

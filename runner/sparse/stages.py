@@ -43,11 +43,12 @@ class Stage:
     inherits: bool = True  # it carries on from the last stage's model, so accuracy is compared across the change
     is_control: bool = False  # a comparison that follows the real stages: never the run's result
     is_cropped: bool = False  # it trains on windows of `image_size` cut from whole images, and not on resized ones
+    scored_size: int | None = None  # where that is not `image_size`, as in a stored run with a `train_size`
 
     @property
     def resized_to(self) -> int | None:
         """The size that the model is scored at; None is the dataset's."""
-        return None if self.is_cropped else self.image_size
+        return None if self.is_cropped else self.scored_size or self.image_size
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from runner.errors import UserError
-from runner.files import replacing, share_file
+from runner.files import copy_file, replacing, share_file
 from runner.sparse.stages import ModelState, Stage
 from runner.training.checkpoint_names import BEST, LATEST, stage_file
 from runner.training.state import EpochTally, Progress, RunState
@@ -59,7 +59,8 @@ class CheckpointWriter:
             with replacing(first) as partial, partial.open("wb") as file:
                 torch.save(self._content(state), file)
             for path in others:
-                share_file(first, path)
+                # The latest stands alone, so that copying another file over it, or it over another, harms no third.
+                (copy_file if path.name == LATEST else share_file)(first, path)
         except (OSError, RuntimeError) as error:  # torch reports a failed write as RuntimeError
             cause = error.__context__ if isinstance(error.__context__, OSError) else error
             raise UserError(

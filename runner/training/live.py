@@ -44,9 +44,9 @@ class LiveStage:
         live = LiveWeights(engine.parameters, self.ema.tensors if self.ema else None, engine.weights, engine.moments)
         self.hook = bench.strategy.attach(saved, state.progress.stage, live)
         engine.publish()
-        self.feed = self._feed(stage.batch_size)
+        self.feed = self._feed(stage.batch_size, None if stage.is_cropped else stage.image_size)
         # A micro-batch of each rank is what is known to fit in memory.
-        self.eval_feed = self._feed(math.ceil(stage.batch_size / config.accumulate))
+        self.eval_feed = self._feed(math.ceil(stage.batch_size / config.accumulate), stage.resized_to)
         self.release()
 
     def train_step(self, batch: Batch, lr_factor: float, stage_step: int) -> Tensor:
@@ -89,13 +89,11 @@ class LiveStage:
         model = self._state.model
         model.weights, model.optimizer, model.ema = {}, {}, None
 
-    def _feed(self, batch_size: int) -> Feed:
+    def _feed(self, batch_size: int, size: int | None) -> Feed:
         device, ranks = self._bench.device.torch_device, self._bench.ranks
         stage = self._stage
         window = stage.image_size if stage.is_cropped else None
-        return Feed(
-            batch_size, device, stage.resized_to, self.engine.channels_last, ranks.rank, ranks.world_size, window
-        )
+        return Feed(batch_size, device, size, self.engine.channels_last, ranks.rank, ranks.world_size, window)
 
     def _micro_batches(self, batch: Batch) -> list[Batch]:
         count = self._bench.config.accumulate

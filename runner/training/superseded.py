@@ -5,7 +5,7 @@ import logging
 from pathlib import Path
 
 from runner.errors import UserError
-from runner.files import share_file
+from runner.files import has_same_content, share_file
 from runner.reporting.figures import Metric
 from runner.reporting.metrics import METRICS_FILE
 from runner.reporting.summary import SUMMARY_FILE
@@ -20,7 +20,7 @@ def settle_folder(writer: CheckpointWriter, source: Path, state: RunState, headl
     """Makes `state`, read from `source`, the folder's latest. Nothing is deleted: it goes to `superseded_N`."""
     folder, progress, stages = writer.folder, state.progress, writer.identity.stages
     ends_stage = progress.stage_step == stages[progress.stage].steps and not progress.tally.batches
-    goes_back = (folder / LATEST).exists() and not source.samefile(folder / LATEST)
+    goes_back = (folder / LATEST).exists() and not has_same_content(source, folder / LATEST)
 
     # The files of earlier stages are another course's only where the source is a copy that was kept from this one.
     suspects = [folder / stage_file(index) for index in range(0 if goes_back else progress.stage, len(stages))]

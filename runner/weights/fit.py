@@ -55,13 +55,14 @@ def load_weights(model: nn.Module, tensors: Mapping[str, Tensor], *, replace_hea
 
 def _without_prefixes(tensors: dict[str, Tensor], own: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Finds the model inside a larger one: Lightning's `model.`, or mmpretrain's `backbone.` and `head.`."""
-    if tensors.keys() & own.keys():
-        return tensors
+    wanted = own.keys() - tensors.keys()
     by_prefix: dict[str, dict[str, str]] = {}  # the model's names that each prefix covers, with the file's
-    for name in tensors:
+    for name in (name for name in tensors if name not in own):
         parts = name.split(".")
-        if cut := next((at for at in range(1, len(parts)) if ".".join(parts[at:]) in own), 0):
-            by_prefix.setdefault(".".join(parts[:cut]) + ".", {})[".".join(parts[cut:])] = name
+        cut = next((at for at in range(1, len(parts)) if ".".join(parts[at:]) in own), 0)
+        prefix, rest = ".".join(parts[:cut]) + ".", ".".join(parts[cut:])
+        if rest in wanted and not _TRAINING_ONLY.search(prefix):
+            by_prefix.setdefault(prefix, {})[rest] = name
     renamed: dict[str, str] = {}
     for prefix, names in by_prefix.items():
         if twice := names.keys() & set(renamed.values()):

@@ -24,6 +24,7 @@ def upgraded(content: dict[str, Any]) -> dict[str, Any]:
         if "seed" in (config := content["config"]) and "val_fraction" in config.get("dataset", {}):
             # It has no list of what was held out, only the settings that drew it.
             drawn = {"seed": int(config["seed"]), "fraction": float(config["dataset"]["val_fraction"])}
+            drawn["after_weights"] = bool(config.get("weights"))
             split = drawn | {"train_samples": content.get("train_samples")}
             content["data"] = (content["data"] or {}) | {"split": split}
     return content
@@ -50,11 +51,10 @@ def _upgrade_run_of_format_1(content: dict[str, Any]) -> None:
     progress["best"] = progress.pop("best_acc1")
     progress["tests"] = {stage: {"test_acc1": score} for stage, score in progress.pop("test_acc1").items()}
     if (crop := content["config"]["dataset"].get("train_size")) and content["data"]:
-        # Format 1 scaled a stage's images by train_size as well.
-        for holder in (content, *content["stages"]):
-            holder["image_size"] = holder["image_size"] and round(
-                holder["image_size"] * crop / content["data"]["input_shape"][1]
-            )
+        # Format 1 scaled a stage's training images by train_size as well.
+        for stage in content["stages"]:
+            if side := stage["image_size"]:
+                stage |= {"scored_size": side, "image_size": round(side * crop / content["data"]["input_shape"][1])}
     # Of what an optimizer keeps in its groups, only a count of steps can be told from its settings.
     optimizer["group_state"] = {
         name: {"step": group["step"]}

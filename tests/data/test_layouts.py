@@ -197,3 +197,51 @@ def test_wordnet_ids_map_to_imagenets_outputs(run_cli, tmp_path):
     run = completed(run_cli(*always(tmp_path / "217.pth", 217), "mode=eval", f"dataset.root={root}"))
     assert (run.summary["val_samples"], run.summary["val_acc1"]) == (4, 75)
     assert list(imagenet_ids()) == sorted(set(imagenet_ids())) and len(imagenet_ids()) == 1000
+
+
+@pytest.mark.parametrize(
+    ("form", "heading", "row"),
+    [("images/{n}.jpg", "file,label,split", "{n}.jpg,{name},"), ("images/{name}/{n}.jpg", "file,set", "{n}.jpg,")],
+)
+@pytest.mark.parametrize(("sides", "scored"), [(("Test", "Test", "Test"), 3), (("valid", "test", "valid"), 2)])
+def test_a_column_divides_the_images_and_is_never_their_class(tmp_path, form, heading, row, sides, scored):
+    pictures(tmp_path, form)
+    lines = [rows(row + side, [n]) for n, side in enumerate(["train"] * 9 + [*sides])]
+    data = opened(tmp_path, train_labels=str(write(tmp_path / "metadata.csv", f"{heading}\n{''.join(lines)}".encode())))
+    assert data.info.classes == NAMES
+    assert (len(checked_labels(epoch(data))), len(checked_labels(held_out(data)))) == (9, scored)
+
+
+def test_a_split_column_alone_gives_no_classes(tmp_path):
+    pictures(tmp_path, "images/{n}.jpg")
+    table = "file_name,split\n" + rows("{n}.jpg,train", range(9)) + rows("{n}.jpg,test", range(9, 12))
+    write(tmp_path / "metadata.csv", table.encode())
+    with pytest.raises(UserError, match="labels none of the images"):
+        opened(tmp_path)
+
+
+def test_a_class_may_be_called_image(tmp_path):
+    for name in ("chart", "image", "table"):
+        pictures(tmp_path, f"train/{name}/{{n}}.jpg", range(3))
+    assert opened(tmp_path).info.classes == ("chart", "image", "table")
+
+
+@pytest.mark.parametrize(
+    ("table", "labels_from", "trained"),
+    [
+        ("class,about\nbean,green\n", "auto", 11),
+        (rows("{n}.jpg,{name}"), "auto", 12),
+        (rows("{n}.jpg,{name}"), "folders", 11),
+    ],
+)
+def test_a_general_table_labels_test_images_only_if_it_fits_and_the_run_looks_for_one(
+    tmp_path, table, labels_from, trained
+):
+    pictures(pictures(tmp_path, "train/{name}/{n}.jpg"), "test/{n}.jpg")
+    write(tmp_path / "metadata.csv", table.encode())
+    assert opened(tmp_path, labels_from=labels_from, split_by="position").info.train_samples == trained
+
+
+def test_a_label_column_without_a_table_is_not_passed_over_in_silence(tmp_path, caplog):
+    opened(pictures(tmp_path, "{name}/{n}.jpg"), label_column="species")
+    assert "dataset.label_column has no effect" in caplog.text

@@ -187,3 +187,30 @@ def test_a_damaged_record_is_a_message():
     model.data["split"]["held"] = "not base64"
     with pytest.raises(UserError, match="record of their split is damaged"):
         load(models=[model], **options)
+
+
+def test_pages_that_differ_only_at_their_edge_are_not_taken_for_copies(tmp_path):
+    for number in range(16):
+        page = Image.new("RGB", (128, 128), "white")
+        page.putpixel((number, 0), (0, 0, 0))
+        write(tmp_path / ("train", "val")[number // 8] / "ab"[number % 2] / f"{number}.bmp", encoded(page, "BMP"))
+    assert opened(tmp_path).info.trained_on == {}
+
+
+@pytest.mark.parametrize(
+    ("classes", "after_weights", "warning"),
+    [("abc", False, "trained on other classes"), ("abcd", True, "began from others"), ("xyz", False, None)],
+)
+def test_format_1_weights_whose_history_cannot_be_known_say_so(tmp_path, caplog, classes, after_weights, warning):
+    split = {"seed": 0, "fraction": 0.0, "train_samples": 36, "after_weights": after_weights}
+    opened(add(tmp_path, range(40)), models=[SimpleNamespace(classes=tuple(classes), data={"split": split})])
+    assert warning in caplog.text if warning else "may count training" not in caplog.text
+
+
+def test_a_sweep_does_not_recommend_a_run_that_was_validated_on_its_training_samples(run_cli):
+    data = ("model=mlp_bn", "dataset=synthetic", "dataset.image_size=8", "dataset.train_samples=128", "workers=0")
+    seen = completed(run_cli(*data, "epochs=3")).folder
+    fair = completed(run_cli(*data, "epochs=1", "dataset.val_fraction=0.5", "optimizer.lr=0")).folder
+    sweep = run_cli("-m", f"weights={seen},{fair}", "dataset.val_fraction=0.5", "epochs=1", "optimizer.lr=0")
+    assert "was trained on 64 of its validation samples" in sweep.output
+    assert str(fair) in next(line for line in sweep.output.splitlines() if line.startswith("Best:"))

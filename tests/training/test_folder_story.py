@@ -137,10 +137,12 @@ def test_a_resumed_run_trains_the_epochs_asked_for(run_cli, first, then, epochs)
     assert completed(run_cli(f"resume={run.folder}", *then)).summary["epochs"] == epochs
 
 
-def test_the_same_model_under_three_names_is_stored_once(run_cli):
-    run = completed(run_cli(*SMALL, "epochs=1"))
-    files = list(run.folder.glob("*.pth.tar"))
-    assert (len(files), len({path.stat().st_ino for path in files})) == (3, 1)
+def test_the_best_and_the_stage_share_a_file_that_writing_over_the_latest_leaves_alone(run_cli):
+    folder = completed(run_cli(*SMALL, "epochs=1")).folder
+    best = (folder / "model_best.pth.tar").read_bytes()
+    (folder / "checkpoint.pth.tar").write_bytes(b"another")
+    assert (folder / "model_best.pth.tar").samefile(folder / "stage_0.pth.tar")
+    assert (folder / "model_best.pth.tar").read_bytes() == best
 
 
 def test_without_links_they_are_copies(run_cli):

@@ -181,6 +181,8 @@ def test_weights_that_do_not_fit_are_refused(tensors, replace_head, message):
     ("body", "head", "extra", "notice"),
     [
         ("model.", "model.", {"criterion.weight": torch.ones(3)}, "Dropping the prefix model. from"),
+        ("backbone.", "", {}, "Dropping the prefix backbone. from"),
+        ("model.", "model.", {"model.AuxLogits.1.bias": torch.ones(1)}, "Leaving out model.AuxLogits.1.bias"),
         ("backbone.", "head.", {}, "Dropping the prefix backbone. and head. from"),
         ("", "", {"aux1.fc.weight": torch.ones(1), "AuxLogits.fc.bias": torch.ones(1)}, "Leaving out aux1.fc.weight"),
     ],
@@ -204,6 +206,12 @@ def test_weights_without_a_head_get_a_new_one_for_training_only(caplog):
         assert load_weights(model, headless, replace_head=True) == ["1.weight", "1.bias"]
     torch.testing.assert_close((model[0].state_dict(), model[1].state_dict()), (source[0].state_dict(), fresh))
     assert "starting a new one (1.weight, 1.bias)" in caplog.text
+
+
+def test_a_projection_head_is_not_taken_for_the_classifier():
+    theirs = {("projector." if name[0] == "1" else "backbone.") + name: it for name, it in net().state_dict().items()}
+    with pytest.raises(UserError, match="have no head"):
+        load_weights(net(), theirs, replace_head=False)
 
 
 def test_a_file_with_the_model_twice_or_only_part_of_it_is_refused():

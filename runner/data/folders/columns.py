@@ -10,12 +10,16 @@ from runner.errors import UserError
 
 _HEADING = re.compile(r"(label|class|category|target|species|breed|diagnosis)(e?s)?([ _]?(name|id))?")
 _MISSING = re.compile(r"|nan|inf|#?n/a|null|-|\?|#[\w/]+[!?]", re.IGNORECASE)  # with a spreadsheet's errors
+SIDE_OF = {"train": "train", "training": "train", "test": "test", "testing": "test"}
+SIDE_OF |= dict.fromkeys(("val", "valid", "validation", "dev"), "val")
 _CURE = "Set dataset.label_column to the heading or the number of the one that holds the classes."
 
 
 def class_cells(table: Table, choice: str | int | None, classes: Sequence[str]) -> list[str] | None:
     """Each row's class, or None where no column gives it. With `classes`, None also leaves it to their content."""
     columns = {at: cells for at in range(table.width) if at != table.file_column and any(cells := table.column(at))}
+    if choice is None:
+        columns.pop(split_column(table), None)
     if choice is not None:
         return table.column(_chosen(table, choice)) if columns else None
     hinted = [at for at in columns if _HEADING.fullmatch(fold(table.heading(at)))]
@@ -35,6 +39,16 @@ def class_cells(table: Table, choice: str | int | None, classes: Sequence[str]) 
         listed = ", ".join(f"{at + 1} ({table.heading(at) or columns[at][0][:20]})" for at in possible[:8])
         raise UserError(f"{table.source}: columns {listed} could each hold the classes. {_CURE}")
     return min((columns[at] for at in possible), key=lambda cells: whole_number(cells[0]) is not None, default=None)
+
+
+def split_column(table: Table) -> int:
+    """The one that says which images are for training, or -1."""
+    for at in range(table.width):
+        words = set(map(fold, set(table.column(at))))
+        is_headed = fold(table.heading(at)) in ("split", "set", "subset", "partition", "data set", "dataset")
+        if "train" in map(SIDE_OF.get, words) and words <= SIDE_OF.keys() and (is_headed or len(words) > 1):
+            return at
+    return -1
 
 
 def classes_in(table: Table, cells: list[str]) -> tuple[str, ...]:

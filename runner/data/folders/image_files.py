@@ -26,6 +26,7 @@ _CHECKED_AT_ONCE = 1024
 _MEASURED = 2048  # files of a split that are looked at for the range of 16-bit pixels
 _MOST_MARKED = 200_000
 _MARKED_UNANNOUNCED = 10_000
+_UNCOMPRESSED = (".bmp", ".ppm", ".pgm", ".tif", ".tiff")
 _MARKED_BYTES = 2**14
 
 
@@ -114,6 +115,8 @@ def _excerpt(path: str) -> bytes:
     """A file's size and its middle, which tell it from others without reading all of it."""
     try:
         with Path(path).open("rb") as file:
+            if path.lower().endswith(_UNCOMPRESSED):  # these are all one size, and the middle of a page may be blank
+                return file.read()
             size = file.seek(0, os.SEEK_END)
             file.seek(max(0, (size - _MARKED_BYTES) // 2))
             return size.to_bytes(8) + file.read(_MARKED_BYTES)

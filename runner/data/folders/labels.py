@@ -13,7 +13,7 @@ import numpy as np
 from runner.data.archives import read_members
 from runner.data.cache import Arrays, cached_version, pack, unpack
 from runner.data.decoding import EXTENSIONS
-from runner.data.folders.columns import class_cells, classes_in
+from runner.data.folders.columns import class_cells, classes_in, split_column
 from runner.data.folders.matlab import read_synsets
 from runner.data.folders.tables import (
     WNID,
@@ -41,13 +41,13 @@ _SOURCES = (
     "{}.csv",
     "{}.txt",
     "labels.csv",
-    "_classes.csv",
     "annotations",
-    "metadata.csv",
 )
+# Names that may as well belong to a table of something else.
+GENERAL_TABLES = ("_classes.csv", "metadata.csv")
 
 
-def find_source(places: Sequence[Path], split: str) -> Path | None:
+def find_source(places: Sequence[Path], split: str, general_tables: bool) -> Path | None:
     entries = [
         place / name
         for place in places
@@ -55,7 +55,7 @@ def find_source(places: Sequence[Path], split: str) -> Path | None:
         if name[0] != "." and not name.lower().endswith(EXTENSIONS)
     ]
     names = [entry.name.lower() for entry in entries]
-    for pattern in _SOURCES:
+    for pattern in _SOURCES + GENERAL_TABLES * general_tables:
         wanted = pattern.format(split.lower())
         for name, entry in zip(names, entries, strict=True):
             if name == wanted or (wanted[0] == "*" and fnmatchcase(name, wanted)):
@@ -140,7 +140,8 @@ def labels_by_name(
             "Set dataset.root to a folder that also holds the train folder."
         )
     cells = class_cells(table, column, classes)
-    if partial and not any(any(table.column(at)) for at in range(table.width) if at != table.file_column):
+    unlabelling = (table.file_column, split_column(table) if column is None else -1)
+    if partial and not any(any(table.column(at)) for at in range(table.width) if at not in unlabelling):
         cells = [files[file].rpartition("/")[0].partition("/")[0] for file in table.files]  # a list: folders label
         if not any(cells):
             return [], classes, []

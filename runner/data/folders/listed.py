@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from runner.data.folders.columns import SIDE_OF, split_column
 from runner.data.folders.index import FileIndex, listing
 from runner.data.folders.labels import from_table
 from runner.data.folders.selection import Classes, Found, folder_labels, indexed, labelled_files, warn_of_unused
-from runner.data.folders.tables import Names, lines_of, read_bytes
+from runner.data.folders.tables import Names, fold, lines_of, match_table, read_bytes
 from runner.data.options import DatasetOptions
 from runner.errors import UserError
 
@@ -49,7 +50,7 @@ def from_lists(root: Path, options: DatasetOptions) -> Found | None:
     if train_list is None and len(index.tops) < 2:
         train_list = find_text([index.root, index.root.parent], _TABLES)
     if train_list is not None:
-        return labelled_by(index, train_list, val_list, options)
+        return labelled_by(index, train_list, val_list, options, reads_sides=val_list is None)
     if len(index.tops) < 2:
         return None
     labels = folder_labels(index, classes := tuple(index.tops))
@@ -75,8 +76,10 @@ def training_table(folder: Path, base: Path, options: DatasetOptions) -> Path | 
     return find_text(places, _TRAIN_LISTS + _TABLES)
 
 
-def labelled_by(index: FileIndex, train_list: Path | None, val_list: Path | None, options: DatasetOptions) -> Found:
-    """Without `train_list`, the files' names give their classes."""
+def labelled_by(
+    index: FileIndex, train_list: Path | None, val_list: Path | None, options: DatasetOptions, reads_sides: bool = False
+) -> Found:
+    """Without `train_list`, the files' names give their classes. With `reads_sides`, a column of it may split them."""
     labels, classes, strays = _read_list(index, train_list, (), options) if train_list else by_file_name(index)
     if len(classes) < 2:
         raise UserError(f"{train_list or index.root} has only the class {classes[0]}. Training needs two or more.")
@@ -99,8 +102,24 @@ def labelled_by(index: FileIndex, train_list: Path | None, val_list: Path | None
         )
     lists = " or ".join(source.name for source in (train_list, val_list) if source)
     _account_for_rest(index, np.maximum(labels, others), strays, f"without a class in {lists}")
+    if reads_sides and train_list and (sides := _sides(index, train_list)) is not None:
+        scored = "val" if "val" in sides else "test"
+        labels, others = np.where(sides == "train", labels, -1), np.where(sides == scored, labels, -1)
     held_out = labelled_files(index, others, options, "-val") if others.max() >= 0 else None
     return classes, labelled_files(index, labels, options), held_out
+
+
+def _sides(index: FileIndex, source: Path) -> np.ndarray | None:
+    """For each file, `train`, `val`, `test` or nothing, if the table has a column that says so."""
+    lines = lines_of(read_bytes(source), source)
+    table = match_table(lines, index.relative_paths(), source, bare_names=True)
+    if table is None or (at := split_column(table)) < 0:
+        return None
+    sides = np.full(len(index), "", "U5")
+    sides[table.files] = [SIDE_OF[fold(cell)] for cell in table.column(at)]
+    unused = " Its test images are not used." if {"val", "test"} <= set(sides) else ""
+    log.info("The split comes from column %d of %s.%s", at + 1, source, unused)
+    return sides
 
 
 def _account_for_rest(index: FileIndex, labels: np.ndarray, strays: tuple[str, ...], reason: str) -> None:
@@ -197,7 +216,8 @@ def refuse_parts_as_classes(index: FileIndex) -> None:
     names = [name.casefold() for name in index.tops]
     pictures = [name for name in names if re.search("image|img", name)]
     masks = [name for name in names if re.search("mask|annot|segm|label|trimap", name) and name not in pictures]
-    if {*names} & {*_IMAGE_FOLDERS, "annotations"} or (pictures and masks and len(names) <= 4):
+    is_pair = len(names) == 2 and {*names} & {"images", "imgs", "jpegimages", "annotations"}
+    if is_pair or (pictures and masks and len(names) <= 4):
         raise UserError(
             f"The folders in {index.root} ({', '.join(index.tops[:6])}) look like parts of a dataset, not classes. "
             "Set dataset.labels_from=file_names if each image's name starts with its class, dataset.train_labels=FILE "

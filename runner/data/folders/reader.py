@@ -9,7 +9,7 @@ import numpy as np
 from runner.data.folders import listed
 from runner.data.folders.image_files import FileImages, prepare, white_level
 from runner.data.folders.index import has_images, listing
-from runner.data.folders.labels import find_source, read_labels
+from runner.data.folders.labels import GENERAL_TABLES, find_source, read_labels
 from runner.data.folders.layout import Layout, find_layout, role_of, unwrapped
 from runner.data.folders.outputs import as_outputs
 from runner.data.folders.selection import (
@@ -68,6 +68,8 @@ def _from_folders(
     folder = layout.train and unwrapped(layout.train)
     table = folder and listed.training_table(folder, layout.base, options)
     train = held_out = None
+    if table is None and layout.held_out is None:
+        _warn_of_unused_column(options)
     if folder is not None and (need_train or classes is None or table):
         train, classes = _training_files(folder, table, classes, options)
     if layout.held_out is not None and options.labels_from == "file_names":
@@ -82,6 +84,11 @@ def _from_folders(
             train, classes = _training_files(folder or layout.base, table, classes, options)
     assert classes is not None
     return classes, train, held_out
+
+
+def _warn_of_unused_column(options: DatasetOptions) -> None:
+    if options.label_column is not None:
+        log.warning("dataset.label_column has no effect, since no table labels these images. Set dataset.train_labels.")
 
 
 def _existing(root: Path) -> Path:
@@ -153,17 +160,19 @@ def _held_out_files(
         raise UserError(f"dataset.val_labels is set, but the images in {folder} are labelled by their folders.")
     may_lack = options.kind == "folder" and layout.train is not None and role_of(layout.held_out) == "test"
     if len(loose) and source is None:
-        source = find_source(layout.surroundings(root), layout.held_out.name)
+        source = find_source(layout.surroundings(root), layout.held_out.name, options.labels_from == "auto")
         if source is None and tabled and not may_lack:
             source = listed.find_text(layout.surroundings(root), listed.VAL_LISTS)
         # A row for train/1.jpg says nothing of test/1.jpg.
         if source and tabled and source.samefile(tabled[0]) and {*names} & {*tabled[1].index.relative_paths()}:
             source = None
+    if source is None and not tabled:
+        _warn_of_unused_column(options)
     if source is not None:
         try:
             labels[loose], classes = read_labels(source, names, classes, options.label_column)
         except UserError as error:
-            if options.val_labels or not (tabled and may_lack):
+            if options.val_labels or not (may_lack and (tabled or source.name.lower() in GENERAL_TABLES)):
                 raise
             log.warning("The images in %s are not used. %s", folder, error)
             return None, classes

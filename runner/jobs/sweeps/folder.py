@@ -17,6 +17,7 @@ from runner.errors import UserError
 from runner.files import locked, write_atomically
 from runner.jobs import slurm
 from runner.reporting.results import SWEEP_FILE, find_runs, is_run
+from runner.weights.migration import FORMAT_VERSION
 
 FOLDER_KEYS = ("hydra.sweep.dir", "hydra.run.dir")
 _LOCK_FILE = ".sweep.lock"
@@ -29,6 +30,7 @@ class Command:
     flags: list[str]
     overrides: list[str]
     cwd: str  # what relative paths in the overrides start from
+    format_version: int = 1  # of the release that began it, whose defaults its jobs keep
 
     @classmethod
     def parse(cls, arguments: list[str]) -> "Command":
@@ -39,7 +41,7 @@ class Command:
             if (key := key_of(override)) not in FOLDER_KEYS:
                 latest.pop((key, override.startswith("~")), None)
                 latest[key, override.startswith("~")] = override
-        return cls(flags, list(latest.values()), str(Path.cwd()))
+        return cls(flags, list(latest.values()), str(Path.cwd()), FORMAT_VERSION)
 
     @classmethod
     def read(cls, folder: Path) -> "Command | None":
@@ -106,7 +108,8 @@ def claim(folder: Path, command: Command) -> Iterator[Command]:
                     f"{folder} holds another sweep ({' '.join(saved.job_overrides)}). "
                     "Continue it with resume= alone, or give this one a new folder with hydra.sweep.dir=."
                 )
-            command = Command(command.flags, command.overrides, saved.cwd if Path(saved.cwd).is_dir() else command.cwd)
+            cwd = saved.cwd if Path(saved.cwd).is_dir() else command.cwd
+            command = Command(command.flags, command.overrides, cwd, saved.format_version)
         write_atomically(folder / SWEEP_FILE, json.dumps(asdict(command), indent=2) + "\n")
         try:
             yield command

@@ -13,6 +13,7 @@ import yaml
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
+from runner.config.earlier import restore_former_defaults
 from runner.config.record import hydra_path
 from runner.errors import UserError
 from runner.jobs.job import run_job
@@ -48,6 +49,8 @@ def run_sweep_job(cfg: DictConfig) -> float:
             if uses(hydra.launcher, "joblib"):
                 stack.enter_context(share_of_machine(cfg, mailbox, fill_machine=hydra.launcher.n_jobs < 0))
             _announce(number, Path(hydra.sweep.dir), overrides)
+            if (command := Command.read(Path(hydra.sweep.dir))) and command.format_version == 1:
+                restore_former_defaults(cfg)
             summary = run_job(cfg, folder, overrides, continue_existing=True)
         except KeyboardInterrupt:
             pass

@@ -4,13 +4,14 @@ import dataclasses
 import logging
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import chdir, contextmanager
 from pathlib import Path
 from types import FrameType
 
 from omegaconf import DictConfig, OmegaConf
 
+from runner.config.earlier import FORMER_RECIPES
 from runner.config.overrides import key_of, value_of
 from runner.errors import UserError
 from runner.jobs.run_folder import resume_command
@@ -47,7 +48,7 @@ def continued_arguments(folder: Path) -> list[str] | None:
     return None if command is None else command.arguments(folder)
 
 
-def run_sweep(arguments: list[str], launch: Callable[[list[str]], None]) -> int:
+def run_sweep(arguments: list[str], launch: Callable[[list[str], Mapping[str, str]], None]) -> int:
     """The exit status: 0 when every job completed, 130 when the sweep was stopped, and otherwise 1."""
     command = Command.parse(arguments if _SWEEPING & set(arguments) else ["-m", *arguments])
     if inspecting := _INSPECTING & set(command.flags):
@@ -63,7 +64,7 @@ def run_sweep(arguments: list[str], launch: Callable[[list[str]], None]) -> int:
         stopped = lost = False
         try:
             with chdir(command.cwd), _stopping_in_order(mailbox), _relaying_outcomes(mailbox, command):
-                launch([*command.arguments(folder), *defaults])
+                launch([*command.arguments(folder), *defaults], FORMER_RECIPES if command.format_version == 1 else {})
         except KeyboardInterrupt:
             stopped = True
             if value_of(command.overrides, "hydra/launcher") in ("slurm", "submitit_slurm"):

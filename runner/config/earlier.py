@@ -1,0 +1,25 @@
+"""The defaults that have changed since format 1, for the work that began with the former ones."""
+
+from omegaconf import DictConfig, open_dict
+
+# Keys that format 1 lacked and whose YAML files now choose otherwise. Left out, each has the value here.
+FORMER_DEFAULTS: dict[str, dict[str, str | None]] = {
+    "sparse": {"full_share": None},
+    "dataset": {"labels_from": "folders", "split_by": "position", "pixels": "stored"},
+}
+# Recipes that have been retuned, each with the one that keeps its former settings.
+FORMER_RECIPES = {"cifar10_resnet18_fast": "cifar10_resnet18_fast_sgd"}
+
+
+def restore_former_defaults(cfg: DictConfig) -> None:
+    """Makes a job of a format-1 sweep what it would have been then. Such a command cannot have named these keys."""
+    for group, keys in FORMER_DEFAULTS.items():
+        if "_target_" not in cfg[group]:
+            with open_dict(cfg[group]):
+                for key in keys:
+                    cfg[group].pop(key, None)
+
+
+def is_former_default(key: str, value: object) -> bool:
+    group, _, name = key.partition(".")
+    return FORMER_DEFAULTS.get(group, {}).get(name, ...) == value
