@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import accuracy, speed
+from benchmarks import accuracy, growth, levers, speed
 from benchmarks.harness import Bench
 
 
@@ -39,6 +39,11 @@ BENCHMARKS: dict[Callable[[Bench], None], str | None] = {
     accuracy.inheritance: "cifar10",
     accuracy.depth: "cifar10",
     accuracy.time_to_accuracy: "cifar10",
+    accuracy.quick: "cifar10",
+    growth.growth_short: "cifar10",
+    growth.growth_long: "cifar10",
+    growth.growth_elsewhere: "cifar10",
+    levers.levers: "cifar10",
 }
 
 
@@ -53,7 +58,7 @@ def main() -> None:
     parser.add_argument("--cifar10", type=_folder, metavar="DIR")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda", "npu", "mps"])
     parser.add_argument("--repeats", type=int, default=3, help="rounds, each with its own seed (default: 3)")
-    parser.add_argument("--slow-repeats", type=int, help="fewer rounds for the two scripts in time_to_accuracy")
+    parser.add_argument("--slow-repeats", type=int, help="fewer rounds for baselines, controls and ablations")
     parser.add_argument("--out", type=Path, default=Path("outputs/benchmarks"), help="for raw results and the plot")
     parser.add_argument("--reuse", action="store_true", help="continue: do not repeat the runs that --out holds")
     flags = parser.parse_args()

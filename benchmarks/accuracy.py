@@ -13,10 +13,11 @@ from runner.reporting.canvas import colours, picture
 TARGET = 80.0
 # Found on the validation split, with the runner's `sparse=width sparse.init=copy` standing in for msModelSlim.
 MSMODELSLIM_STAGES = (11, 1)
+DENSE_CONTROL_STEPS = 200  # as many of the full model as fit in the fast recipe's time on a CPU
 
 
 def time_to_accuracy(bench: Bench) -> None:
-    """ResNet-18 from scratch to 80%: the fast recipe against its dense twin, msModelSlim and the plain script."""
+    """ResNet-18 from scratch to 80%: the fast recipe against its controls, SGD, msModelSlim and the plain script."""
     root, dense = f"dataset.root={bench.cifar10}", OmegaConf.load(ROOT / "recipes" / "cifar10_resnet18.yaml")
     # The scripts get the dense recipe's tuned settings.
     script = (
@@ -26,15 +27,24 @@ def time_to_accuracy(bench: Bench) -> None:
         f"--padding={dense.dataset.augment.padding}",
     )
     stages = (f"--epochs={sum(MSMODELSLIM_STAGES)}", "--stages", *map(str, MSMODELSLIM_STAGES))
+    fast = partial(bench.runner, "recipe=cifar10_resnet18_fast", root)
     contenders = {
-        "runner, growth": partial(bench.runner, "recipe=cifar10_resnet18_fast", root),
-        "runner, dense": partial(bench.runner, "recipe=cifar10_resnet18", root),
+        "fast recipe: Muon and growth": fast,
+        "control: Muon, dense": partial(fast, "sparse=none", f"steps={DENSE_CONTROL_STEPS}"),
+        "SGD and growth": partial(bench.runner, "recipe=cifar10_resnet18_fast_sgd", root),
+        "SGD, dense": partial(bench.runner, "recipe=cifar10_resnet18", root),
         "msModelSlim": partial(bench.script, *script, *stages),
         "plain": partial(bench.script, *script, f"--epochs={dense.epochs}"),
     }
-    results = bench.alternate("time_to_accuracy", contenders, slow=("msModelSlim", "plain"))
+    results = bench.alternate("time_to_accuracy", contenders, slow=list(contenders)[1:])
     _print("ResNet-18 on CIFAR-10", results)
     draw(bench.out / "time_to_accuracy.png", results)
+
+
+def quick(bench: Bench) -> None:
+    """The most accuracy that a few minutes of one core buy."""
+    recipe = partial(bench.runner, "recipe=cifar10_quick", f"dataset.root={bench.cifar10}")
+    _print("quicknet on CIFAR-10", bench.alternate("quick", {"cifar10_quick": recipe}))
 
 
 def depth(bench: Bench) -> None:
@@ -97,6 +107,7 @@ def _print(title: str, results: dict[str, list[Result]]) -> None:
             f"{runs[0]['params']:,}",
             ", ".join(f"{run['val_acc1']:.2f}" for run in runs),
             spread(run["train_seconds"] for run in runs),
+            f"{runs[0]['train_flops'] / 1e12:.1f}" if "train_flops" in runs[0] else "",
             f"{statistics.median(run['train_seconds'] for run in runs) / first:.2f}",
             spread((run["wall_seconds"] for run in runs), 0),
         ]
@@ -108,6 +119,7 @@ def _print(title: str, results: dict[str, list[Result]]) -> None:
         "Parameters",
         "Top-1 by seed",
         "Training, s",
+        "TFLOP",
         "Times the first",
         "Whole process, s",
     ]

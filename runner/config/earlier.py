@@ -9,6 +9,8 @@ FORMER_DEFAULTS: dict[str, dict[str, str | None]] = {
 }
 # Recipes that have been retuned, each with the one that keeps its former settings.
 FORMER_RECIPES = {"cifar10_resnet18_fast": "cifar10_resnet18_fast_sgd"}
+# The epochs that such a recipe had. A list of stages on the command line still divides that many.
+FORMER_EPOCHS = {"cifar10_resnet18_fast": 10}
 
 
 def restore_former_defaults(cfg: DictConfig) -> None:

@@ -16,8 +16,9 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from runner.config import saved
+from runner.config.earlier import FORMER_EPOCHS
 from runner.config.load import load_config, with_absolute_paths
-from runner.config.overrides import key_of
+from runner.config.overrides import key_of, value_of
 from runner.config.record import has_gone_back, hydra_path, record_config, recorded_config
 from runner.errors import UserError
 from runner.files import has_same_content
@@ -123,8 +124,11 @@ def _plain_values(cfg: DictConfig) -> dict[str, Any]:
 
 
 def _request(values: dict[str, Any], overrides: list[str], folder: Path) -> Request:
-    if {"epochs", "steps"} & set(map(key_of, overrides)) == {"epochs"}:
+    named = set(map(key_of, overrides))
+    if {"epochs", "steps"} & named == {"epochs"}:
         values["steps"] = None  # the command line's budget wins over a recipe's
+    if {"epochs", "sparse.epochs_each_stage"} & named == {"sparse.epochs_each_stage"}:
+        values["epochs"] = FORMER_EPOCHS.get(value_of(overrides, "recipe") or "", values["epochs"])
     if values["weights"] is not None:
         path = Path(values["weights"]).expanduser()
         if not path.exists():

@@ -89,3 +89,11 @@ def test_a_stage_keeps_both_sizes_that_format_1_gave_it_beside_a_train_size(run_
     # It trained on 8 * 14 / 28 pixels, and was scored on 8.
     assert [row["image_size"] for row in table(run.folder / "metrics.csv")] == ["4", "4", "14", "14"]
     assert torch.load(run.folder / "stage_0.pth.tar")["image_size"] == 8
+
+
+def test_overrides_written_for_the_fast_recipe_under_sgd_still_apply(run_cli, tmp_path):
+    no_data = (f"dataset.root={tmp_path}/none", "dataset.download=false")
+    overrides = ("sparse.epochs_each_stage=[9,-1]", "optimizer.nesterov=false", "scheduler.final_factor=0.1")
+    run = run_cli("recipe=cifar10_resnet18_fast", *overrides, *no_data)
+    config = yaml.safe_load((run.folder / ".hydra" / "config.yaml").read_bytes())
+    assert (config["epochs"], config["optimizer"]["nesterov"], config["scheduler"]["final_factor"]) == (10, False, 0.1)
