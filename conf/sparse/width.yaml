@@ -15,3 +15,5 @@ rescale: false # rescale old weights for their new fan-in, where a BatchNorm und
 cohort_lr: false # a learning rate for each stage's new weights, in proportion to their norm
 rewarm: null # new weights warm up to this many times the learning rate, then return to it. null: no re-warming
 rewarm_epochs: 1.0 # how long that takes
+grow_heads: true # attention whose heads cannot change in size grows their number
+keep_stem: true # the convolutions that open a residual network are not repeated blocks

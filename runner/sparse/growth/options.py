@@ -36,6 +36,8 @@ class GrowthOptions:
     shrink: Literal["resize", "crop"] = "resize"
     rewarm: Positive | None = None
     rewarm_epochs: Positive = 1.0
+    grow_heads: bool = False
+    keep_stem: bool = False
 
     def __post_init__(self) -> None:
         lengths = self._list_lengths()

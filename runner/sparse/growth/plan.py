@@ -6,17 +6,23 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from runner.errors import UserError
 from runner.sparse.growth.options import Init
 from runner.sparse.growth.widening import Widening
 from runner.sparse.stages import Tensors
+from runner.sparse.structure.architecture import apply_architecture, owner_of, saved_tensors
 from runner.sparse.structure.blocks import Block, absent_modules, repeated_blocks
-from runner.sparse.structure.trace import Inputs, Trace, both_traces, spare_copy
+from runner.sparse.structure.trace import Inputs, Trace, both_traces, outputs_of, spare_copy
 from runner.sparse.structure.widths import Widths
+from runner.torch_private import tree_map_only
 
 log = logging.getLogger(__name__)
+
+_UNCHANGED = 1e-4
+_ROUNDING = 1e-5  # of the largest output
 
 
 class Size(NamedTuple):
@@ -36,20 +42,24 @@ class GrowthPlan:
         init: Init,
         multiple: int = 1,
         rescale: bool = False,
+        grow_heads: bool = True,
+        keep_stem: bool = True,
         seed: int = 0,
         name: str = "",
     ) -> None:
         self._init, self._multiple, self._seed = init, multiple, seed
         self._model_name = name or type(model).__name__
-        model = spare_copy(model)
+        self._model = model = spare_copy(model)
+        self._inputs = inputs
         traces = both_traces(model, inputs)
         self._widths = None
         if any(size.width < 1 for size in sizes):
-            self._widths = Widths(model, inputs, traces, [size.width for size in sizes], multiple)
+            self._widths = Widths(model, inputs, traces, [size.width for size in sizes], multiple, grow_heads)
             for reason, layers in self._widths.kept_whole().items():
                 more = f" and {len(layers) - 3} more layers" if len(layers) > 3 else ""
                 log.warning("Keeping %s%s at full width: %s.", ", ".join(layers[:3]), more, reason)
-        self._runs = repeated_blocks(model, inputs, traces[0]) if any(size.depth < 1 for size in sizes) else []
+        in_depth = any(size.depth < 1 for size in sizes)
+        self._runs = repeated_blocks(model, inputs, traces[0], keep_stem) if in_depth else []
         loud = [block for run in self._runs for block in run[1:] if max(block.silencers.values(), default=1) == 1]
         if loud and init != "copy":
             log.info(
@@ -107,6 +117,33 @@ class GrowthPlan:
                 for index, block in enumerate(run[len(old) : _kept(run, after)]):
                     weights |= self._new_block(block, old, index, weights, fresh)
         return weights
+
+    def report_change(self, old: Tensors, before: Size, new: Tensors, after: Size) -> None:
+        """Says by how much a growth has changed the outputs in evaluation mode, if it has."""
+        pairs = list(zip(self._outputs(old, before), self._outputs(new, after), strict=False))
+        changes = [
+            (float((now - then).abs().nan_to_num(0).max()), float(then.abs().nan_to_num(0, 0).max()))
+            for then, now in pairs
+            if then.shape == now.shape and then.numel()
+        ]
+        change, size = max(changes, default=(0.0, 0.0))
+        if change > max(_UNCHANGED, _ROUNDING * size):
+            log.warning("This growth changes the model's outputs by up to %.2g; they reached %.2g.", change, size)
+
+    def _outputs(self, weights: Tensors, size: Size) -> list[Tensor]:
+        model = spare_copy(self._model)
+        apply_architecture(model, self.architecture(size))
+        for name, tensor in list(saved_tensors(model)):
+            values = weights[name].to(tensor.device, tensor.dtype)
+            setattr(*owner_of(model, name), nn.Parameter(values) if isinstance(tensor, nn.Parameter) else values)
+        generator = torch.Generator().manual_seed(0)
+
+        def lively(tensor: Tensor) -> Tensor:
+            """A made-up sample may be all zeros, which would hide most changes."""
+            is_blank = tensor.is_floating_point() and tensor.ndim > 1 and not tensor.any()
+            return torch.randn(tensor.shape, generator=generator, device="cpu").to(tensor) if is_blank else tensor
+
+        return outputs_of(model, Inputs(*tree_map_only(Tensor, lively, (self._inputs.args, self._inputs.kwargs))))
 
     def widening(self, before: Size, after: Size) -> Widening | None:
         if self._widths is None or before.width == after.width:

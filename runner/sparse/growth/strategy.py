@@ -47,6 +47,8 @@ class Growth(Strategy):
             init=options.init,
             multiple=options.multiple,
             rescale=options.rescale,
+            grow_heads=options.grow_heads,
+            keep_stem=options.keep_stem,
             seed=facts.seed,
             name=facts.model_name,
         )
@@ -73,12 +75,14 @@ class Growth(Strategy):
 
     def enter(self, state: ModelState, index: int) -> ModelState:
         plan, (before, after) = self._plan, self._sizes[index - 1 : index + 1]
-        facts = self._facts
+        facts, old = self._facts, state.weights
         initial = facts.build_model(facts.seed).state_dict() if plan.added_blocks(before, after) else {}
         if widening := plan.widening(before, after):
             widening.apply(state)
         state.weights = plan.complete(state.weights, before, after, initial)
         state.ema = state.ema and plan.complete(state.ema, before, after, initial)
+        if before != after:
+            plan.report_change(old, before, state.weights, after)
         return state
 
     def attach(self, state: ModelState, index: int, live: LiveWeights) -> StepHook:

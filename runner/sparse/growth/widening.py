@@ -5,16 +5,20 @@
     copy      duplicates of old units, which share their outgoing weights with them, unevenly
 
 Units under LayerNorm or GroupNorm are always duplicated: any other value would change their neighbours' outputs.
+Where duplicates are summed with no weight to share, as in attention, the layer or norm before the sum shares them out.
 """
 
 import math
 import zlib
+from collections.abc import Callable
+from functools import reduce
 
 import torch
 from torch import Tensor
 
 from runner.sparse.growth.options import Init
 from runner.sparse.structure.extents import Extent
+from runner.sparse.structure.gains import Gain, Term
 from runner.sparse.structure.resizing import IndexMap, Resizing
 from runner.sparse.structure.widths import Widths
 
@@ -29,7 +33,16 @@ class Widening(Resizing):
         super().__init__(widths, self._leaf_lineage)
         self._before, self._after = widths.leaf_size(before), widths.leaf_size(after)
         self._init, self._seed = init, seed
+        self._scales = before, after
         self._mixed = widths.coupling.mixed()
+        tied = widths.coupling.looked_up & widths.coupling.summed  # embeddings that also serve as a head
+        self._tied = {leaf for extent in tied for leaf in extent.leaves()}
+        self._copied_tables = {extent for extent in tied if self._mixed.intersection(extent.leaves())}
+        self._terms: dict[str, dict[Term, Gain]] = {}
+        for gain in widths.gains:
+            if self._mixed.intersection(gain.channels.leaves()) and self._map(gain.channels).is_new.any():
+                for term in gain.terms:
+                    self._terms.setdefault(term.name, {})[term] = gain
 
     def fan_in_ratio(self, name: str) -> float:
         """How many times more inputs the layer sums over afterwards."""
@@ -50,11 +63,45 @@ class Widening(Resizing):
 
     def weight(self, name: str, tensor: Tensor) -> Tensor:
         # Seeded by name, so that ranks, tied tensors and the EMA all get the same new weights.
-        seed = zlib.crc32(f"{self._seed} {self._widths.first_name[name]}".encode())
-        return self._widened(name, tensor.float(), torch.Generator().manual_seed(seed)).to(tensor.dtype)
+        name = self._widths.first_name[name]
+        wide = self._widened(name, tensor.float(), self._generator(name))
+        for term, gain in self._terms.get(name, {}).items():
+            wide = self._shared_out(wide, term, gain)
+        return wide.to(tensor.dtype)
+
+    def _generator(self, name: str) -> torch.Generator:
+        return torch.Generator().manual_seed(zlib.crc32(f"{self._seed} {name}".encode()))
+
+    def _shared_out(self, wide: Tensor, term: Term, gain: Gain) -> Tensor:
+        """Scaled so that the duplicates of a channel add as much to the gain's product as it did alone."""
+        generator, shares = self._generator(f"product {gain.product}"), {}
+        for leaf in gain.channels.leaves():
+            source = self._map(leaf).source
+            parts = 1 + _UNEVENNESS * (2 * torch.rand(len(source), generator=generator, device="cpu") - 1)
+            shares[leaf] = parts / source.bincount(parts)[source]
+        before, after = (self._widths.constant_factor(gain, scale) for scale in self._scales)
+        pieces = {extent: (torch.arange(extent.size, device="cpu") == index).float() for extent, index in term.pieces}
+        for axis, extent in enumerate(self._widths.dims[term.name]):
+            if shares.keys() & extent.leaves() and not self._sums_over(term.name, axis):
+                factors = (self._along(extent, shares.get) * before / after).where(
+                    self._along(extent, pieces.get) > 0, 1
+                )
+                return ((wide.movedim(axis, -1) + term.offset) * factors - term.offset).movedim(-1, axis).contiguous()
+        return wide
+
+    def _along(self, extent: Extent, values_of: Callable[[Extent], Tensor | None]) -> Tensor:
+        """For each position of the widened extent, the product of its parts' values. Those without any count as 1."""
+        extent = extent.resolved()
+        if (values := values_of(extent)) is not None:
+            return values
+        if not extent.parts:
+            return torch.ones(self._after(extent), device="cpu")
+        parts = [self._along(part, values_of) for part in extent.parts]
+        return torch.cat(parts) if extent.is_sum else reduce(torch.kron, parts)
 
     def _widened(self, name: str, weight: Tensor, generator: torch.Generator) -> Tensor:
-        if not any(self._sums_over(name, axis) for axis in range(weight.ndim)):
+        is_table = self._copied_tables.intersection(self._widths.dims[name])
+        if is_table or not any(self._sums_over(name, axis) for axis in range(weight.ndim)):
             return self.padded(name, weight, None)
         axes = self._changed_axes(name)
         # A new unit's incoming weights get the norm that an old unit's have.
@@ -69,7 +116,7 @@ class Widening(Resizing):
 
     def _leaf_lineage(self, leaf: Extent) -> IndexMap:
         old, new = self._before(leaf), self._after(leaf)
-        init = "copy" if leaf in self._mixed else self._init
+        init = "copy" if leaf in self._mixed else "preserve" if leaf in self._tied else self._init
         twin = torch.arange(new, device="cpu")
         is_new = twin >= old
         is_random = is_new & (init != "copy")

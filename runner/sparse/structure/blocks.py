@@ -36,9 +36,10 @@ class _Call:
     ops: range
 
 
-def repeated_blocks(model: nn.Module, inputs: Inputs, trace: Trace) -> list[list[Block]]:
+def repeated_blocks(model: nn.Module, inputs: Inputs, trace: Trace, keep_stem: bool = True) -> list[list[Block]]:
     """Runs of two or more. A run's first block may change the shape, and is never left out."""
-    runs = list(_Finder(model, trace).runs(""))
+    finder = _Finder(model, trace)
+    runs = [run for run in finder.runs("") if not (keep_stem and finder.is_stem(run))]
     if _works_without(runs, model, inputs, trace):
         return runs
     return [run for run in runs if _works_without([run], model, inputs, trace)]
@@ -88,6 +89,17 @@ class _Finder:
                 yield [Block(first), *map(self._block, rest)]
             else:
                 yield from self.runs(first[0])
+
+    def is_stem(self, run: list[Block]) -> bool:
+        """Whether these are the plain convolutions that open a residual network."""
+        first, last = self._call(run[0].modules), self._call(run[-1].modules)
+        assert first is not None and last is not None
+        layers = [op.name for op in self._ops[: first.ops.stop] if _is_layer(op)]
+        return (
+            layers == ["convolution"]
+            and not any(block.silencers for block in run)
+            and any(_joins_branches(op) for op in self._ops[last.ops.stop :])
+        )
 
     def _units(self, path: str) -> list[tuple[str, ...]]:
         """The children. In a Sequential, a bare layer takes the norms and activations after it along."""
@@ -164,8 +176,15 @@ class _Finder:
         # Under pre-normalisation the block's own input is the normalised stream.
         streams = [entry, *(entry.producer.inputs[:1] if entry.producer and "norm" in entry.producer.name else [])]
         branches = [value for value in op.inputs if not any(self._derives(value, stream) for stream in streams)]
+        return self._branch_ends(branches[0], streams, unit) if len(branches) == 1 else {}
+
+    def _branch_ends(self, branch: Value, streams: list[Value], unit: tuple[str, ...]) -> dict[str, float]:
+        step = branch.producer
+        if step and _joins_branches(step):  # side by side, as attention and the MLP are in GPT-NeoX
+            own = [value for value in step.inputs if not any(self._derives(value, stream) for stream in streams)]
+            return {name: end for value in own for name, end in self._branch_ends(value, streams, unit).items()}
         found: list[str] = []
-        factor, step = 0.0, branches[0].producer if len(branches) == 1 else None
+        factor = 0.0
         while step is not None:
             factor = _NEARLY_ZERO if step.name in _CLOSED_AT_ZERO else factor
             names = [name for value in step.inputs for name in value.made_of if name in self._parameters]
@@ -185,6 +204,11 @@ def _is_stored(value: Value) -> bool:
     while value.producer is not None and value.producer.name in _REARRANGING:
         value = value.producer.inputs[0]
     return value.producer is None
+
+
+def _joins_branches(op: Op) -> bool:
+    features = [value for value in op.inputs if not value.made_of and value.producer is not None]
+    return op.name == "add" and len(features) == 2 and features[0].shape == features[1].shape
 
 
 def _is_layer(op: Op) -> bool:

@@ -4,12 +4,14 @@ An operator without a rule here keeps whatever it touches whole, so an unknown o
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from typing import NamedTuple
 
 from runner.sparse.structure.extents import Extent, concatenation, fixed, product, regroup, tie
 from runner.sparse.structure.trace import Op, Trace, Value
 
 Dims = list[Extent]
+MATRIX_PRODUCTS = "mm|addmm|bmm|baddbmm"
 
 # Element by element, though torch does not tag them all so in every release.
 _ELEMENTWISE = re.compile(
@@ -19,13 +21,31 @@ _ELEMENTWISE = re.compile(
 )
 
 
+class Attention(NamedTuple):
+    scores: Op
+    heads: Extent  # times the batch
+    key_size: Extent
+    value_size: Extent
+
+
 class Coupling:
-    def __init__(self, traces: list[Trace], constants: dict[str, str]) -> None:
-        """`constants` are the saved tensors whose values must last, each with the reason."""
+    def __init__(
+        self, traces: list[Trace], constants: dict[str, str], grow_heads: bool = False, rigid: Collection[Op] = ()
+    ) -> None:
+        """`constants` are the saved tensors whose values must last, each with the reason.
+
+        With `grow_heads`, attention whose heads cannot change in size changes their number. `rigid` adds to such
+        attention, by the products that give its scores, and makes its input's width follow its heads.
+        """
         self.saved: dict[str, Dims] = {}  # by state_dict name
         self.groups: dict[str, Extent] = {}  # of convolutions, by weight name
         self.summed: set[Extent] = set()  # the weights' own dimensions that a layer sums over: its inputs
         self.produced: list[tuple[str, Extent]] = []  # each layer's weight and output channels
+        self.looked_up: set[Extent] = set()  # the embeddings' own dimensions
+        self.pieces: dict[Op, Extent] = {}  # what each split divides by
+        self.attention: list[Attention] = []
+        self.head_counts: list[Extent] = []  # those that change in place of the heads' size
+        self._last_product: Op | None = None
         self._mixed: list[Extent] = []
         self._projections: list[tuple[Extent, Extent]] = []
         self._dims: dict[Value, Dims] = {}
@@ -36,6 +56,9 @@ class Coupling:
                 self._keep_whole(self.dims(output), "")
         for name, because in constants.items():
             self._keep_whole(self.saved.get(name, []), because)
+        for attention in self.attention if grow_heads else ():
+            if attention.scores in rigid or not attention.key_size.free_leaves():
+                self._count_heads(attention, is_rigid=attention.scores in rigid)
         self._settle_heads()
 
     def dims(self, value: Value) -> Dims:
@@ -65,6 +88,18 @@ class Coupling:
         for output in op.outputs:
             fits = dims is not None and tuple(dim.size for dim in dims) == output.shape
             self._dims[output] = dims if dims is not None and fits else [fixed(n, because) for n in output.shape]
+
+    def _count_heads(self, attention: Attention, is_rigid: bool) -> None:
+        """Query heads that share a key head stay together, unless there is only one such group."""
+        if not (counts := attention.heads.free_leaves()):
+            return
+        self._keep_whole([attention.key_size, attention.value_size, *counts[1:]], "")
+        self.head_counts.append(counts[0])
+        for inputs, outputs in self._projections if is_rigid else ():
+            factors = outputs.factors()
+            heads = product(factors[factors.index(counts[0]) :] if counts[0] in factors else [])
+            if heads.size == inputs.size:
+                tie(inputs, heads)
 
     def _settle_heads(self) -> None:
         """Attention keeps its heads and narrows each. Its code takes their total width to be its input's."""
@@ -149,6 +184,7 @@ class Coupling:
         dims, axis = self._first(op), op.arguments["dim"]
         pieces, dims[axis] = regroup([dims[axis]], [len(op.outputs), op.outputs[0].shape[axis]])
         pieces.keep_whole("it is split into single channels")
+        self.pieces[op] = pieces
         return dims
 
     def _join(self, op: Op) -> Dims:
@@ -168,6 +204,7 @@ class Coupling:
         rows.keep_whole("single channels of it are picked out")
         if op.name == "embedding" and op.inputs[0].made_of:
             self.produced.append((op.inputs[0].made_of[0], rest[0]))
+            self.looked_up.add(rest[0])
         return [*self.dims(op.inputs[1]), *rest]
 
     def _reduce(self, op: Op) -> Dims | None:
@@ -228,6 +265,12 @@ class Coupling:
             self._projections.append((other_inner, columns))
         else:
             self._note_layer(left, inner, rows)
+        if not left.made_of and not right.made_of:
+            scores, self._last_product = self._last_product, op
+            if scores is not None and scores.outputs[0].shape == left.shape:
+                *heads, _, key_size = self.dims(scores.inputs[-2])
+                self.attention.append(Attention(scores, product(heads), key_size, columns))
+                self._last_product = None
         operands = [[*left_batch, rows, columns], [*right_batch, rows, columns], *map(self.dims, bias)]
         return self._broadcast(operands, op.outputs[0].shape)
 
@@ -241,7 +284,7 @@ class Coupling:
 
 _RULES: list[tuple[str, Callable[[Coupling, Op], Dims | None]]] = [
     ("convolution", Coupling._convolution),
-    ("mm|addmm|bmm|baddbmm", Coupling._matrix_product),
+    (MATRIX_PRODUCTS, Coupling._matrix_product),
     (r"\w*(batch|group)_norm\w*", Coupling._channel_norm),
     (r"\w*(layer|rms)_norm", Coupling._layer_norm),
     ("view|_unsafe_view|_reshape_alias|squeeze|unsqueeze|as_strided", Coupling._reshape),

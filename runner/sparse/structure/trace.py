@@ -107,11 +107,27 @@ def record(model: nn.Module, inputs: Inputs, *, training: bool, operators: bool 
     return recorder.trace
 
 
+def outputs_of(model: nn.Module, inputs: Inputs) -> list[Tensor]:
+    """Puts `model` in evaluation mode, and gives the real numbers that it returns."""
+    with _plain_kernels(next(model.parameters()).device):
+        args, kwargs = tree_map_only(Tensor, Tensor.clone, (inputs.args, inputs.kwargs))
+        return [tensor for tensor in _tensors_in(model.eval()(*args, **kwargs)) if tensor.is_floating_point()]
+
+
+def _tensors_in(tree: Any) -> Iterator[Tensor]:
+    for leaf in tree_leaves(tree):
+        if isinstance(leaf, Tensor):
+            yield leaf
+        elif is_dataclass(leaf) and not isinstance(leaf, type):
+            yield from _tensors_in([getattr(leaf, item.name) for item in fields(leaf)])
+
+
 @contextmanager
 def _plain_kernels(device: torch.device) -> Iterator[None]:
     """No fused attention and no cached casts, which hide what they read; and no effect on the run's randomness."""
     with ExitStack() as stack:
         stack.enter_context(torch.no_grad())
+        stack.enter_context(torch.autocast("cpu", enabled=False))
         stack.enter_context(sdpa_kernel(SDPBackend.MATH))
         cards = [] if device.type == "cpu" else [device]
         stack.enter_context(torch.random.fork_rng(cards, device_type=device.type))
@@ -165,10 +181,4 @@ class _Recorder(TorchDispatchMode):
         return known[1]
 
     def _values(self, tree: Any) -> list[Value]:
-        values = []
-        for leaf in tree_leaves(tree):
-            if isinstance(leaf, Tensor):
-                values.append(self._value(leaf))
-            elif is_dataclass(leaf) and not isinstance(leaf, type):
-                values += self._values([getattr(leaf, item.name) for item in fields(leaf)])
-        return values
+        return list(map(self._value, _tensors_in(tree)))

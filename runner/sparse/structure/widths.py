@@ -6,7 +6,8 @@ Where a trial run goes wrong, the attribute is made to follow its channels, or e
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from functools import cached_property
 from typing import Any
 
 from torch import nn
@@ -14,7 +15,8 @@ from torch import nn
 from runner.sparse.structure.architecture import apply_architecture, is_size, owner_of, saved_tensors
 from runner.sparse.structure.coupling import Coupling
 from runner.sparse.structure.extents import Extent, LeafSize, fixed, product
-from runner.sparse.structure.trace import Inputs, Trace, record, spare_copy
+from runner.sparse.structure.gains import Gain, constant_factors, find_gains, matrix_products
+from runner.sparse.structure.trace import Inputs, Op, Trace, record, spare_copy
 from runner.torch_private import Convolution, RunningNorm
 
 # "module.attribute" -> for each integer in it, the extent that it stays in proportion to
@@ -22,33 +24,49 @@ Followers = dict[str, list[Extent]]
 Failure = tuple[int, int, int]  # which scale, which trace, which event
 _NO_FAILURE = (math.inf,)
 _MOST_ATTRIBUTES = 3
+_IN_CODE = "the model's code fixes its size"
 
 
 class Widths:
     def __init__(
-        self, model: nn.Module, inputs: Inputs, traces: list[Trace], scales: list[float], multiple: int
+        self,
+        model: nn.Module,
+        inputs: Inputs,
+        traces: list[Trace],
+        scales: list[float],
+        multiple: int,
+        grow_heads: bool = False,
     ) -> None:
         """`traces` are of the model in evaluation mode and in training mode."""
-        self.coupling = Coupling(traces, _constants(model))
         self._model, self._inputs, self._traces = model, inputs, traces
         self._scales = sorted({scale for scale in scales if scale < 1})
-        self._multiple = multiple
+        self._multiple, self._grow_heads = multiple, grow_heads
+        self._factors: dict[float, list[float]] = {}
         first_names: dict[int, str] = {}
         self.first_name = {name: first_names.setdefault(id(tensor), name) for name, tensor in saved_tensors(model)}
-        saved = self.coupling.saved
-        self.dims = {name: saved[first] for name, first in self.first_name.items() if first in saved}
-        self._followers = self._layer_attributes()
-        failure = self._first_failure()
-        while failure is not None:
-            failure = self._repair(failure)
+        self._couple()
+        if grow_heads and self._scales and self.coupling.attention:
+            self._follow_rigid_heads()
+
+    @cached_property
+    def gains(self) -> list[Gain]:
+        return find_gains(self.coupling, self._traces[0])
+
+    def constant_factor(self, gain: Gain, scale: float) -> float:
+        """What the model multiplies that gain's product by, at that width."""
+        if scale not in self._factors:
+            self._factors[scale] = constant_factors(self._trace_at(scale))
+        return self._factors[scale][gain.product]
 
     def leaf_size(self, scale: float) -> LeafSize:
         shrinkable = self.coupling.shrinkable()
+        head_counts = {leaf for count in self.coupling.head_counts for leaf in count.leaves()}
 
         def size(leaf: Extent) -> int:
             if leaf not in shrinkable:
                 return leaf.size
-            return min(leaf.size, self._multiple * math.ceil(round(leaf.size * scale, 6) / self._multiple))
+            multiple = 1 if leaf in head_counts else self._multiple
+            return min(leaf.size, multiple * math.ceil(round(leaf.size * scale, 6) / multiple))
 
         return size
 
@@ -73,6 +91,54 @@ class Widths:
             if reason and not channels.free_leaves():
                 layers.setdefault(reason, {})[weight.removesuffix(".weight")] = None
         return {reason: list(names) for reason, names in layers.items()}
+
+    def _couple(self, rigid: Collection[Op] = ()) -> None:
+        self.coupling = Coupling(self._traces, _constants(self._model), self._grow_heads, rigid)
+        saved = self.coupling.saved
+        self.dims = {name: saved[first] for name, first in self.first_name.items() if first in saved}
+        self._followers = self._layer_attributes()
+        failure = self._first_failure()
+        while failure is not None:
+            failure = self._repair(failure)
+
+    def _follow_rigid_heads(self) -> None:
+        """Couples again where the model's code holds the heads' size, so that their number changes instead."""
+        stuck, recounted = self._stuck_attention(), self._recounted_attention()
+        if stuck or recounted:
+            first, saving = (self.coupling, self.dims, self._followers), self._saving()
+            self._couple(stuck | recounted)
+            if self._saving() <= saving and not recounted:
+                self.coupling, self.dims, self._followers = first
+
+    def _recounted_attention(self) -> set[Op]:
+        """`view(..., -1, head_size)` passes a trial run with fewer heads, where narrower ones were meant."""
+        found = set()
+        for scale in self._scales:
+            leaf_size = self.leaf_size(scale)
+            for op, narrow in zip(*map(matrix_products, (self._traces[0], self._trace_at(scale))), strict=False):
+                if narrow.inputs[-1].shape[-2] != self.coupling.dims(op.inputs[-1])[-2].size_with(leaf_size):
+                    found.add(op)
+        return found & {attention.scores for attention in self.coupling.attention}
+
+    def _trace_at(self, scale: float) -> Trace:
+        if scale == 1:
+            return self._traces[0]
+        narrow = spare_copy(self._model)
+        apply_architecture(narrow, self.architecture(self.leaf_size(scale)))
+        return record(narrow, self._inputs, training=False)
+
+    def _stuck_attention(self) -> set[Op]:
+        return {
+            scores
+            for scores, *extents in self.coupling.attention
+            if any(leaf.whole_because == _IN_CODE for extent in extents for leaf in extent.leaves())
+        }
+
+    def _saving(self) -> int:
+        """How many weights the smallest stage lacks."""
+        leaf_size = self.leaf_size(self._scales[0])
+        sizes = ([(dim.size, dim.size_with(leaf_size)) for dim in dims] for dims in self.dims.values())
+        return sum(math.prod(whole for whole, _ in dims) - math.prod(part for _, part in dims) for dims in sizes)
 
     def _layer_attributes(self) -> Followers:
         """The size attributes of torch's own layers."""
@@ -129,15 +195,14 @@ class Widths:
             if ((later := self._first_failure()) or _NO_FAILURE) > failure:
                 return later
         self._followers = followers
-        because = "the model's code fixes its size"
         leaves = list(dict.fromkeys(leaf for extent in suspects for leaf in extent.free_leaves()))
         for leaf in leaves:
-            leaf.whole_because = because
+            leaf.whole_because = _IN_CODE
             if ((later := self._first_failure()) or _NO_FAILURE) > failure:
                 return later
             leaf.whole_because = None
         for leaf in leaves or self.coupling.shrinkable():
-            leaf.whole_because = because
+            leaf.whole_because = _IN_CODE
         return self._first_failure()
 
     def _suspects(self, failure: Failure) -> list[Extent]:
