@@ -1,6 +1,7 @@
 """The rules of docs/architecture.md: which way imports point, and where other libraries' private names are used."""
 
 import ast
+import inspect
 import pkgutil
 import re
 
@@ -40,9 +41,14 @@ PRIVATE = {
         f"layer.{name}" for name in ("_parameters", "_buffers", "_non_persistent_buffers_set")
     ],
     "sparse/structure/trace": ["operator._schema"],
-    "sparse/wrappers": [
-        *("torch._C", "torch._C._current_graph_task_id"),
-        "torch.nn.parallel.DistributedDataParallel._get_active_ddp_module",
+    "sparse/growth/flat_optimizers": [
+        f"apex.{name}" for name in ("_amp_lazy_init", "_amp_combined_init", "_reset_all_combine_flags")
+    ],
+    "sparse/wrappers/growing": ["torch._C", "torch._C._current_graph_task_id"],
+    "sparse/wrappers/parallel": [
+        *("torch._dynamo", "ddp._get_active_ddp_module", "ddp._remove_autograd_hooks", "ddp._module_parameters"),
+        *("ddp._comm_hooks", "ddp._has_rebuilt_buckets", "ddp._static_graph_delay_allreduce_enqueued"),
+        "ddp._delay_all_reduce_params",
     ],
     "weights/unpickle": ["torch._utils", "torch._utils._rebuild_tensor"],
     "jobs/sweeps/requeue": ["submitit.JobEnvironment._usr_sig"],
@@ -82,8 +88,12 @@ def test_private_names_stay_where_they_are_listed():
         assert private == {name.rpartition(".")[2] for name in PRIVATE.get(module.as_posix(), [])}, module
 
 
-@pytest.mark.parametrize("name", [name for names in PRIVATE.values() for name in names])
+# Apex runs only on its cards, so it is never installed here.
+@pytest.mark.parametrize("name", [name for names in PRIVATE.values() for name in names if not name.startswith("apex.")])
 def test_a_private_name_is_still_there(name):
     owner, _, leaf = name.rpartition(".")
     examples = {"layer": torch.nn.Linear(1, 1), "operator": torch.ops.aten.add.Tensor}
-    assert hasattr(examples.get(owner) or pkgutil.resolve_name(owner), leaf)
+    if owner == "ddp":  # an instance would need a process group
+        assert re.search(rf"(self\.|def ){leaf}\b", inspect.getsource(torch.nn.parallel.distributed))
+    else:
+        assert hasattr(examples.get(owner) or pkgutil.resolve_name(owner), leaf)

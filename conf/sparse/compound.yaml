@@ -17,3 +17,4 @@ rewarm: null # new weights warm up to this many times the learning rate, then re
 rewarm_epochs: 1.0 # how long that takes
 grow_heads: true # attention whose heads cannot change in size grows their number
 keep_stem: true # the convolutions that open a residual network are not repeated blocks
+shrink_trained: false # true lets the first stage cut down a model that comes trained

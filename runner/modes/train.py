@@ -2,12 +2,14 @@
 
 import logging
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from runner.config.record import record_config, record_going_back
 from runner.config.typed import checked
 from runner.data.catalog import stored_description
+from runner.data.source import Data
 from runner.errors import UserError
 from runner.experiment import Experiment
 from runner.modes.request import Request
@@ -19,6 +21,7 @@ from runner.training.checkpoint import CheckpointWriter, RunIdentity, read_check
 from runner.training.checkpoint_names import LATEST
 from runner.training.forecast import try_largest_stage
 from runner.training.loop import Trainer
+from runner.training.origin import score_origin
 from runner.training.rebudget import stages_for_budget, stages_for_ranks
 from runner.training.results import outline, results
 from runner.training.state import RunState
@@ -40,7 +43,7 @@ def train(experiment: Experiment, request: Request) -> None:
         info, bench = data.info, experiment.workbench(data.info, data)
         facts = bench.facts(config.epochs, config.steps)
         if earlier is None or state is None:
-            stages, state = _begin(bench, facts)
+            stages, state = _begin(bench, facts, data)
         else:
             stages = _carry_on(bench, facts, earlier, state, request)
         spans, costs = bench.spans(stages, facts), [bench.cost(stage.architecture, stage) for stage in stages]
@@ -81,9 +84,12 @@ def train(experiment: Experiment, request: Request) -> None:
                 reporter.finish(summary)
 
 
-def _begin(bench: Workbench, facts: RunFacts) -> tuple[list[Stage], RunState]:
+def _begin(bench: Workbench, facts: RunFacts, data: Data) -> tuple[list[Stage], RunState]:
     config, stages = bench.config, bench.strategy.plan(facts)
-    state = RunState(enter_stage(bench.strategy, stages, 0, _starting_weights(bench, config.weights)))
+    start = _starting_weights(bench, config.weights)
+    figures = score_origin(bench, data, stages[0], start) if start.architecture else {}
+    state = RunState(enter_stage(bench.strategy, stages, 0, start))
+    state.progress.tally.figures = figures
     if config.start_epoch:
         skip_epochs(state, config.start_epoch, stages, facts)
         is_plain_sgd = config.optimizer.kind.endswith("sgd") and config.sparse.kind == "none"
@@ -125,10 +131,13 @@ def _starting_weights(bench: Workbench, path: str | None) -> ModelState:
     if path is None:
         return ModelState(model.state_dict())
     source = read_weights(Path(path))
+    if smaller := bench.strategy.adopt(model, source.tensors):
+        log.info("Growing from the weights in %s", path)
+        return replace(smaller, masks=source.masks)
     if source.architecture:
         raise UserError(
-            f"{path} is from a stage before the model reached its full size. Go on with resume=, or start from a "
-            "checkpoint of the last stage."
+            f"{path} is from a stage before the model reached its full size. Go on with resume=, grow it with "
+            "sparse=compound, or start from a checkpoint of the last stage."
         )
     replaced = load_weights(model, source.tensors, replace_head=True)
     log.info("Starting from the weights in %s", path)

@@ -125,6 +125,13 @@ class Strategy:
         """The stages. Raises UserError for a schedule or a model that cannot work."""
         return [Stage("dense", setting.total_steps, setting.batch_size)]
 
+    def adopt(self, model: nn.Module, tensors: Tensors) -> ModelState | None:
+        """For a strategy that starts from a smaller model's `weights=`: their state, which `begin` then gets.
+
+        `model` is the plain one, newly initialised. With None, the tensors are loaded into it.
+        """
+        return None
+
     def begin(self, state: ModelState) -> ModelState:
         """The state of stage 0, from the plain model's starting weights."""
         if any(not mask.all() for mask in state.masks.values()):

@@ -90,9 +90,11 @@ class Trainer:
 
     def _train_epoch(self) -> bool:
         progress, span, live, tally = self.progress, self._span, self._live, self.progress.tally
+        before, after = (f"{self._headline.key}_{when}_change" for when in ("before", "after"))
         if progress.stage and not progress.stage_step and span.stage.inherits:
-            key, after = self._headline.key, self._evaluate()[self._headline.name]
-            tally.figures = {f"{key}_before_change": progress.history[-1][key], f"{key}_after_change": after}
+            tally.figures = {before: progress.history[-1][self._headline.key]}
+        if before in tally.figures and after not in tally.figures:
+            tally.figures[after] = self._evaluate()[self._headline.name]
         batches = min(span.steps_per_epoch, tally.batches + span.stage.steps - progress.stage_step)
         if self.reporter:
             of_images = bool(self.data.info.input_shape)

@@ -21,11 +21,11 @@ _TRAINING_ONLY = re.compile(
 def load_weights(model: nn.Module, tensors: Mapping[str, Tensor], *, replace_head: bool) -> list[str]:
     """Loads all of the model or raises UserError, and returns the keys of a classifier that kept the model's values."""
     own = model.state_dict()
-    tensors = _without_spare_heads(_without_prefixes(_rename_wrapped(tensors, own), own), own)
+    tensors = under_names_of(model, tensors)
     # Files from before PyTorch 0.4.1, torchvision's first weights among them, lack BatchNorm's counter.
     missing = [name for name in own if name not in tensors and not name.endswith("num_batches_tracked")]
     extra = [name for name in tensors if name not in own]
-    head = _head_of(model)
+    head = head_of(model)
     if missing and set(missing) == set(head) and len(missing) < len(own) and not extra:
         if not replace_head:
             raise UserError(f"The weights have no head ({_some(missing)}). Train from them to get one, then use that.")
@@ -37,7 +37,7 @@ def load_weights(model: nn.Module, tensors: Mapping[str, Tensor], *, replace_hea
         raise UserError(f"The weights do not fit the model: {'; '.join(faults)}. Choose the model= they belong to.")
 
     misfits = [name for name in own if name in tensors and tensors[name].shape != own[name].shape]
-    if others := [name for name in misfits if not _differs_in_outputs(model, name, tensors[name], own[name])]:
+    if others := [it for it in misfits if not differs_in_outputs(model, it, tensors[it].shape, own[it].shape)]:
         first, more = others[0], f" ({len(misfits)} tensors differ)" if len(misfits) > 1 else ""
         raise UserError(
             f"The weights do not fit the model: {first} is {list(tensors[first].shape)} in the file and "
@@ -51,6 +51,12 @@ def load_weights(model: nn.Module, tensors: Mapping[str, Tensor], *, replace_hea
         log.info(f"{counts}: replacing the head ({', '.join(misfits)}) with a new one.")
     model.load_state_dict({name: own[name] if name in misfits else tensors.get(name, own[name]) for name in own})
     return misfits + [name for name in head if name not in tensors]
+
+
+def under_names_of(model: nn.Module, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Without what a wrapper added to the names, and without the heads that only served the weights' training."""
+    own = model.state_dict()
+    return _without_spare_heads(_without_prefixes(_rename_wrapped(tensors, own), own), own)
 
 
 def _without_prefixes(tensors: dict[str, Tensor], own: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -83,7 +89,7 @@ def _without_spare_heads(tensors: dict[str, Tensor], own: Mapping[str, Tensor]) 
     return {name: tensor for name, tensor in tensors.items() if name not in spare}
 
 
-def _head_of(model: nn.Module) -> list[str]:
+def head_of(model: nn.Module) -> list[str]:
     """The parameters of the last layer."""
     layers = [(name, layer) for name, layer in model.named_modules() if isinstance(layer, _LAYERS)]
     return [key for name, layer in layers[-1:] for key, _ in layer.named_parameters(name)]
@@ -99,10 +105,10 @@ def _rename_wrapped(tensors: Mapping[str, Tensor], own: Mapping[str, Tensor]) ->
     return {name if name in own else unmatched.pop(unwrapped(name), name): tensor for name, tensor in tensors.items()}
 
 
-def _differs_in_outputs(model: nn.Module, name: str, theirs: Tensor, ours: Tensor) -> bool:
+def differs_in_outputs(model: nn.Module, name: str, theirs: Sequence[int], ours: Sequence[int]) -> bool:
     layer = dict(model.named_modules(remove_duplicate=False)).get(name.rpartition(".")[0])
     is_layer = isinstance(layer, _LAYERS)
-    return is_layer and theirs.ndim == ours.ndim and theirs.shape[1:] == ours.shape[1:]
+    return is_layer and len(theirs) == len(ours) and theirs[1:] == ours[1:]
 
 
 def _some(names: Sequence[str]) -> str:

@@ -191,7 +191,7 @@ def test_wrong_arguments_are_named(change, error):
         sparse_model_width(**arguments | change)
 
 
-def test_what_cannot_follow_growth_is_refused(tmp_path):
+def test_what_cannot_follow_growth_is_refused():
     model, optimizer = build()
     masters = torch.optim.SGD([weight.detach().clone() for weight in model.parameters()])
     with pytest.raises(ValueError, match="master weights"):
@@ -199,13 +199,8 @@ def test_what_cannot_follow_growth_is_refused(tmp_path):
     masters.is_fused_optimizer = True
     with pytest.raises(ValueError, match="flattens"):
         sparse_model_width(model, masters, 1, [1, -1])
-    sparse_model_width(model, optimizer, 1, [1, -1])
-    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
-    try:
-        with pytest.raises(ValueError, match="devices=N"):
-            loss_of(nn.parallel.DistributedDataParallel(model), 0)
-    finally:
-        torch.distributed.destroy_process_group()
+    with pytest.raises(ValueError, match="Use DistributedDataParallel"):
+        sparse_model_width(nn.DataParallel(model), optimizer, 1, [1, -1])
 
 
 def test_importing_them_loads_neither_hydra_nor_tensorboard():

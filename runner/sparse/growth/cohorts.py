@@ -1,12 +1,14 @@
 """A cohort is the weights that one growth added. They may get a rate of their own, and what they carry is logged."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from runner.sparse.growth.options import GrowthOptions
+from runner.sparse.growth.plan import AnySize, GrowthPlan, Size
+from runner.sparse.growth.widening import Widening
 from runner.sparse.stages import StepHook
 
 # Of the re-warming, the part spent rising. Over the rest, the rate returns to the run's own.
@@ -47,6 +49,30 @@ class Cohorts(StepHook):
         sizes = [[float(part.detach().float().square().mean().sqrt()) for part in pair()] for pair in self.outgoing]
         ratios = [new / old for new, old in sizes if old]
         return {"new_unit_weight": sum(ratios) / len(ratios)} if ratios else {}
+
+
+def newest_weights(
+    plan: GrowthPlan, before: AnySize, after: Size, weights: Mapping[str, Tensor]
+) -> list[tuple[Tensor, Tensor]]:
+    """Each weight that the growth added to, with 1 where it did."""
+    widening, blocks = plan.widening(before, after), plan.added_blocks(before, after)
+    newest = []
+    for name, weight in weights.items():
+        if any(block.holds(name) for block, _ in blocks):
+            newest.append((weight, weight.new_ones(())))
+        elif widening and widening.changes(name):
+            newest.append((weight, torch.empty_like(weight).copy_(births(name, weight, [widening]))))
+    return newest
+
+
+def births(name: str, weight: Tensor, widenings: list[Widening]) -> Tensor:
+    """For each entry of the weight, which of the widenings added it, from 1. Entries from before them have 0."""
+    born = torch.zeros(weight.shape)
+    for widening in reversed(widenings):
+        born = widening.narrowed(name, born)
+    for number, widening in enumerate(widenings, start=1):
+        born = widening.padded(name, born, number)
+    return born
 
 
 def rewarming(done: float, peak: float) -> float:

@@ -1,6 +1,6 @@
 """Moves a user's own model and optimizer from one architecture to another, keeping both objects."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from runner.errors import UserError
+from runner.sparse.growth.flat_optimizers import is_flat
 from runner.sparse.growth.widening import Widening
 from runner.sparse.stages import Tensors
 from runner.sparse.structure.architecture import AbsentBlock, owner_of, saved_tensors, set_size_attribute
@@ -16,15 +17,47 @@ from runner.sparse.structure.architecture import AbsentBlock, owner_of, saved_te
 class Resizer:
     """Build it while the model is whole."""
 
-    def __init__(self, model: nn.Module, optimizer: Optimizer) -> None:
+    def __init__(self, model: nn.Module, optimizer: Optimizer | None = None) -> None:
         self._model, self._optimizer = model, optimizer
         self._blocks: dict[str, nn.Module] = {}  # the absent ones
         self._attributes: dict[str, Any] = {}  # the whole model's values of those that were changed
         self._slots: list[list[tuple[str | Tensor, str | None]]] = []  # by group: (name or foreign tensor, label)
 
+    def follow(self, optimizer: Optimizer, groups: list[list[str | None]] | None = None) -> None:
+        """An optimizer built while blocks are absent lacks their weights. `groups` says where those belong."""
+        if optimizer is self._optimizer:
+            return
+        groups, absent = groups or self.groups(), dict(self.absent_weights())
+        self._optimizer, self._slots = optimizer, []
+        if not absent:
+            return
+        self._note_new_groups()
+        if self.groups() != [[name for name in names if name not in absent] for names in groups]:
+            raise UserError("The optimizer has other parameter groups than the saved run had. Build it the same way.")
+        for slots, names, group in zip(self._slots, groups, optimizer.param_groups, strict=True):
+            for place, name in enumerate(names):
+                if name is not None and name in absent:
+                    slots.insert(place, (name, name if "param_names" in group else None))
+
+    def groups(self) -> list[list[str | None]]:
+        """The names in each of the optimizer's groups, absent ones included; None for what is not the model's."""
+        return [[member if isinstance(member, str) else None for member, _ in slots] for slots in self._slots]
+
+    def absent_weights(self) -> Iterator[tuple[str, nn.Parameter]]:
+        for name in sorted(self._blocks):
+            yield from self._blocks[name].named_parameters(name)
+
+    @property
+    def _state(self) -> dict[Tensor, Any]:
+        return {} if self._optimizer is None else self._optimizer.state
+
+    @property
+    def _groups(self) -> list[dict[str, Any]]:
+        return [] if self._optimizer is None else self._optimizer.param_groups
+
     def resize(self, architecture: dict[str, Any], weights: Tensors, widening: Widening | None = None) -> None:
         """With a `widening`, optimizer state and gradients go on in their new shape; without, they are dropped."""
-        model, state = self._model, self._optimizer.state
+        model, state = self._model, self._state
         self._note_new_groups()
         earlier = dict(model.named_parameters())
         added = self._set_blocks(architecture.get("absent", {}))
@@ -46,7 +79,7 @@ class Resizer:
 
     def _note_new_groups(self) -> None:
         names: dict[Tensor, str] = {parameter: name for name, parameter in self._model.named_parameters()}
-        for group in self._optimizer.param_groups[len(self._slots) :]:
+        for group in self._groups[len(self._slots) :]:
             members = [names.get(parameter, parameter) for parameter in group["params"]]
             self._slots.append(list(zip(members, group.get("param_names") or [None] * len(members), strict=True)))
 
@@ -72,7 +105,7 @@ class Resizer:
             set_size_attribute(self._model, name, attributes.get(name, whole))
 
     def _hand_over(self, name: str, old: Tensor, new: Tensor, widening: Widening | None) -> None:
-        values = self._optimizer.state.pop(old, None)
+        values = self._state.pop(old, None)
         if widening is None or not old.requires_grad:
             return
         if values:
@@ -86,14 +119,14 @@ class Resizer:
                         f"Growth cannot resize the state {key!r} of {type(self._optimizer).__name__}. "
                         "Use an optimizer that keeps a value for each weight, such as SGD or AdamW."
                     )
-            self._optimizer.state[new] = carried
-        pass_on = _gradient_forwarder(name, new, widening)
+            self._state[new] = carried
+        pass_on = _gradient_forwarder(name, new, widening, in_place=is_flat(self._optimizer))
         pass_on(old)
         old.register_post_accumulate_grad_hook(pass_on)  # an earlier forward may not have had its backward yet
 
     def _fill_groups(self, parameters: dict[str, nn.Parameter]) -> None:
-        state = self._optimizer.state
-        for group, slots in zip(self._optimizer.param_groups, self._slots, strict=True):
+        state = self._state
+        for group, slots in zip(self._groups, self._slots, strict=True):
             present = [
                 (member, label) for member, label in slots if not isinstance(member, str) or member in parameters
             ]
@@ -113,11 +146,15 @@ def _replacement(old: Tensor, values: Tensor) -> Tensor:
     return nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new
 
 
-def _gradient_forwarder(name: str, new: Tensor, widening: Widening) -> Callable[[Tensor], None]:
+def _gradient_forwarder(name: str, new: Tensor, widening: Widening, in_place: bool) -> Callable[[Tensor], None]:
+    """A flat optimizer's gradients must stay where they are, and DDP may be reducing its own."""
+
     def pass_on(old: Tensor) -> None:
         if old.grad is not None:
             gradient = torch.empty_like(new).copy_(widening.padded(name, old.grad.cpu(), 0.0))
-            new.grad = gradient if new.grad is None else new.grad + gradient
+            if new.grad is not None:
+                gradient = new.grad.add_(gradient) if in_place else new.grad + gradient
+            new.grad = gradient
             old.grad = None
 
     return pass_on

@@ -11,17 +11,22 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from runner.errors import UserError
+from runner.sparse.growth.flat_optimizers import is_flat, master_weights
 
 _owners = WeakIdKeyDictionary()  # parameter -> the optimizer that growth keeps up to date
 
 
 def check_optimizer(model: nn.Module, optimizer: Optimizer) -> None:
-    if getattr(optimizer, "is_fused_optimizer", False) or isinstance(optimizer, torch.optim.LBFGS):
+    kind = type(optimizer).__name__
+    is_unknown_fused = getattr(optimizer, "is_fused_optimizer", False) and not is_flat(optimizer)
+    if is_unknown_fused or isinstance(optimizer, torch.optim.LBFGS) or kind == "ZeroRedundancyOptimizer":
         raise UserError(
-            f"{type(optimizer).__name__} flattens its parameters once, so it cannot follow growth. Use torch.optim.SGD "
-            "or Adam here; python -m runner supports the fused NPU optimizers, by rebuilding them at each stage."
+            f"{kind} flattens or divides its parameters once, so it cannot follow growth. Use torch's SGD or Adam, or "
+            "a fused optimizer of torch_npu or Apex."
         )
-    trained = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+    if getattr(optimizer, "combine_ddp", False):
+        raise UserError("Apex's combine_ddp cannot follow growth. Use torch's DistributedDataParallel.")
+    trained = {*master_weights(optimizer), *(each for group in optimizer.param_groups for each in group["params"])}
     for name, parameter in model.named_parameters():
         if type(parameter) is not nn.Parameter:
             raise UserError(f"{name} is a {type(parameter).__name__}, which cannot be resized. Use a plain model.")
@@ -29,7 +34,7 @@ def check_optimizer(model: nn.Module, optimizer: Optimizer) -> None:
             raise UserError(
                 f"The optimizer does not hold {name}, so whatever trains it could not follow growth. Put it in this "
                 "optimizer, or freeze it with requires_grad_(False). For master weights, use torch.autocast "
-                "instead, or python -m runner amp=O2."
+                "or Apex's O2 instead, or python -m runner amp=O2."
             )
 
 

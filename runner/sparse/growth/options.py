@@ -38,6 +38,7 @@ class GrowthOptions:
     rewarm_epochs: Positive = 1.0
     grow_heads: bool = False
     keep_stem: bool = False
+    shrink_trained: bool = False
 
     def __post_init__(self) -> None:
         lengths = self._list_lengths()

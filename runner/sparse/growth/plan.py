@@ -3,18 +3,19 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from runner.errors import UserError
-from runner.sparse.growth.options import Init
+from runner.sparse.growth.options import GrowthOptions, Init
 from runner.sparse.growth.widening import Widening
 from runner.sparse.stages import Tensors
 from runner.sparse.structure.architecture import apply_architecture, owner_of, saved_tensors
 from runner.sparse.structure.blocks import Block, absent_modules, repeated_blocks
+from runner.sparse.structure.extents import Extent
 from runner.sparse.structure.trace import Inputs, Trace, both_traces, outputs_of, spare_copy
 from runner.sparse.structure.widths import Widths
 from runner.torch_private import tree_map_only
@@ -28,6 +29,23 @@ _ROUNDING = 1e-5  # of the largest output
 class Size(NamedTuple):
     width: float = 1.0
     depth: float = 1.0
+
+
+class FoundSize(NamedTuple):
+    """A trained model's, which need not be the same share of the whole in every layer."""
+
+    width: Mapping[Extent, int]  # the sets of channels that are not whole
+    depth: Mapping[tuple[str, ...], int]  # each run's blocks, by the modules of its first
+
+
+AnySize = Size | FoundSize
+
+
+def stage_sizes(options: GrowthOptions, count: int) -> list[Size]:
+    doubling, whole = [2.0 ** (index + 1 - count) for index in range(count)], [1.0] * count
+    widths = options.widths or (doubling if options.kind in ("width", "compound") else whole)
+    depths = options.depths or (doubling if options.kind in ("depth", "compound") else whole)
+    return [Size(width, depth) for width, depth in zip(widths, depths, strict=True)]
 
 
 class GrowthPlan:
@@ -48,33 +66,40 @@ class GrowthPlan:
         name: str = "",
     ) -> None:
         self._init, self._multiple, self._seed = init, multiple, seed
-        self._model_name = name or type(model).__name__
+        self.model_name = name or type(model).__name__
         self._model = model = spare_copy(model)
         self._inputs = inputs
         traces = both_traces(model, inputs)
-        self._widths = None
+        self.widths = None
         if any(size.width < 1 for size in sizes):
-            self._widths = Widths(model, inputs, traces, [size.width for size in sizes], multiple, grow_heads)
-            for reason, layers in self._widths.kept_whole().items():
+            self.widths = Widths(model, inputs, traces, [size.width for size in sizes], multiple, grow_heads)
+            for reason, layers in self.widths.kept_whole().items():
                 more = f" and {len(layers) - 3} more layers" if len(layers) > 3 else ""
                 log.warning("Keeping %s%s at full width: %s.", ", ".join(layers[:3]), more, reason)
-        in_depth = any(size.depth < 1 for size in sizes)
-        self._runs = repeated_blocks(model, inputs, traces[0], keep_stem) if in_depth else []
-        loud = [block for run in self._runs for block in run[1:] if max(block.silencers.values(), default=1) == 1]
+        self.in_depth = any(size.depth < 1 for size in sizes)
+        self.runs = repeated_blocks(model, inputs, traces[0], keep_stem) if self.in_depth else []
+        loud = [block for run in self.runs for block in run[1:] if max(block.silencers.values(), default=1) == 1]
         if loud and init != "copy":
             log.info(
                 "Accuracy will dip at a growth: blocks such as %s cannot start as the identity.", loud[0].modules[0]
             )
         self._normalised = _normalised_layers(traces[0]) if rescale else {}
 
-    def architecture(self, size: Size) -> dict[str, Any]:
-        architecture = self._widths.architecture(self._widths.leaf_size(size.width)) if self._widths else {}
+    @classmethod
+    def following(
+        cls, options: GrowthOptions, model: nn.Module, inputs: Inputs, sizes: Sequence[Size], **others: Any
+    ) -> "GrowthPlan":
+        chosen = {key: getattr(options, key) for key in ("init", "multiple", "rescale", "grow_heads", "keep_stem")}
+        return cls(model, inputs, sizes, **chosen, **others)
+
+    def architecture(self, size: AnySize) -> dict[str, Any]:
+        architecture = self.widths.architecture(self.widths.leaf_size(size.width)) if self.widths else {}
         if absent := absent_modules(self._absent(size)):
             architecture["absent"] = absent
         return architecture
 
     def refuse_if_nothing_shrinks(self, smallest: Size) -> None:
-        found, name = self.architecture(smallest), self._model_name
+        found, name = self.architecture(smallest), self.model_name
         no_width, no_depth = smallest.width < 1 and "shapes" not in found, smallest.depth < 1 and "absent" not in found
         if no_width and not found:
             rounded = f" in multiples of sparse.width_multiple={self._multiple}" * (self._multiple > 1)
@@ -84,7 +109,12 @@ class GrowthPlan:
         if no_width or no_depth:
             log.warning("%s can grow only in %s.", name, "depth" if no_width else "width")
 
-    def shrink(self, initial: Tensors, size: Size) -> Tensors:
+    def cut_tensors(self, size: AnySize) -> set[str]:
+        """The names of those that are smaller or absent at `size`."""
+        absent, narrowed = _prefixes(self._absent(size)), self.architecture(size).get("shapes", ())
+        return {name for name, _ in saved_tensors(self._model) if name in narrowed or name.startswith(absent)}
+
+    def shrink(self, initial: Tensors, size: AnySize) -> Tensors:
         """The starting weights at `size`, from the plain model's, with each layer's output variance kept."""
         absent = _prefixes(self._absent(size))
         weights = {name: tensor for name, tensor in initial.items() if not name.startswith(absent)}
@@ -95,32 +125,32 @@ class GrowthPlan:
                     weights[name] *= math.sqrt(ratio)
         return weights
 
-    def added_blocks(self, before: Size, after: Size) -> list[tuple[Block, Block]]:
+    def added_blocks(self, before: AnySize, after: Size) -> list[tuple[Block, Block]]:
         """Each with the last block that its run had before."""
-        spans = ((run, _kept(run, before), _kept(run, after)) for run in self._runs)
+        spans = ((run, _kept(run, before), _kept(run, after)) for run in self.runs)
         return [(block, run[old - 1]) for run, old, new in spans for block in run[old:new]]
 
-    def grow(self, weights: Tensors, before: Size, after: Size, initial: Tensors) -> Tensors:
+    def grow(self, weights: Tensors, before: AnySize, after: Size, initial: Tensors) -> Tensors:
         """`initial` is the untrained plain model's state, which new blocks may start from."""
         widening = self.widening(before, after)
         return self.complete(widening.weights(weights) if widening else weights, before, after, initial)
 
-    def complete(self, widened: Tensors, before: Size, after: Size, initial: Tensors) -> Tensors:
+    def complete(self, widened: Tensors, before: AnySize, after: Size, initial: Tensors) -> Tensors:
         """What is left of a growth once the weights have their new width: rescaling, and the new blocks."""
         weights = dict(widened)
         if self._normalised and (widening := self.widening(before, after)):
             self._rescale(weights, widening)
         if self.added_blocks(before, after):
             fresh = self.shrink(initial, after)
-            for run in self._runs:
+            for run in self.runs:
                 old = run[: _kept(run, before)]
                 for index, block in enumerate(run[len(old) : _kept(run, after)]):
                     weights |= self._new_block(block, old, index, weights, fresh)
         return weights
 
-    def report_change(self, old: Tensors, before: Size, new: Tensors, after: Size) -> None:
+    def report_change(self, old: Tensors, before: AnySize, new: Tensors, after: Size) -> None:
         """Says by how much a growth has changed the outputs in evaluation mode, if it has."""
-        pairs = list(zip(self._outputs(old, before), self._outputs(new, after), strict=False))
+        pairs = list(zip(self.outputs(old, before), self.outputs(new, after), strict=False))
         changes = [
             (float((now - then).abs().nan_to_num(0).max()), float(then.abs().nan_to_num(0, 0).max()))
             for then, now in pairs
@@ -130,13 +160,20 @@ class GrowthPlan:
         if change > max(_UNCHANGED, _ROUNDING * size):
             log.warning("This growth changes the model's outputs by up to %.2g; they reached %.2g.", change, size)
 
-    def _outputs(self, weights: Tensors, size: Size) -> list[Tensor]:
+    def holding(self, weights: Tensors, size: AnySize) -> nn.Module:
+        """A copy of the model at `size`, which shares these tensors."""
         model = spare_copy(self._model)
         apply_architecture(model, self.architecture(size))
+        new: dict[Tensor, Tensor] = {}  # so that tied tensors stay tied
         for name, tensor in list(saved_tensors(model)):
             values = weights[name].to(tensor.device, tensor.dtype)
-            setattr(*owner_of(model, name), nn.Parameter(values) if isinstance(tensor, nn.Parameter) else values)
-        generator = torch.Generator().manual_seed(0)
+            values = nn.Parameter(values) if isinstance(tensor, nn.Parameter) else values
+            setattr(*owner_of(model, name), new.setdefault(tensor, values))
+        return model
+
+    def outputs(self, weights: Tensors, size: AnySize) -> list[Tensor]:
+        """In evaluation mode, on the sample that the plan was made from."""
+        model, generator = self.holding(weights, size), torch.Generator().manual_seed(0)
 
         def lively(tensor: Tensor) -> Tensor:
             """A made-up sample may be all zeros, which would hide most changes."""
@@ -145,13 +182,13 @@ class GrowthPlan:
 
         return outputs_of(model, Inputs(*tree_map_only(Tensor, lively, (self._inputs.args, self._inputs.kwargs))))
 
-    def widening(self, before: Size, after: Size) -> Widening | None:
-        if self._widths is None or before.width == after.width:
+    def widening(self, before: AnySize, after: Size) -> Widening | None:
+        if self.widths is None or before.width == after.width:
             return None
-        return Widening(self._widths, before.width, after.width, self._init, f"{self._seed} {after}")
+        return Widening(self.widths, before.width, after.width, self._init, f"{self._seed} {after}")
 
-    def _absent(self, size: Size) -> list[Block]:
-        return [block for run in self._runs for block in run[_kept(run, size) :]]
+    def _absent(self, size: AnySize) -> list[Block]:
+        return [block for run in self.runs for block in run[_kept(run, size) :]]
 
     def _new_block(self, block: Block, old: list[Block], index: int, weights: Tensors, fresh: Tensors) -> Tensors:
         own = _within(block, fresh)
@@ -174,7 +211,9 @@ class GrowthPlan:
                 weights[variance] = ((weights[variance] + eps) / ratio - eps).clamp(min=0)
 
 
-def _kept(run: list[Block], size: Size) -> int:
+def _kept(run: list[Block], size: AnySize) -> int:
+    if isinstance(size, FoundSize):
+        return size.depth[run[0].modules]
     return math.ceil(round(len(run) * size.depth, 6))
 
 

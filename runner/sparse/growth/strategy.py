@@ -4,26 +4,29 @@ import itertools
 import logging
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from operator import itemgetter
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from runner.errors import UserError
 from runner.model_calls import as_arguments
-from runner.sparse.growth.cohorts import Cohorts
+from runner.sparse.growth.adoption import adopted
+from runner.sparse.growth.cohorts import Cohorts, births, newest_weights
 from runner.sparse.growth.options import GrowthOptions
-from runner.sparse.growth.plan import GrowthPlan, Size
-from runner.sparse.growth.widening import Widening
-from runner.sparse.stages import LiveWeights, ModelState, RunFacts, Stage, StepHook, Strategy
+from runner.sparse.growth.plan import AnySize, GrowthPlan, Size, stage_sizes
+from runner.sparse.growth.pretrained import sign_of_loading, sign_of_training
+from runner.sparse.growth.recognition import size_of
+from runner.sparse.stages import LiveWeights, ModelState, RunFacts, Stage, StepHook, Strategy, Tensors
 from runner.sparse.structure.trace import Inputs, record, spare_copy
 
 log = logging.getLogger(__name__)
 
 _SMALLEST_IMAGE_SHARE = 0.625
 _SMALLEST_IMAGE = 16
+_FILE_SHAPES = "grown_from"
 
 
 class Growth(Strategy):
@@ -32,29 +35,18 @@ class Growth(Strategy):
 
     def plan(self, facts: RunFacts) -> list[Stage]:
         options, self._facts = self._options, facts
-        if facts.from_weights and options.kind != "resolution":
-            raise UserError(
-                f"sparse={options.kind} starts from a smaller model, which would discard most of weights=. "
-                "Use sparse=none or sparse=prune with it, or resume= to go on with a growth run."
-            )
         model = facts.build_model(facts.seed)
         budget = facts.epochs if facts.steps is None else facts.steps
         count = options.stage_count or min(len(options.shares), budget)
-        self._plan = GrowthPlan(
-            model,
-            self._probe(),
-            self._sizes_of(max(2, count)),
-            init=options.init,
-            multiple=options.multiple,
-            rescale=options.rescale,
-            grow_heads=options.grow_heads,
-            keep_stem=options.keep_stem,
-            seed=facts.seed,
-            name=facts.model_name,
-        )
-        self._plan.refuse_if_nothing_shrinks(self._sizes_of(max(2, count))[0])
+        sizes = self._sizes_of(max(2, count))
+        self._is_from_file = facts.from_weights and (options.kind != "resolution" or sizes[0] != Size())
+        if self._is_from_file:  # the plan must know all that can shrink, whatever the stages after the file are
+            sizes = [*stage_sizes(GrowthOptions(options.kind), 2)[: options.kind != "resolution"], *sizes]
+            options = options if options.stage_count else replace(options, width_multiple=1)
+        self._plan = GrowthPlan.following(options, model, self._probe(), sizes, seed=facts.seed, name=facts.model_name)
+        self._plan.refuse_if_nothing_shrinks(sizes[0])
         if options.stage_count is None:
-            count = self._fitted_count(count)
+            count = 1 if self._is_from_file else self._fitted_count(count)
         self._sizes = self._sizes_of(count)
         image_sizes = self._image_sizes(model, count)
         self._batch_sizes = batch_sizes = options.batch_sizes or (facts.batch_size,) * count
@@ -70,11 +62,19 @@ class Growth(Strategy):
             )
         ]
 
+    def adopt(self, model: nn.Module, tensors: Tensors) -> ModelState | None:
+        return adopted(self._plan, model, tensors, self._sizes[0]) if self._is_from_file else None
+
     def begin(self, state: ModelState) -> ModelState:
-        return ModelState(self._plan.shrink(super().begin(state).weights, self._sizes[0]))
+        weights = super().begin(state).weights
+        if state.architecture:
+            shapes = {name: list(tensor.shape) for name, tensor in weights.items()}
+            return self.enter(ModelState(weights, memory={_FILE_SHAPES: shapes}), 0)
+        self._refuse_to_cut_a_trained_model(weights)
+        return ModelState(self._plan.shrink(weights, self._sizes[0]))
 
     def enter(self, state: ModelState, index: int) -> ModelState:
-        plan, (before, after) = self._plan, self._sizes[index - 1 : index + 1]
+        plan, before, after = self._plan, self._earlier_sizes(state, index)[-1], self._sizes[index]
         facts, old = self._facts, state.weights
         initial = facts.build_model(facts.seed).state_dict() if plan.added_blocks(before, after) else {}
         if widening := plan.widening(before, after):
@@ -86,33 +86,49 @@ class Growth(Strategy):
         return state
 
     def attach(self, state: ModelState, index: int, live: LiveWeights) -> StepHook:
-        if index == 0:
+        if not (earlier := self._earlier_sizes(state, index)):
             return StepHook()
-        options, weights, growth = self._options, live.parameters, self._sizes[index - 1 : index + 1]
+        options, weights, growth = self._options, live.parameters, (earlier[-1], self._sizes[index])
         widening, blocks = self._plan.widening(*growth), self._plan.added_blocks(*growth)
         outgoing: list[Callable[[], Any]] = []
-        newest: list[tuple[Tensor, Tensor]] = []
+        newest = newest_weights(self._plan, *growth, weights) if options.rewarm else []
         for name, weight in weights.items():
             block, elder = next((pair for pair in blocks if pair[0].holds(name)), (None, None))
             if block and elder:
-                newest.append((weight, weight.new_ones(())))
                 if name in block.silencers and name.endswith("weight") and block.counterpart(name, elder) in weights:
                     outgoing.append(partial(itemgetter(name, block.counterpart(name, elder)), weights))
-            elif widening and widening.changes(name):
-                if options.rewarm:
-                    newest.append((weight, torch.empty_like(weight).copy_(_births(name, weight, [widening]))))
-                if widening.fan_in_ratio(name) != 1:
-                    outgoing.append(partial(widening.outgoing, name, weight))
+            elif widening and widening.fan_in_ratio(name) != 1:
+                outgoing.append(partial(widening.outgoing, name, weight))
         steps = options.rewarm_epochs * self._facts.steps_per_epoch(self._batch_sizes[index]) if options.rewarm else 0
-        return Cohorts(options, steps, outgoing, newest, self._by_growth(index, weights) if options.cohort_lr else [])
+        by_growth = self._by_growth(earlier, index, weights) if options.cohort_lr else []
+        return Cohorts(options, steps, outgoing, newest, by_growth)
 
-    def _by_growth(self, index: int, weights: dict[str, nn.Parameter]) -> list[tuple[Tensor, list[Tensor]]]:
-        steps = (self._plan.widening(*pair) for pair in itertools.pairwise(self._sizes[: index + 1]))
+    def _earlier_sizes(self, state: ModelState, index: int) -> list[AnySize]:
+        """The file's size is kept in the state, so that a resumed run does not need the file."""
+        shapes = state.memory.get(_FILE_SHAPES)
+        return [*([size_of(self._plan, shapes)] if shapes else []), *self._sizes[:index]]
+
+    def _refuse_to_cut_a_trained_model(self, weights: Tensors) -> None:
+        facts, cut = self._facts, self._plan.cut_tensors(self._sizes[0])
+        if not cut or self._options.shrink_trained:
+            return
+        model = self._plan.holding(weights, Size())
+        if sign := sign_of_loading(model, partial(facts.build_model, facts.seed), cut) or sign_of_training(model, cut):
+            raise UserError(
+                f"The model comes trained ({sign}), and the first stage would discard most of that. Fine-tune it "
+                "with sparse=none, or build a larger one untrained and give these as weights=. "
+                "sparse.shrink_trained=true goes ahead."
+            )
+
+    def _by_growth(
+        self, earlier: list[AnySize], index: int, weights: dict[str, nn.Parameter]
+    ) -> list[tuple[Tensor, list[Tensor]]]:
+        steps = map(self._plan.widening, earlier, self._sizes[index + 1 - len(earlier) :])
         widenings = [widening for widening in steps if widening]
         cohorts: list[tuple[Tensor, list[Tensor]]] = []
         for name, weight in weights.items():
             if weight.ndim > 1 and any(widening.changes(name) for widening in widenings):
-                born = _births(name, weight, widenings)
+                born = births(name, weight, widenings)
                 cohorts.append((weight, [(born == number).to(weight.device, weight.dtype) for number in born.unique()]))
         return cohorts
 
@@ -120,11 +136,7 @@ class Growth(Strategy):
         return index == len(self._sizes) - 1
 
     def _sizes_of(self, count: int) -> list[Size]:
-        options = self._options
-        doubling, whole = [2.0 ** (index + 1 - count) for index in range(count)], [1.0] * count
-        widths = options.widths or (doubling if options.kind in ("width", "compound") else whole)
-        depths = options.depths or (doubling if options.kind in ("depth", "compound") else whole)
-        return [Size(width, depth) for width, depth in zip(widths, depths, strict=True)]
+        return stage_sizes(self._options, count)
 
     def _fitted_count(self, most: int) -> int:
         count, cause = most, "the run is too short for more"
@@ -192,16 +204,6 @@ class Growth(Strategy):
 
     def _probe(self, image_size: int | None = None) -> Inputs:
         return Inputs(*as_arguments(self._facts.example_inputs(image_size)))
-
-
-def _births(name: str, weight: Tensor, widenings: list[Widening]) -> Tensor:
-    """For each entry of the weight, which of the widenings added it, from 1. Entries from before them have 0."""
-    born = torch.zeros(weight.shape)
-    for widening in reversed(widenings):
-        born = widening.narrowed(name, born)
-    for number, widening in enumerate(widenings, start=1):
-        born = widening.padded(name, born, number)
-    return born
 
 
 def _split(budget: int, count: int, usual: tuple[float, ...]) -> list[int]:

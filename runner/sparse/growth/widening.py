@@ -20,7 +20,7 @@ from runner.sparse.growth.options import Init
 from runner.sparse.structure.extents import Extent
 from runner.sparse.structure.gains import Gain, Term
 from runner.sparse.structure.resizing import IndexMap, Resizing
-from runner.sparse.structure.widths import Widths
+from runner.sparse.structure.widths import Width, Widths
 
 # How unevenly duplicates share a weight, against the layer's typical weight. Equal shares would never part.
 _UNEVENNESS = 0.5
@@ -29,7 +29,7 @@ _UNEVENNESS = 0.5
 class Widening(Resizing):
     """The step from one width to a greater one."""
 
-    def __init__(self, widths: Widths, before: float, after: float, init: Init, seed: str) -> None:
+    def __init__(self, widths: Widths, before: Width, after: Width, init: Init, seed: str) -> None:
         super().__init__(widths, self._leaf_lineage)
         self._before, self._after = widths.leaf_size(before), widths.leaf_size(after)
         self._init, self._seed = init, seed

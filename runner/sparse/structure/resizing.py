@@ -17,7 +17,7 @@ from runner.sparse.structure.widths import Widths
 
 # A new weight has no direction yet, so these start at zero. Other state, such as Adam's squared gradients, sets
 # the step's size and is taken from an old weight: zeros there would make the first steps huge.
-_DIRECTIONS = ("momentum_buffer", "exp_avg", "grad_avg", "prev")
+DIRECTIONS = ("momentum_buffer", "exp_avg", "grad_avg", "prev")
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ class Resizing:
     def optimizer_state(self, name: str, state: dict[str, Any], ndim: int) -> dict[str, Any]:
         """One parameter's. Old entries keep their values."""
         return {
-            key: self.padded(name, value.cpu(), 0.0 if key in _DIRECTIONS else None)
+            key: self.padded(name, value.cpu(), 0.0 if key in DIRECTIONS else None)
             if isinstance(value, Tensor) and value.ndim == ndim
             else value
             for key, value in state.items()

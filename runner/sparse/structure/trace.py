@@ -68,11 +68,12 @@ def spare_copy(model: nn.Module) -> nn.Module:
     return copy_of(model, list(model.parameters()))
 
 
-def copy_of(model: nn.Module, shared: list[Any]) -> nn.Module:
-    """deepcopy refuses tensors that are part of a graph, such as an activation that a model has kept."""
+def copy_of(model: nn.Module, shared: list[Any], replaced: dict[int, Any] | None = None) -> nn.Module:
+    """`replaced` gives what the copy holds in an object's place, by that object's id."""
+    # deepcopy refuses tensors that are part of a graph, such as an activation that a model has kept.
     held = (leaf for module in model.modules() for leaf in tree_leaves(vars(module)) if isinstance(leaf, Tensor))
     detached = {id(tensor): tensor.detach() for tensor in held if not tensor.is_leaf}
-    return copy.deepcopy(model, detached | {id(item): item for item in shared})
+    return copy.deepcopy(model, detached | {id(item): item for item in shared} | (replaced or {}))
 
 
 def both_traces(model: nn.Module, inputs: Inputs) -> list[Trace]:

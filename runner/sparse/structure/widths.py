@@ -6,7 +6,7 @@ Where a trial run goes wrong, the attribute is made to follow its channels, or e
 
 import itertools
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -21,6 +21,7 @@ from runner.torch_private import Convolution, RunningNorm
 
 # "module.attribute" -> for each integer in it, the extent that it stays in proportion to
 Followers = dict[str, list[Extent]]
+Width = float | Mapping[Extent, int]  # a share of all channels, or the size of each set that is not whole
 Failure = tuple[int, int, int]  # which scale, which trace, which event
 _NO_FAILURE = (math.inf,)
 _MOST_ATTRIBUTES = 3
@@ -41,7 +42,7 @@ class Widths:
         self._model, self._inputs, self._traces = model, inputs, traces
         self._scales = sorted({scale for scale in scales if scale < 1})
         self._multiple, self._grow_heads = multiple, grow_heads
-        self._factors: dict[float, list[float]] = {}
+        self._factors: dict[str, list[float]] = {}
         first_names: dict[int, str] = {}
         self.first_name = {name: first_names.setdefault(id(tensor), name) for name, tensor in saved_tensors(model)}
         self._couple()
@@ -52,13 +53,15 @@ class Widths:
     def gains(self) -> list[Gain]:
         return find_gains(self.coupling, self._traces[0])
 
-    def constant_factor(self, gain: Gain, scale: float) -> float:
+    def constant_factor(self, gain: Gain, scale: Width) -> float:
         """What the model multiplies that gain's product by, at that width."""
-        if scale not in self._factors:
-            self._factors[scale] = constant_factors(self._trace_at(scale))
-        return self._factors[scale][gain.product]
+        if (key := repr(self.architecture(self.leaf_size(scale)))) not in self._factors:
+            self._factors[key] = constant_factors(self._trace_at(scale))
+        return self._factors[key][gain.product]
 
-    def leaf_size(self, scale: float) -> LeafSize:
+    def leaf_size(self, scale: Width) -> LeafSize:
+        if isinstance(scale, Mapping):
+            return lambda leaf: scale.get(leaf, leaf.size)
         shrinkable = self.coupling.shrinkable()
         head_counts = {leaf for count in self.coupling.head_counts for leaf in count.leaves()}
 
@@ -120,7 +123,7 @@ class Widths:
                     found.add(op)
         return found & {attention.scores for attention in self.coupling.attention}
 
-    def _trace_at(self, scale: float) -> Trace:
+    def _trace_at(self, scale: Width) -> Trace:
         if scale == 1:
             return self._traces[0]
         narrow = spare_copy(self._model)

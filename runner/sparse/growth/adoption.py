@@ -1,0 +1,66 @@
+"""Takes a smaller model's trained weights as the stage before a run's first."""
+
+import logging
+
+from torch import nn
+
+from runner.errors import UserError
+from runner.sparse.growth.plan import FoundSize, GrowthPlan, Size
+from runner.sparse.growth.recognition import recognise
+from runner.sparse.stages import ModelState, Tensors
+from runner.weights.fit import load_weights
+
+log = logging.getLogger(__name__)
+
+
+def adopted(plan: GrowthPlan, model: nn.Module, tensors: Tensors, first: Size) -> ModelState:
+    """`model` is whole and newly initialised. It gives a new head, if the file needs one."""
+    size, tensors = recognise(plan, model, tensors)
+    if not (architecture := plan.architecture(size)):
+        raise UserError(
+            f"The weights are already the size of {plan.model_name}, and a smaller first stage would discard most of "
+            "weights=. Choose a larger model to grow them into, use sparse=none or sparse=prune with them, or "
+            "resume= to go on with a growth run."
+        )
+    small = plan.holding(plan.shrink(model.state_dict(), size), size)
+    load_weights(small, tensors, replace_head=True)
+    weights = dict(small.state_dict())
+    _require_room(plan, weights, first)
+    _require_that_it_runs(plan, weights, size)
+    _say_what_tensors_cannot_show(plan, small, size)
+    return ModelState(weights, architecture=architecture)
+
+
+def _require_room(plan: GrowthPlan, weights: Tensors, first: Size) -> None:
+    architecture = plan.architecture(first)
+    absent = tuple(f"{name}." for name in architecture.get("absent", ()))
+    for name, tensor in weights.items():
+        shape = architecture.get("shapes", {}).get(name, tensor.shape)
+        if name.startswith(absent) or any(theirs > ours for theirs, ours in zip(tensor.shape, shape, strict=True)):
+            raise UserError(
+                f"The run's first stage is smaller than the weights, at {name}. The lists in sparse are of the stages "
+                "that follow the file: leave them out, or start sparse.widths and sparse.depths higher."
+            )
+
+
+def _require_that_it_runs(plan: GrowthPlan, weights: Tensors, size: FoundSize) -> None:
+    try:
+        plan.outputs(weights, size)
+    except Exception as error:
+        cause = str(error).partition("\n")[0].rstrip(".")
+        raise UserError(
+            f"The code of {plan.model_name} fails at the size of the weights: {cause}. Choose a model of their family."
+        ) from error
+
+
+def _say_what_tensors_cannot_show(plan: GrowthPlan, small: nn.Module, size: FoundSize) -> None:
+    if plan.widths is None or not size.width:
+        return
+    advice = "If theirs differed, the first score will be far below the file's own."
+    if any(
+        attention.key_size.size_with(plan.widths.leaf_size(size.width)) < attention.key_size.size
+        for attention in plan.widths.coupling.attention
+    ):
+        log.warning("The weights are taken to have as many attention heads as the model, each narrower. %s", advice)
+    if any(isinstance(module, nn.GroupNorm) and module.num_groups > 1 for module in small.modules()):
+        log.warning("The weights are taken to have as many groups in each GroupNorm as the model. %s", advice)

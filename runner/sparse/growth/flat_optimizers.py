@@ -1,0 +1,123 @@
+"""Takes the optimizers that gather their tensors once through a resize: torch_npu's fused ones, and any under Apex.
+
+Both keep parameters, gradients and state in flat buffers, and Apex's O2 trains fp32 masters in the model's place.
+Each is returned to how it was before its first step, with its state kept, and then gathers the new tensors itself.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from runner.sparse.growth.widening import Widening
+from runner.sparse.stages import Tensors
+from runner.sparse.structure.resizing import DIRECTIONS
+
+_TORCH_NPU_FLAGS = ("is_params_grads_combined", "is_states_combined", "is_grads_masks_combined")
+
+
+def is_flat(optimizer: Optimizer | None) -> bool:
+    return _stash(optimizer) is not None or hasattr(optimizer, _TORCH_NPU_FLAGS[0])
+
+
+def can_resize(optimizer: Optimizer | None) -> bool:
+    """Not while Apex's `delay_unscale` has left gradients scaled."""
+    return not getattr(_stash(optimizer), "params_have_scaled_gradients", False)
+
+
+def master_weights(optimizer: Optimizer | None) -> dict[Tensor, Tensor]:
+    """By the model's half-precision parameter."""
+    stash = _stash(optimizer)
+    if stash is None or not stash.lazy_init_called or not hasattr(stash, "fp32_from_fp16_groups"):
+        return {}
+    groups = zip(stash.fp16_groups, stash.fp32_from_fp16_groups, strict=True)
+    return {half: master for halves, masters in groups for half, master in zip(halves, masters, strict=True)}
+
+
+def trained_tensors(model: nn.Module, optimizer: Any) -> Tensors:
+    """What the optimizer updates, by the model's names."""
+    if _stash(optimizer) is not None:
+        optimizer._amp_lazy_init()
+    masters = master_weights(optimizer)
+    return {name: masters.get(parameter, parameter) for name, parameter in model.named_parameters()}
+
+
+@contextmanager
+def released(model: nn.Module, optimizer: Any) -> Iterator[None]:
+    """Within it, the optimizer holds the model's own parameters. Their gradients are dropped."""
+    if not is_flat(optimizer):
+        yield
+        return
+    halves = {master: half for half, master in master_weights(optimizer).items()}
+    for group in optimizer.param_groups:
+        group["params"][:] = [halves.get(parameter, parameter) for parameter in group["params"]]
+    # A flat buffer owns the memory of its parts, and is about to go.
+    for parameter in {*model.parameters(), *(each for group in optimizer.param_groups for each in group["params"])}:
+        parameter.data = parameter.data.clone()
+    model.zero_grad()
+    for parameter in list(optimizer.state):
+        values = optimizer.state.pop(parameter).items()
+        copied = {key: value.clone() if isinstance(value, Tensor) else value for key, value in values}
+        optimizer.state[halves.get(parameter, parameter)] = copied
+    if (stash := _stash(optimizer)) is not None:
+        stash.lazy_init_called = False
+        if hasattr(optimizer, "_reset_all_combine_flags"):  # only Ascend's Apex flattens
+            optimizer._reset_all_combine_flags()
+    for flag in _TORCH_NPU_FLAGS:
+        if hasattr(optimizer, flag):
+            setattr(optimizer, flag, False)
+    yield
+    if any(getattr(optimizer, flag, False) for flag in ("is_fused_optimizer", "is_npu_fused_optimizer")):
+        for group in optimizer.param_groups:
+            _complete_state(group["params"], optimizer.state)
+
+
+@contextmanager
+def carried(model: nn.Module, optimizer: Any, weights: Tensors, widening: Widening | None) -> Iterator[None]:
+    """Around a resize to `weights`, which the masters take unrounded. Gradients in flight go on."""
+    if not is_flat(optimizer):
+        yield
+        return
+    before = trained_tensors(model, optimizer)
+    gradients = {name: each.grad.to("cpu", copy=True) for name, each in before.items() if each.grad is not None}
+    with released(model, optimizer):
+        yield
+    trained = trained_tensors(model, optimizer)
+    for name, tensor in trained.items():
+        tensor.copy_(weights[name])
+    if not any(gradient.any() for gradient in gradients.values()):
+        return
+    # Only what has a gradient gets gathered, so the new blocks need one too.
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad and (name in gradients or name not in before):
+            parameter.grad, trained[name].grad = torch.zeros_like(parameter), torch.zeros_like(trained[name])
+    if hasattr(optimizer, "_amp_combined_init"):
+        optimizer._amp_combined_init()  # left to the next backward pass, it would zero them
+    for name, gradient in gradients.items():
+        gradient = widening.padded(name, gradient, 0.0) if widening else gradient
+        if name in trained and (target := trained[name].grad) is not None and target.shape == gradient.shape:
+            target.copy_(gradient)
+
+
+def _complete_state(parameters: list[Tensor], state: dict[Tensor, dict[str, Any]]) -> None:
+    """One step count, and one flag for having momentum, serve a whole group. So all of it must have state."""
+    known = [state[parameter] for parameter in parameters if state.get(parameter)]
+    for parameter in parameters:
+        if known and parameter.requires_grad and not state.get(parameter):
+            state[parameter] = {key: _starting_value(key, known, parameter) for key in known[0]}
+
+
+def _starting_value(key: str, known: list[dict[str, Any]], parameter: Tensor) -> Any:
+    first = known[0][key]
+    if not isinstance(first, Tensor) or not first.ndim:
+        return first.clone() if isinstance(first, Tensor) else first
+    # So late in the count, Adam would no longer correct for squared gradients that start at zero.
+    typical = 0.0 if key in DIRECTIONS else sum(float(values[key].mean()) for values in known) / len(known)
+    return torch.full(parameter.shape, typical, dtype=first.dtype, device=first.device)
+
+
+def _stash(optimizer: Optimizer | None) -> Any:
+    return getattr(optimizer, "_amp_stash", None)

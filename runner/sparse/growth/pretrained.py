@@ -1,0 +1,69 @@
+"""Tells a model that has been trained from a newly initialised one. Only the second may be shrunk to start a growth."""
+
+import itertools
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import nn
+
+from runner.torch_private import RunningNorm, TorchDispatchMode
+
+_TRIAL_BATCHES = 100  # a few passes in training mode, as to check shapes, are not training
+_LOADED_SHARE = 0.25  # of the weights. A formula may give some, such as a table of positions
+_SAMPLE = 256
+
+
+def sign_of_training(model: nn.Module, cut: Collection[str]) -> str | None:
+    """What shows, in the model itself, that the tensors named in `cut` have been trained."""
+    # transformers also marks a head that it has resized, so one marked weight proves nothing.
+    marks = [vars(weight).get("_is_hf_initialized", False) for name, weight in model.named_parameters() if name in cut]
+    if 2 * sum(marks) > len(marks):
+        return "from_pretrained loaded it"
+    for name, module in model.named_modules():
+        if isinstance(module, RunningNorm) and f"{name}.running_var" in cut:
+            assert module.running_var is not None
+            batches = int(module.num_batches_tracked or 0)
+            # Old files, torchvision's among them, have the statistics without the count.
+            if batches >= _TRIAL_BATCHES or (not batches and module.running_var.min() != module.running_var.max()):
+                return f"{name} holds the statistics of its data"
+    return None
+
+
+def hint_of_training(model: nn.Module, cut: Collection[str]) -> str | None:
+    """Weaker than a sign: an unusual initialisation would look the same."""
+    for name, module in model.named_modules():
+        is_norm = isinstance(module, RunningNorm | nn.LayerNorm | nn.RMSNorm | nn.GroupNorm)
+        if is_norm and f"{name}.weight" in cut and module.get_parameter("weight").unique().numel() > 1:
+            return f"the scales of {name} differ from each other"
+    return None
+
+
+def sign_of_loading(model: nn.Module, build_again: Callable[[], nn.Module], cut: Collection[str]) -> str | None:
+    """Weights that look random, and yet come out the same whatever torch draws, were loaded from somewhere."""
+    with torch.random.fork_rng(devices=[]), _OtherDraws():
+        again = build_again().state_dict()
+    weights = {name: weight for name, weight in model.named_parameters() if name in cut and weight.ndim > 1}
+    loaded = {
+        name: weight.numel()
+        for name, weight in weights.items()
+        if name in again and torch.equal(weight, again[name])
+        if 2 * (sample := weight.detach().flatten()[:_SAMPLE]).unique().numel() > max(len(sample), 8)
+    }
+    if sum(loaded.values()) > _LOADED_SHARE * sum(weight.numel() for weight in weights.values()):
+        return f"it loads {next(iter(loaded))} as it is built"
+    return None
+
+
+class _OtherDraws(TorchDispatchMode):
+    """Even for a model that sets its own seed, or has its own generator."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._seeds = itertools.count(0x9E3779B9)  # far from any seed that a person would choose
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            (kwargs.get("generator") or torch.default_generator).manual_seed(next(self._seeds))
+        return func(*args, **kwargs)

@@ -1,0 +1,158 @@
+"""Recognises a weights file as a smaller form of a model, from its tensors' names and shapes alone."""
+
+import bisect
+import itertools
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import partial
+
+from torch import nn
+
+from runner.errors import UserError
+from runner.sparse.growth.plan import FoundSize, GrowthPlan
+from runner.sparse.stages import Tensors
+from runner.sparse.structure.blocks import Block
+from runner.sparse.structure.extents import Extent
+from runner.weights.fit import differs_in_outputs, head_of, under_names_of
+
+Shapes = Mapping[str, Sequence[int]]
+
+_MOST_NUMBERINGS = 10_000
+_OTHER_KIND = "To grow in both width and depth, use sparse=compound."
+
+
+def recognise(plan: GrowthPlan, model: nn.Module, tensors: Tensors) -> tuple[FoundSize, Tensors]:
+    """The file's size, and its tensors under the model's names. Raises UserError at the first layer that differs."""
+    own = model.state_dict()
+    tensors = _renumbered(under_names_of(model, tensors), model, plan.runs)
+    shapes = {name: tensor.shape for name, tensor in tensors.items()}
+    size = size_of(plan, shapes)
+    architecture = plan.architecture(size)
+    absent = tuple(f"{name}." for name in architecture.get("absent", ()))
+    wanted = {name: tensor.shape for name, tensor in own.items() if not name.startswith(absent)}
+    wanted |= architecture.get("shapes", {})
+    wanted = {name: tuple(shape) for name, shape in wanted.items() if not name.startswith(absent)}
+    head = head_of(model)
+    optional = [] if any(name in shapes for name in head) else head
+    faults = {
+        name: _misfit(plan, name, shapes[name], shape, own[name].shape) if name in shapes else _lack(plan, name)
+        for name, shape in wanted.items()
+        if shapes.get(name) != shape
+        if name in shapes or not (name in optional or name.endswith("num_batches_tracked"))
+    }
+    # A layer that fed another would show in that one's inputs too. So these are a classifier, which can be replaced.
+    if all(name in shapes and differs_in_outputs(model, name, shapes[name], wanted[name]) for name in faults):
+        faults = {}
+    faults |= {name: f"the file has {name}, which the model lacks." for name in shapes if name not in wanted}
+    if faults:
+        raise UserError(
+            f"The weights are no smaller form of {plan.model_name}: {next(iter(faults.values()))} "
+            "Choose a larger model of their family, for the same kind of input."
+        )
+    return size, tensors
+
+
+def size_of(plan: GrowthPlan, shapes: Shapes) -> FoundSize:
+    """The size that comes nearest to having these tensors."""
+    depth = {}
+    for first, *rest in plan.runs:
+        depth[first.modules] = 1 + len(list(itertools.takewhile(lambda block: any(map(block.holds, shapes)), rest)))
+    return FoundSize(_channels(plan, shapes) if plan.widths else {}, depth)
+
+
+def _channels(plan: GrowthPlan, shapes: Shapes) -> dict[Extent, int]:
+    """Each set of channels is read from the first dimension in which it is the only one unknown."""
+    assert plan.widths is not None
+    shrinkable, found = plan.widths.coupling.shrinkable(), dict[Extent, int]()
+    clues = [
+        (dim, size)
+        for name, dims in plan.widths.dims.items()
+        if len(shapes.get(name, ())) == len(dims)
+        for dim, size in zip(dims, shapes.get(name, ()), strict=True)
+    ]
+    for takes_several in (False, True):  # sets that only ever occur joined are taken to have shrunk alike
+        for dim, size in clues:
+            unknown = shrinkable.intersection(dim.leaves()) - found.keys()
+            if len(unknown) == 1 or (unknown and takes_several):
+                found |= _solved(dim, size, unknown, found)
+    return {leaf: size for leaf, size in found.items() if size < leaf.size}
+
+
+def _solved(dim: Extent, size: int, unknown: set[Extent], known: dict[Extent, int]) -> dict[Extent, int]:
+    most = max(leaf.size for leaf in unknown)
+
+    def guess(count: int) -> dict[Extent, int]:
+        return {leaf: math.ceil(leaf.size * count / most) for leaf in unknown}
+
+    def total(count: int) -> int:
+        sizes = known | guess(count)
+        return dim.size_with(lambda leaf: sizes.get(leaf, leaf.size))
+
+    return guess(1 + bisect.bisect_left(range(1, most), size, key=total))
+
+
+def _misfit(plan: GrowthPlan, name: str, found: Sequence[int], wanted: Sequence[int], whole: Sequence[int]) -> str:
+    text = f"{name} is {list(found)} in the file and {list(whole)} in the model"
+    if len(found) != len(whole) or any(theirs > ours for theirs, ours in zip(found, whole, strict=True)):
+        return f"{text}."
+    if plan.widths is None:
+        return f"{text}, and this run grows only in depth. {_OTHER_KIND}"
+    axis = next(axis for axis, size in enumerate(found) if size != wanted[axis])
+    leaves = list(plan.widths.dims[name][axis].leaves()) if name in plan.widths.dims else []
+    if plan.widths.coupling.shrinkable().intersection(leaves):
+        return f"{text}, where the file's other layers call for {list(wanted)}."
+    reason = next((f": {leaf.whole_because}" for leaf in leaves if leaf.whole_because), "")
+    return f"{text}, and its dimension {axis} cannot grow{reason}."
+
+
+def _lack(plan: GrowthPlan, name: str) -> str:
+    if plan.in_depth:
+        return f"the file lacks {name}, which is not in a whole block that ends a run of repeated ones."
+    return f"the file lacks {name}, and this run grows only in width. {_OTHER_KIND}"
+
+
+def _renumbered(tensors: Tensors, model: nn.Module, runs: list[list[Block]]) -> Tensors:
+    """In a Sequential with fewer blocks, whatever follows them has a lower number than in the model."""
+    by_parent: dict[str, list[list[Block]]] = {}
+    for run in runs:
+        path, dot, key = run[0].modules[0].rpartition(".")
+        if key.isdigit():
+            by_parent.setdefault(path + dot, []).append(run)
+    for prefix in sorted(by_parent, key=len):
+        children = {key: child.state_dict() for key, child in model.get_submodule(prefix[:-1]).named_children()}
+        inside = {name: name.removeprefix(prefix).partition(".") for name in tensors if name.startswith(prefix)}
+        theirs: dict[str, set[str]] = {}
+        for key, _, rest in inside.values():
+            theirs.setdefault(key, set()).add(rest)
+        numberings = itertools.islice(_numberings(list(children), by_parent[prefix]), _MOST_NUMBERINGS)
+        renamings = (
+            {name: f"{prefix}{keys[key]}.{rest}" for name, (key, _, rest) in inside.items()}
+            for keys in numberings
+            if _agree(keys, theirs, children)
+        )
+        names = min(renamings, key=partial(_unlikeness, tensors, model.state_dict()), default={})
+        tensors = {names.get(name, name): tensor for name, tensor in tensors.items()}
+    return tensors
+
+
+def _unlikeness(tensors: Tensors, own: Tensors, names: dict[str, str]) -> tuple[int, int]:
+    """Between numberings that fit by name: how many dimensions are too large, and how many ratios there are."""
+    pairs = (zip(tensors[theirs].shape, own[ours].shape, strict=False) for theirs, ours in names.items())
+    ratios = [theirs / ours for pair in pairs for theirs, ours in pair]
+    return sum(ratio > 1 for ratio in ratios), len(set(ratios))
+
+
+def _numberings(keys: list[str], runs: list[list[Block]]) -> Iterator[dict[str, str]]:
+    """For each choice of blocks to leave out: the model's key for each of the file's, with gaps and without."""
+    for counts in itertools.product(*(range(len(run), 0, -1) for run in runs)):
+        blocks = (block for run, count in zip(runs, counts, strict=True) for block in run[count:])
+        absent = {name.rpartition(".")[2] for block in blocks for name in block.modules}
+        kept = [key for key in keys if key not in absent]
+        yield dict(zip(kept, kept, strict=True))
+        yield {str(number): key for number, key in enumerate(kept)}
+
+
+def _agree(keys: dict[str, str], theirs: dict[str, set[str]], children: Mapping[str, Collection[str]]) -> bool:
+    """A child may have fewer tensors in the file, as when it holds blocks of its own."""
+    filled = {key for key, own in keys.items() if children[own]}
+    return filled == theirs.keys() and all(names <= set(children[keys[key]]) for key, names in theirs.items())
