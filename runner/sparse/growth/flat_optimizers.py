@@ -56,8 +56,7 @@ def released(model: nn.Module, optimizer: Any) -> Iterator[None]:
         group["params"][:] = [halves.get(parameter, parameter) for parameter in group["params"]]
     # A flat buffer owns the memory of its parts, and is about to go.
     for parameter in {*model.parameters(), *(each for group in optimizer.param_groups for each in group["params"])}:
-        parameter.data = parameter.data.clone()
-    model.zero_grad()
+        parameter.data, parameter.grad = parameter.data.clone(), None  # Apex makes `zero_grad` keep gradients
     for parameter in list(optimizer.state):
         values = optimizer.state.pop(parameter).items()
         copied = {key: value.clone() if isinstance(value, Tensor) else value for key, value in values}
@@ -87,7 +86,7 @@ def carried(model: nn.Module, optimizer: Any, weights: Tensors, widening: Wideni
         yield
     trained = trained_tensors(model, optimizer)
     for name, tensor in trained.items():
-        tensor.copy_(weights[name])
+        tensor.data.copy_(weights[name])
     if not any(gradient.any() for gradient in gradients.values()):
         return
     # Only what has a gradient gets gathered, so the new blocks need one too.

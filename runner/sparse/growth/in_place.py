@@ -1,5 +1,6 @@
 """Moves a user's own model and optimizer from one architecture to another, keeping both objects."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -70,8 +71,8 @@ class Resizer:
                     replacements[old] = _replacement(old, weights[name])
                     self._hand_over(name, old, replacements[old], widening)
                 setattr(*owner_of(model, name), replacements[old])
-            elif name.startswith(added):
-                old.copy_(weights[name])
+            elif widening or name.startswith(added):  # rescaling changes tensors whose shape stays
+                old.data.copy_(weights[name])
         parameters = dict(model.named_parameters())
         for name in earlier.keys() - parameters.keys():
             state.pop(earlier[name], None)
@@ -89,6 +90,7 @@ class Resizer:
         for name in returning:
             parent, key = owner_of(self._model, name)
             block = self._blocks.pop(name).to(next(self._model.parameters()).device)
+            _follow_casts(block, self._model)
             if block.training != getattr(parent, key).training:
                 block.train(not block.training)
             setattr(parent, key, block)
@@ -137,6 +139,20 @@ class Resizer:
             if group.get("fused") and any("momentum_buffer" in state.get(member, {}) for member in group["params"]):
                 for member in group["params"]:
                     state[member].setdefault("momentum_buffer", torch.zeros_like(member))
+
+
+def _follow_casts(block: nn.Module, model: nn.Module) -> None:
+    """The model may have been cast while the block was away, and perhaps only some kinds of layer."""
+    in_use: dict[type, set[torch.dtype]] = defaultdict(set)
+    for layer in model.modules():
+        in_use[type(layer)] |= {weight.dtype for weight in layer.parameters(recurse=False)}
+    for layer in block.modules():
+        if len(dtypes := in_use[type(layer)]) == 1 and dtypes.isdisjoint(
+            own.dtype for own in layer.parameters(recurse=False)
+        ):
+            for tensor in (*layer.parameters(recurse=False), *layer.buffers(recurse=False)):
+                if tensor.is_floating_point():
+                    tensor.data = tensor.data.to(*dtypes)
 
 
 def _replacement(old: Tensor, values: Tensor) -> Tensor:

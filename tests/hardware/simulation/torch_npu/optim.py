@@ -3,7 +3,7 @@
 import torch
 
 
-def _flatten(tensors):
+def flatten(tensors):
     flat = torch.cat([tensor.detach().flatten() for tensor in tensors])
     for tensor, part in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
         tensor.data = part.view(tensor.shape)
@@ -15,20 +15,24 @@ class _Flattening(torch.optim.Optimizer):
 
     def __init__(self, params, defaults):
         super().__init__(params, defaults)
-        self._runs = None  # for each group and dtype: the group, its parameters, flat weights and flat gradients
-        self._flat_states = None
+        self._runs = []  # for each group and dtype: the group, its parameters, flat weights and flat gradients
+        self.is_params_grads_combined = self.is_states_combined = self.is_grads_masks_combined = False
 
     def _flatten_once(self):
-        if self._runs:
+        if self.is_params_grads_combined:
             return
-        self._runs = []
+        freed, self._runs = self._runs, []
         for group in self.param_groups:
             with_gradients = [parameter for parameter in group["params"] if parameter.grad is not None]
             if any(parameter.dtype == torch.bfloat16 for parameter in with_gradients):
                 raise TypeError("fused optimizers take float32 or float16 parameters")
             for dtype in (torch.float32, torch.float16):
                 if alike := [parameter for parameter in with_gradients if parameter.dtype == dtype]:
-                    self._runs.append((group, alike, _flatten(alike), _flatten([each.grad for each in alike])))
+                    self._runs.append((group, alike, flatten(alike), flatten([each.grad for each in alike])))
+        self.is_params_grads_combined = bool(self._runs)
+        for *_, weights, gradients in freed:  # whatever still points into them reads freed memory
+            weights.fill_(torch.nan)
+            gradients.fill_(torch.nan)
 
     @torch.no_grad()
     def zero_grad(self, set_to_none=False):
@@ -41,7 +45,8 @@ class _Flattening(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure=None):
         self._flatten_once()
-        if self._flat_states is None:
+        if not self.is_states_combined:
+            self.is_states_combined = True
             self._flat_states = [self._flat_state(group, parameters) for group, parameters, *_ in self._runs]
         for (group, parameters, weights, gradients), state in zip(self._runs, self._flat_states, strict=True):
             self._update(group, parameters, weights, gradients.add(weights, alpha=group["weight_decay"]), state)
@@ -61,7 +66,7 @@ class NpuFusedSGD(_Flattening):
             self._has_momentum = "momentum_buffer" in self.state[parameter]
             first = parameter.grad.add(parameter, alpha=group["weight_decay"])
             self.state[parameter].setdefault("momentum_buffer", first)
-        return _flatten([self.state[parameter]["momentum_buffer"] for parameter in parameters])
+        return flatten([self.state[parameter]["momentum_buffer"] for parameter in parameters])
 
     def _update(self, group, parameters, weights, gradients, velocity):
         if velocity is not None:
@@ -85,7 +90,7 @@ class NpuFusedAdam(_Flattening):
             if not state:
                 state.update(step=0, exp_avg=torch.zeros_like(parameter), exp_avg_sq=torch.zeros_like(parameter))
         # The first parameter's count serves them all. A tensor there is shared, and so is counted twice.
-        flat = {key: _flatten([state[key] for state in states]) for key in ("exp_avg", "exp_avg_sq")}
+        flat = {key: flatten([state[key] for state in states]) for key in ("exp_avg", "exp_avg_sq")}
         return {"step": states[0]["step"], **flat}
 
     def _update(self, group, parameters, weights, gradients, flat):
