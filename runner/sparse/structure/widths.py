@@ -16,7 +16,7 @@ from runner.sparse.structure.architecture import apply_architecture, is_size, ow
 from runner.sparse.structure.coupling import Coupling
 from runner.sparse.structure.extents import Extent, LeafSize, fixed, product
 from runner.sparse.structure.gains import Gain, constant_factors, find_gains, matrix_products
-from runner.sparse.structure.trace import Inputs, Op, Trace, record, spare_copy
+from runner.sparse.structure.trace import Inputs, Op, Trace, Value, record, spare_copy
 from runner.torch_private import Convolution, RunningNorm
 
 # "module.attribute" -> for each integer in it, the extent that it stays in proportion to
@@ -106,22 +106,11 @@ class Widths:
 
     def _follow_rigid_heads(self) -> None:
         """Couples again where the model's code holds the heads' size, so that their number changes instead."""
-        stuck, recounted = self._stuck_attention(), self._recounted_attention()
-        if stuck or recounted:
+        if stuck := self._stuck_attention():
             first, saving = (self.coupling, self.dims, self._followers), self._saving()
-            self._couple(stuck | recounted)
-            if self._saving() <= saving and not recounted:
+            self._couple(stuck)
+            if self._saving() <= saving:
                 self.coupling, self.dims, self._followers = first
-
-    def _recounted_attention(self) -> set[Op]:
-        """`view(..., -1, head_size)` passes a trial run with fewer heads, where narrower ones were meant."""
-        found = set()
-        for scale in self._scales:
-            leaf_size = self.leaf_size(scale)
-            for op, narrow in zip(*map(matrix_products, (self._traces[0], self._trace_at(scale))), strict=False):
-                if narrow.inputs[-1].shape[-2] != self.coupling.dims(op.inputs[-1])[-2].size_with(leaf_size):
-                    found.add(op)
-        return found & {attention.scores for attention in self.coupling.attention}
 
     def _trace_at(self, scale: Width) -> Trace:
         if scale == 1:
@@ -182,12 +171,29 @@ class Widths:
             narrow = spare_copy(self._model)
             apply_architecture(narrow, architecture)
             for trace_index, expected in enumerate(self._traces):
-                found = record(narrow, self._inputs, training=bool(trace_index), operators=False).events
+                looks_inside = self._grow_heads and bool(self.coupling.attention) and not trace_index
+                trial = record(narrow, self._inputs, training=bool(trace_index), operators=looks_inside)
+                sound_ops = self._sound_ops(expected, trial, leaf_size) if looks_inside else math.inf
                 for index, event in enumerate(expected.events):
-                    shapes = [tuple(d.size_with(leaf_size) for d in self.coupling.dims(v)) for v in event.values]
-                    if index == len(found) or [value.shape for value in found[index].values] != shapes:
+                    if (
+                        index == len(trial.events)
+                        or event.ops_before > sound_ops
+                        or self._differ(event.values, trial.events[index].values, leaf_size)
+                    ):
                         return scale_index, trace_index, index
         return None
+
+    def _sound_ops(self, expected: Trace, trial: Trace, leaf_size: LeafSize) -> float:
+        """How many come before the first wrong attention. A `view` with -1 hides that from the modules' outputs."""
+        scores = {attention.scores for attention in self.coupling.attention}
+        for whole, narrow in zip(matrix_products(expected), matrix_products(trial), strict=False):
+            if whole in scores and self._differ(whole.inputs[-2:], narrow.inputs[-2:], leaf_size):
+                return expected.ops.index(whole)
+        return math.inf
+
+    def _differ(self, whole: list[Value], narrow: list[Value], leaf_size: LeafSize) -> bool:
+        shapes = [tuple(dim.size_with(leaf_size) for dim in self.coupling.dims(value)) for value in whole]
+        return [value.shape for value in narrow] != shapes
 
     def _repair(self, failure: Failure) -> Failure | None:
         """Makes the least change that gets the trial run further, and returns where it fails next."""
