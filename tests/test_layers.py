@@ -48,7 +48,7 @@ PRIVATE = {
     "sparse/wrappers/parallel": [
         *("torch._dynamo", "ddp._get_active_ddp_module", "ddp._remove_autograd_hooks", "ddp._module_parameters"),
         *("ddp._comm_hooks", "ddp._has_rebuilt_buckets", "ddp._static_graph_delay_allreduce_enqueued"),
-        "ddp._delay_all_reduce_params",
+        *("ddp._delay_all_reduce_params", "torch.autograd.Variable._execution_engine"),
     ],
     "weights/unpickle": ["torch._utils", "torch._utils._rebuild_tensor"],
     "jobs/sweeps/requeue": ["submitit.JobEnvironment._usr_sig"],

@@ -220,3 +220,115 @@ def test_another_optimizer_is_refused_until_the_model_is_grown_and_plain_again(w
     train(model, torch.optim.SGD(model.parameters()), [3])
     images = torch.randn(2, 1, 8, 8)
     assert torch.equal(torch.export.export(model.eval(), (images,)).module()(images), model(images))
+
+
+def sizes_over(model, optimizer, steps, passes=1):
+    sizes = []
+    for step in range(steps):
+        optimizer.zero_grad()
+        for _ in range(passes):
+            loss_of(model, step).backward()
+        optimizer.step()
+        sizes.append((model.head.in_features, sum(hasattr(block, "conv1") for block in model.blocks)))
+    return sizes
+
+
+def test_keywords_set_the_stages_and_what_a_step_is():
+    model, optimizer = build()
+    sparse_model_width(model, optimizer, 2, [1, 1, -1], widths=[0.5, 0.75, 1], depths=[0.25, 1, 1], count="optimizer")
+    assert sizes_over(model, optimizer, 5, passes=3) == [(8, 1)] * 2 + [(12, 4)] * 2 + [(16, 4)]
+    assert repr(model) == repr(build()[0])
+
+
+def test_width_and_depth_together_resume():
+    def start():
+        model, optimizer = build()
+        return sparse_model_depth(model, optimizer, 1, [1, 1, -1], widths=[0.25, 0.5, 1]), optimizer
+
+    (model, optimizer), (resumed, its_optimizer) = start(), start()
+    train(model, optimizer, range(2))
+    resumed.load_state_dict(model.state_dict())
+    its_optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    train(model, optimizer, range(2, 4))
+    train(resumed, its_optimizer, range(2, 4))
+    assert_same_tensors(resumed.state_dict(), model.state_dict())
+
+
+def test_rewarming_scales_the_new_weights_updates_alone():
+    updates = []
+    for options in ({}, {"rewarm": 3}):
+        model, optimizer = build()
+        train(sparse_model_width(model, optimizer, 4, [1, -1], init="pairs", **options), optimizer, range(4))
+        optimizer.zero_grad()
+        loss_of(model, 4).backward()
+        before = model.head.weight.detach().clone()
+        optimizer.step()
+        updates.append(model.head.weight.detach() - before)
+    assert updates[0][:, 8:].abs().min() > 0
+    # The first of four steps is the top of the rise.
+    torch.testing.assert_close(updates[1], updates[0] * torch.tensor([1] * 8 + [3] * 8))
+
+
+def test_rescaling_reaches_a_layer_that_keeps_its_shape():
+    model = nn.Sequential(nn.Flatten(), nn.Linear(64, 8), nn.ReLU(), nn.Linear(8, 10), nn.BatchNorm1d(10))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    train(sparse_model_width(model, optimizer, 2, [1, -1], rescale=True), optimizer, range(2))
+    before = loss_of(model.eval(), 9)
+    model.training = True  # a step that leaves BatchNorm's statistics alone
+    assert loss_of(model, 9).item() == pytest.approx(before.item(), abs=1e-5) and model[1].out_features == 8
+
+
+def test_blocks_come_back_in_the_dtype_that_the_model_has_by_then():
+    model, optimizer = build()
+    images = torch.randn(2, 1, 8, 8)
+    sparse_model_depth(model, optimizer, 1, [1, -1])(images)
+    model.double()(images.double())
+    assert {weight.dtype for weight in model.parameters()} == {torch.float64}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"widht": [0.5, 1]}, "no option widht.*widths"),
+        ({"widths": [0.5, 0.75]}, "must end at 1"),
+        ({"widths": [0.25, 0.5, 1]}, "one entry a stage"),
+        ({"init": "zeros"}, "init"),
+        ({"count": "backward"}, "count"),
+    ],
+)
+def test_wrong_keywords_are_named(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        sparse_model_width(*build(), 2, [1, -1], **options)
+
+
+def test_equal_stages_are_announced_and_a_deep_stem_stays_whole(caplog):
+    model = MODELS["convnet"](width=8, blocks=2)
+    layers = [(nn.Conv2d(inputs, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU()) for inputs in (1, 8, 8)]
+    model.stem = nn.Sequential(*sum(layers, ()))
+    optimizer = torch.optim.SGD(model.parameters())
+    assert sizes_over(sparse_model_depth(model, optimizer, 1, [1, 1, -1]), optimizer, 2) == [(8, 1)] * 2
+    assert count(model.stem) == 80 + 2 * 584 + 3 * 16
+    assert "Stages 0 and 1 come out the same size" in caplog.text
+
+
+@both
+def test_a_stage_without_its_metadata_never_loads_as_the_whole_model(wrap):
+    model, optimizer = build()
+    train(wrap(model, optimizer, 2, [1, -1]), optimizer, [0])
+    bare = dict(model.state_dict())
+    with pytest.raises(RuntimeError, match="size mismatch"):
+        build()[0].load_state_dict(bare, strict=False)
+    with pytest.raises(ValueError, match="restore_growth"):
+        wrap(*build(), 2, [1, -1]).load_state_dict(bare, strict=False)
+
+
+def test_a_trained_model_is_shrunk_only_where_that_loses_nothing_or_on_request():
+    def first_stage(freezes=False, **options):
+        model, optimizer = build()
+        model.stem[1].num_batches_tracked += 5000
+        model.stem[:2].requires_grad_(not freezes)
+        return sizes_over(sparse_model_width(model, optimizer, 1, [1, -1], **options), optimizer, 1)
+
+    with pytest.raises(ValueError, match=r"stem.1 holds the statistics.*shrink_trained=True"):
+        first_stage()
+    assert first_stage(shrink_trained=True) == first_stage(freezes=True) == [(8, 4)]

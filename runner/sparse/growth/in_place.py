@@ -9,10 +9,16 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from runner.errors import UserError
-from runner.sparse.growth.flat_optimizers import is_flat
 from runner.sparse.growth.widening import Widening
 from runner.sparse.stages import Tensors
 from runner.sparse.structure.architecture import AbsentBlock, owner_of, saved_tensors, set_size_attribute
+
+AddGradient = Callable[[Tensor, Tensor], None]
+
+
+def add_gradient(parameter: Tensor, gradient: Tensor) -> None:
+    """In place, since a flat optimizer's gradients must stay where they are."""
+    parameter.grad = gradient if parameter.grad is None else parameter.grad.add_(gradient)
 
 
 class Resizer:
@@ -56,8 +62,17 @@ class Resizer:
     def _groups(self) -> list[dict[str, Any]]:
         return [] if self._optimizer is None else self._optimizer.param_groups
 
-    def resize(self, architecture: dict[str, Any], weights: Tensors, widening: Widening | None = None) -> None:
-        """With a `widening`, optimizer state and gradients go on in their new shape; without, they are dropped."""
+    def resize(
+        self,
+        architecture: dict[str, Any],
+        weights: Tensors,
+        widening: Widening | None = None,
+        add_late: AddGradient = add_gradient,
+    ) -> None:
+        """With a `widening`, optimizer state and gradients go on in their new shape; without, they are dropped.
+
+        `add_late` takes the gradients of an earlier forward pass that has yet to have its backward one.
+        """
         model, state = self._model, self._state
         self._note_new_groups()
         earlier = dict(model.named_parameters())
@@ -69,7 +84,7 @@ class Resizer:
                 # A new Parameter, since autograd remembers the old one's shape for as long as a loss refers to it.
                 if old not in replacements:
                     replacements[old] = _replacement(old, weights[name])
-                    self._hand_over(name, old, replacements[old], widening)
+                    self._hand_over(name, old, replacements[old], widening, add_late)
                 setattr(*owner_of(model, name), replacements[old])
             elif widening or name.startswith(added):  # rescaling changes tensors whose shape stays
                 old.data.copy_(weights[name])
@@ -101,12 +116,13 @@ class Resizer:
         return tuple(f"{name}." for name in returning)
 
     def _set_attributes(self, attributes: dict[str, Any]) -> None:
-        for name in attributes.keys() - self._attributes.keys():
-            self._attributes[name] = getattr(*owner_of(self._model, name))
-        for name, whole in self._attributes.items():
-            set_size_attribute(self._model, name, attributes.get(name, whole))
+        absent = tuple(f"{name}." for name in self._blocks)
+        for name in attributes.keys() | self._attributes.keys():
+            if not name.startswith(absent):
+                whole = self._attributes.setdefault(name, getattr(*owner_of(self._model, name)))
+                set_size_attribute(self._model, name, attributes.get(name, whole))
 
-    def _hand_over(self, name: str, old: Tensor, new: Tensor, widening: Widening | None) -> None:
+    def _hand_over(self, name: str, old: Tensor, new: Tensor, widening: Widening | None, add_late: AddGradient) -> None:
         values = self._state.pop(old, None)
         if widening is None or not old.requires_grad:
             return
@@ -122,9 +138,8 @@ class Resizer:
                         "Use an optimizer that keeps a value for each weight, such as SGD or AdamW."
                     )
             self._state[new] = carried
-        pass_on = _gradient_forwarder(name, new, widening, in_place=is_flat(self._optimizer))
-        pass_on(old)
-        old.register_post_accumulate_grad_hook(pass_on)  # an earlier forward may not have had its backward yet
+        _gradient_forwarder(name, new, widening, add_gradient)(old)
+        old.register_post_accumulate_grad_hook(_gradient_forwarder(name, new, widening, add_late))
 
     def _fill_groups(self, parameters: dict[str, nn.Parameter]) -> None:
         state = self._state
@@ -162,15 +177,10 @@ def _replacement(old: Tensor, values: Tensor) -> Tensor:
     return nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new
 
 
-def _gradient_forwarder(name: str, new: Tensor, widening: Widening, in_place: bool) -> Callable[[Tensor], None]:
-    """A flat optimizer's gradients must stay where they are, and DDP may be reducing its own."""
-
+def _gradient_forwarder(name: str, new: Tensor, widening: Widening, add: AddGradient) -> Callable[[Tensor], None]:
     def pass_on(old: Tensor) -> None:
         if old.grad is not None:
-            gradient = torch.empty_like(new).copy_(widening.padded(name, old.grad.cpu(), 0.0))
-            if new.grad is not None:
-                gradient = new.grad.add_(gradient) if in_place else new.grad + gradient
-            new.grad = gradient
+            add(new, torch.empty_like(new).copy_(widening.padded(name, old.grad.cpu(), 0.0)))
             old.grad = None
 
     return pass_on

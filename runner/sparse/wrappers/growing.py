@@ -8,7 +8,7 @@ import logging
 import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from runner.errors import UserError
 from runner.sparse.growth import flat_optimizers
 from runner.sparse.growth.cohorts import Cohorts, newest_weights
-from runner.sparse.growth.in_place import Resizer
+from runner.sparse.growth.in_place import AddGradient, Resizer, add_gradient
 from runner.sparse.growth.optimizer_guard import check_optimizer, release, reserve
 from runner.sparse.growth.options import GrowthOptions
 from runner.sparse.growth.plan import GrowthPlan, stage_sizes
@@ -130,6 +130,7 @@ class GrowingForward:
             with torch.inference_mode(False), torch.no_grad(), flat_optimizers.released(self._model, self._optimizer):
                 self._resizer.resize(state["architecture"], dict(saved_tensors(shaped)))
             self._is_ddp_stale = True
+            self._is_under_ddp |= parallel.is_distributed()  # only a forward pass would tell for sure
         self._steps, self._stage, self._architecture = state["steps"], state["stage"], state["architecture"]
         self._groups, self._cohorts = state.get("groups"), None
         self._take_place()
@@ -240,12 +241,14 @@ class GrowingForward:
             widening = plan.widening(before, size)
             if architecture != self._architecture:
                 plan.report_change(old, before, weights, size)
+        add_late: AddGradient = add_gradient
         if ddp is not None:
+            add_late = partial(parallel.add_after_reduction, ddp.process_group)
             names = [name for name, _ in self._whole_model().named_parameters(remove_duplicate=False)]
             weights |= {name: weights[name].clone() for name in names if name in weights}
             parallel.take_first_ranks(ddp, (weights[name] for name in names if name in weights))
         with flat_optimizers.carried(model, optimizer, weights, widening):
-            self._resizer.resize(architecture, weights, widening)
+            self._resizer.resize(architecture, weights, widening, add_late)
         self._stage, self._architecture, self._cohorts, self._is_ddp_stale = stage, architecture, None, True
         count = sum(parameter.numel() for parameter in model.parameters())
         log.info("Stage %d from step %d: %s parameters", stage, self._steps, f"{count:,}")

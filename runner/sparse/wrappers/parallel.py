@@ -1,12 +1,14 @@
 """Keeps DistributedDataParallel in step with a growing model, and refuses the parallel wrappers that cannot be."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from runner.errors import UserError
+from runner.sparse.growth.in_place import add_gradient
 
 _CURE = "Use DistributedDataParallel, or python -m runner devices=N."
 
@@ -43,6 +45,10 @@ def sharding_error(library: str) -> UserError:
     return UserError(f"{library} divides the parameters among ranks once, so it cannot follow growth. {_CURE}")
 
 
+def is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
 def running_ddp() -> DistributedDataParallel | None:
     """The one whose forward pass is under way."""
     return DistributedDataParallel._get_active_ddp_module()
@@ -54,8 +60,7 @@ def check_ddp(ddp: DistributedDataParallel | None) -> None:
             "DistributedDataParallel's mixed_precision and delay_all_reduce_named_params hold on to the parameters, "
             "so they cannot follow growth. Leave them out; torch.autocast works."
         )
-    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    if is_distributed and str(torch._dynamo.config.optimize_ddp).startswith("python_reducer"):
+    if is_distributed() and str(torch._dynamo.config.optimize_ddp).startswith("python_reducer"):
         raise UserError("The Python reducer hooks the parameters once, so it cannot follow growth. Unset optimize_ddp.")
 
 
@@ -65,6 +70,18 @@ def take_first_ranks(ddp: DistributedDataParallel, tensors: Iterable[Tensor]) ->
         shared = tensor.to(ddp.device).contiguous()
         torch.distributed.broadcast(shared, torch.distributed.get_global_rank(ddp.process_group, 0), ddp.process_group)
         tensor.copy_(shared)
+
+
+def add_after_reduction(group: Any, parameter: Tensor, gradient: Tensor) -> None:
+    """In a backward pass, for a gradient that the reducer has not seen. It would overwrite one that was added now."""
+
+    def add() -> None:
+        torch.distributed.all_reduce(gradient.div_(group.size()), group=group)
+        add_gradient(parameter, gradient)
+
+    # Queued from the queue, so that it follows the reducer's own last call.
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+    queue(lambda: queue(add))
 
 
 def rebuild(ddp: DistributedDataParallel) -> None:
