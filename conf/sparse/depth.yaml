@@ -16,5 +16,6 @@ cohort_lr: false # a learning rate for each stage's new weights, in proportion t
 rewarm: null # new weights warm up to this many times the learning rate, then return to it. null: no re-warming
 rewarm_epochs: 1.0 # how long that takes
 grow_heads: true # attention whose heads cannot change in size grows their number
+keep_head_size: false # true: all attention grows the number of its heads, and not their size
 keep_stem: true # the convolutions that open a residual network are not repeated blocks
 shrink_trained: false # true lets the first stage cut down a model that comes trained

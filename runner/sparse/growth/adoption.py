@@ -56,11 +56,13 @@ def _require_that_it_runs(plan: GrowthPlan, weights: Tensors, size: FoundSize) -
 def _say_what_tensors_cannot_show(plan: GrowthPlan, small: nn.Module, size: FoundSize) -> None:
     if plan.widths is None or not size.width:
         return
-    advice = "If theirs differed, the first score will be far below the file's own."
-    if any(
-        attention.key_size.size_with(plan.widths.leaf_size(size.width)) < attention.key_size.size
-        for attention in plan.widths.coupling.attention
-    ):
-        log.warning("The weights are taken to have as many attention heads as the model, each narrower. %s", advice)
+    if any(leaf in size.width for each in plan.widths.coupling.attention for leaf in each.key_size.leaves()):
+        log.warning(
+            "The weights are taken to have as many attention heads as the model, each narrower. If they have fewer "
+            "heads of the same size, as ViT-Tiny has against ViT-Small, add sparse.keep_head_size=true."
+        )
     if any(isinstance(module, nn.GroupNorm) and module.num_groups > 1 for module in small.modules()):
-        log.warning("The weights are taken to have as many groups in each GroupNorm as the model. %s", advice)
+        log.warning(
+            "The weights are taken to have as many groups in each GroupNorm as the model. If they had others, the "
+            "first score will be below their own."
+        )

@@ -37,6 +37,7 @@ class GrowthOptions:
     rewarm: Positive | None = None
     rewarm_epochs: Positive = 1.0
     grow_heads: bool = False
+    keep_head_size: bool = False
     keep_stem: bool = False
     shrink_trained: bool = False
 

@@ -61,6 +61,7 @@ class GrowthPlan:
         multiple: int = 1,
         rescale: bool = False,
         grow_heads: bool = True,
+        keep_head_size: bool = False,
         keep_stem: bool = True,
         seed: int = 0,
         name: str = "",
@@ -72,7 +73,8 @@ class GrowthPlan:
         traces = both_traces(model, inputs)
         self.widths = None
         if any(size.width < 1 for size in sizes):
-            self.widths = Widths(model, inputs, traces, [size.width for size in sizes], multiple, grow_heads)
+            scales = [size.width for size in sizes]
+            self.widths = Widths(model, inputs, traces, scales, multiple, grow_heads, keep_head_size)
             for reason, layers in self.widths.kept_whole().items():
                 more = f" and {len(layers) - 3} more layers" if len(layers) > 3 else ""
                 log.warning("Keeping %s%s at full width: %s.", ", ".join(layers[:3]), more, reason)
@@ -89,8 +91,8 @@ class GrowthPlan:
     def following(
         cls, options: GrowthOptions, model: nn.Module, inputs: Inputs, sizes: Sequence[Size], **others: Any
     ) -> "GrowthPlan":
-        chosen = {key: getattr(options, key) for key in ("init", "multiple", "rescale", "grow_heads", "keep_stem")}
-        return cls(model, inputs, sizes, **chosen, **others)
+        keys = ("init", "multiple", "rescale", "grow_heads", "keep_head_size", "keep_stem")
+        return cls(model, inputs, sizes, **{key: getattr(options, key) for key in keys}, **others)
 
     def architecture(self, size: AnySize) -> dict[str, Any]:
         architecture = self.widths.architecture(self.widths.leaf_size(size.width)) if self.widths else {}

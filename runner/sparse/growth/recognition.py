@@ -45,9 +45,13 @@ def recognise(plan: GrowthPlan, model: nn.Module, tensors: Tensors) -> tuple[Fou
         faults = {}
     faults |= {name: f"the file has {name}, which the model lacks." for name in shapes if name not in wanted}
     if faults:
+        attention = plan.widths.coupling.attention if plan.widths else []
+        has_narrowing_heads = any(each.key_size.free_leaves() for each in attention)
         raise UserError(
             f"The weights are no smaller form of {plan.model_name}: {next(iter(faults.values()))} "
             "Choose a larger model of their family, for the same kind of input."
+            + " If they have fewer attention heads, add sparse.keep_head_size=true."
+            * has_narrowing_heads
         )
     return size, tensors
 

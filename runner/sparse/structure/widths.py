@@ -37,16 +37,19 @@ class Widths:
         scales: list[float],
         multiple: int,
         grow_heads: bool = False,
+        keep_head_size: bool = False,
     ) -> None:
         """`traces` are of the model in evaluation mode and in training mode."""
         self._model, self._inputs, self._traces = model, inputs, traces
         self._scales = sorted({scale for scale in scales if scale < 1})
-        self._multiple, self._grow_heads = multiple, grow_heads
+        self._multiple, self._grow_heads = multiple, grow_heads or keep_head_size
         self._factors: dict[str, list[float]] = {}
         first_names: dict[int, str] = {}
         self.first_name = {name: first_names.setdefault(id(tensor), name) for name, tensor in saved_tensors(model)}
         self._couple()
-        if grow_heads and self._scales and self.coupling.attention:
+        if keep_head_size and self.coupling.attention:
+            self._couple({attention.scores for attention in self.coupling.attention})
+        elif grow_heads and self._scales and self.coupling.attention:
             self._follow_rigid_heads()
 
     @cached_property
@@ -157,7 +160,9 @@ class Widths:
             elif isinstance(module, nn.LayerNorm | nn.RMSNorm):
                 sizes = {"normalized_shape": weight or given[-len(module.normalized_shape) :]}
             elif isinstance(module, nn.MultiheadAttention) and (out := self.dims.get(f"{prefix}out_proj.weight")):
-                sizes = dict.fromkeys(("embed_dim", "head_dim"), given[-1:])
+                counts = {leaf for count in self.coupling.head_counts for leaf in count.leaves()}
+                growing = "num_heads" if counts.intersection(out[1].leaves()) else "head_dim"
+                sizes = dict.fromkeys(("embed_dim", growing), given[-1:])
                 sizes |= {f"{key}dim": self.dims.get(f"{prefix}{key}_proj_weight", given)[-1:] for key in "kv"}
                 sizes |= {"out_proj.out_features": out[:1], "out_proj.in_features": out[1:]}
             followers |= {prefix + key: extents for key, extents in sizes.items()}

@@ -16,7 +16,7 @@ Count = Literal["forward", "optimizer"]
 
 _SHARED_WITH_THE_RUNNER = (
     *("widths", "depths", "width_multiple", "init", "rescale", "rewarm", "rewarm_epochs"),
-    *("grow_heads", "keep_stem", "shrink_trained"),
+    *("grow_heads", "keep_head_size", "keep_stem", "shrink_trained"),
 )
 
 

@@ -2,13 +2,13 @@
 
 import itertools
 import random
-import shutil
+from functools import partial
 
 import pytest
 import torch
 from safetensors.torch import save_file
 from torch import nn
-from torchvision.models import DenseNet
+from torchvision.models import DenseNet, VisionTransformer
 
 from runner.errors import UserError
 from runner.models.catalog import MODELS
@@ -96,6 +96,18 @@ def test_joined_channels_are_told_apart():
     torch.testing.assert_close(large(IMAGES), small(IMAGES), atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize(("heads", "keep_head_size"), [(4, False), (2, True)])
+def test_a_transformer_has_narrower_heads_or_fewer(heads, keep_head_size, caplog):
+    small = trained(VisionTransformer(8, 4, 1, heads, 12, 10, num_classes=5))
+    with torch.no_grad():
+        small.encoder.layers[0].self_attention.in_proj_weight *= 4  # so that the heads attend differently
+        small.heads.head.weight.normal_()
+    build = partial(VisionTransformer, 8, 4, 1, 4, 24, 16, num_classes=5)
+    large = grown(small.state_dict(), build, "width", grow_heads=True, keep_head_size=keep_head_size)
+    torch.testing.assert_close(large(IMAGES), small(IMAGES), atol=1e-4, rtol=0)
+    assert ("add sparse.keep_head_size=true" in caplog.text) != keep_head_size
+
+
 def test_other_classes_get_a_new_head_on_the_same_features():
     small = trained(flat([4, 4, 3], [4, 4], [1, 1], classes=9))
     large = grown(small.state_dict(), lambda: flat([4, 4, 3], [4, 4], [2, 2]), "depth")
@@ -150,10 +162,10 @@ def test_a_run_grows_from_a_file_shows_both_scores_and_resumes_without_it(run_cl
     assert_same_tensors(resumed.checkpoint()["state_dict"], whole.checkpoint()["state_dict"])
 
 
-def test_listed_stages_follow_the_file(run_cli, tmp_path):
+def test_listed_stages_follow_the_file(run_cli):
     small = run_cli(*TINY, "model.width=4", "epochs=1")
     stages = ("sparse=width", "sparse.epochs_each_stage=[1,1]", "sparse.cohort_lr=true", "epochs=2", "workers=0")
-    run = run_cli(f"weights={shutil.copytree(small.folder, tmp_path / 'small')}", "model.width=16", "amp=O0", *stages)
+    run = run_cli(f"weights={small.folder}", "model.width=16", "amp=O0", *stages)
     assert run.code == 0, run.output
     assert run.checkpoint("stage_0.pth.tar")["state_dict"]["head.weight"].shape == (10, 8)
     assert [row["val_acc1_after_change"] for row in run.metrics] == [
