@@ -301,11 +301,24 @@ def test_wrong_keywords_are_named(options, message):
         sparse_model_width(*build(), 2, [1, -1], **options)
 
 
-def test_equal_stages_are_announced_and_a_deep_stem_stays_whole(caplog):
+def with_a_deep_stem():
     model = MODELS["convnet"](width=8, blocks=2)
     layers = [(nn.Conv2d(inputs, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU()) for inputs in (1, 8, 8)]
     model.stem = nn.Sequential(*sum(layers, ()))
-    optimizer = torch.optim.SGD(model.parameters())
+    return model, torch.optim.SGD(model.parameters())
+
+
+def test_a_state_that_names_no_rules_goes_on_with_its_stem_as_blocks():
+    saved = {"kind": "depth", "stages": 3, "stage": 0, "steps": 1}
+    absent = dict.fromkeys([*(f"stem.{place}" for place in range(3, 9)), "blocks.1"], "input")
+    model, optimizer = with_a_deep_stem()
+    restore_growth(sparse_model_depth(model, optimizer, 1, [1, 1, -1]), saved | {"architecture": {"absent": absent}})
+    train(model, optimizer, [1])
+    assert count(model.stem) == 80 + 584 + 2 * 16
+
+
+def test_equal_stages_are_announced_and_a_deep_stem_stays_whole(caplog):
+    model, optimizer = with_a_deep_stem()
     assert sizes_over(sparse_model_depth(model, optimizer, 1, [1, 1, -1]), optimizer, 2) == [(8, 1)] * 2
     assert count(model.stem) == 80 + 2 * 584 + 3 * 16
     assert "Stages 0 and 1 come out the same size" in caplog.text

@@ -162,12 +162,10 @@ def _follow_casts(block: nn.Module, model: nn.Module) -> None:
     for layer in model.modules():
         in_use[type(layer)] |= {weight.dtype for weight in layer.parameters(recurse=False)}
     for layer in block.modules():
-        if len(dtypes := in_use[type(layer)]) == 1 and dtypes.isdisjoint(
-            own.dtype for own in layer.parameters(recurse=False)
-        ):
-            for tensor in (*layer.parameters(recurse=False), *layer.buffers(recurse=False)):
-                if tensor.is_floating_point():
-                    tensor.data = tensor.data.to(*dtypes)
+        dtypes, weights = in_use[type(layer)], list(layer.parameters(recurse=False))
+        if len(dtypes) == 1 and dtypes.isdisjoint(weight.dtype for weight in weights):
+            for tensor in filter(Tensor.is_floating_point, (*weights, *layer.buffers(recurse=False))):
+                tensor.data = tensor.data.to(next(iter(dtypes)))
 
 
 def _replacement(old: Tensor, values: Tensor) -> Tensor:
