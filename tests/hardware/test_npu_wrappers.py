@@ -18,7 +18,9 @@ SETTINGS = {"lr": 0.05, "momentum": 0.9, "weight_decay": 1e-3}
 @pytest.fixture
 def apex(monkeypatch):
     monkeypatch.setattr(nn.Module, "zero_grad", nn.Module.zero_grad)  # Apex replaces it
-    return pytest.importorskip("apex")
+    yield (apex := pytest.importorskip("apex"))
+    if casts := vars(apex.amp._amp_state).pop("handle", None):  # O1 has patched torch's functions
+        casts._deactivate()
 
 
 @pytest.fixture
@@ -114,8 +116,8 @@ def test_torch_npus_fused_adam_carries_its_moments_and_trains_new_blocks(fused, 
 @pytest.mark.parametrize(
     ("level", "is_fused", "wraps_first"), [("O1", True, False), ("O2", True, False), ("O2", False, True)]
 )
-def test_apex_ends_near_torchs_sgd_in_float32(apex, wrap, level, is_fused, wraps_first):
-    model = small_model()
+def test_apex_ends_near_torchs_sgd_in_float32(apex, wrap, level, is_fused, wraps_first, caplog):
+    expected, model = with_torchs_sgd(wrap, 3), small_model()
     optimizer = (apex.optimizers.NpuFusedSGD if is_fused else torch.optim.SGD)(groups_of(model), **SETTINGS)
     if wraps_first:
         wrap(model, optimizer, 3, [1, -1])
@@ -123,7 +125,8 @@ def test_apex_ends_near_torchs_sgd_in_float32(apex, wrap, level, is_fused, wraps
     if not wraps_first:
         wrap(model, optimizer, 3, [1, -1])
     weights = train(model, optimizer, range(5), apex.amp)
-    torch.testing.assert_close(weights, with_torchs_sgd(wrap, 3), atol=2e-3, rtol=0)
+    torch.testing.assert_close(weights, expected, atol=2e-3, rtol=0)
+    assert "Planning the growth on" not in caplog.text
 
 
 def test_masters_pass_through_a_growth_unrounded(apex):

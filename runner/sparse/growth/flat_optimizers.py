@@ -4,8 +4,9 @@ Both keep parameters, gradients and state in flat buffers, and Apex's O2 trains 
 Each is returned to how it was before its first step, with its state kept, and then gathers the new tensors itself.
 """
 
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -99,6 +100,18 @@ def carried(model: nn.Module, optimizer: Any, weights: Tensors, widening: Wideni
         gradient = widening.padded(name, gradient, 0.0) if widening else gradient
         if name in trained and (target := trained[name].grad) is not None and target.shape == gradient.shape:
             target.copy_(gradient)
+
+
+@contextmanager
+def without_apex_casts() -> Iterator[None]:
+    """Apex's O1 patches torch's functions with a cache of casts, which fails on a CPU parameter's second use."""
+    amp: Any = sys.modules.get("apex.amp")
+    handle = amp and getattr(amp._amp_state, "handle", None)
+    with ExitStack() as stack:
+        if handle and handle.is_active():
+            (disabled := amp.disable_casts()).__enter__()
+            stack.callback(disabled.__exit__, None, None, None)  # shown an error, it would leave the casts off
+        yield
 
 
 def _complete_state(parameters: list[Tensor], state: dict[Tensor, dict[str, Any]]) -> None:

@@ -171,7 +171,7 @@ class GrowingForward:
             return  # activation checkpointing is repeating a forward pass
         ddp, inputs = parallel.running_ddp(), Inputs(args, kwargs)
         before = self._stage, self._is_ddp_stale, self._cohorts
-        with torch.inference_mode(False), torch.no_grad():
+        with torch.inference_mode(False), torch.no_grad(), flat_optimizers.without_apex_casts():
             if self._stage < 0:
                 self._begin(inputs)
             due = bisect.bisect_right(self._stage_starts, self._steps) - 1

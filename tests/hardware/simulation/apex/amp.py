@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 from torch_npu.optim import flatten
 
-_scaler = SimpleNamespace()
+_scaler, _amp_state = SimpleNamespace(), SimpleNamespace()
 
 
 def initialize(model, optimizer, opt_level="O1", loss_scale="dynamic", combine_grad=False):
@@ -22,7 +22,7 @@ def initialize(model, optimizer, opt_level="O1", loss_scale="dynamic", combine_g
         model.forward = lambda *args: forward(*tree_map_only(torch.Tensor, torch.Tensor.half, args)).float()
         model.register_state_dict_post_hook(_save_as_float32)
     else:
-        model.forward = lambda *args: torch.autocast("npu", torch.float16)(forward)(*args)
+        _amp_state.handle = _Casts()
     _Patch(optimizer, has_masters=opt_level == "O2", combine_grad=combine_grad)
     if optimizer._amp_patch.flattens:
         nn.Module.zero_grad = _zero_in_place  # for every model in the process
@@ -39,6 +39,15 @@ def scale_loss(loss, optimizer, delay_unscale=False):
     if not delay_unscale and not patch.after_backward(_scaler.scale) and _scaler.is_dynamic:
         _scaler.scale /= 2
         patch.skips = True
+    if hasattr(_amp_state, "handle"):
+        _amp_state.handle.cache.clear()
+
+
+@contextmanager
+def disable_casts():
+    _amp_state.handle.is_on = False
+    yield
+    _amp_state.handle.is_on = True
 
 
 def master_params(optimizer):
@@ -54,6 +63,34 @@ def _zero_in_place(model, set_to_none=False):
     for parameter in model.parameters():
         if parameter.grad is not None:
             parameter.grad.zero_()
+
+
+class _Casts:
+    """Replaces torch's functions, for every model in the process."""
+
+    def __init__(self):
+        self.is_on, self.cache = True, {}
+        self._originals = {name: getattr(nn.functional, name) for name in ("linear", "conv2d")}
+        for name, function in self._originals.items():
+            setattr(nn.functional, name, lambda *args, function=function: function(*map(self._half, args)))
+
+    def is_active(self):
+        return self.is_on
+
+    def _deactivate(self):
+        vars(nn.functional).update(self._originals)
+
+    def _half(self, value):
+        if not self.is_on or not isinstance(value, torch.Tensor):
+            return value
+        cached = self.cache.get(value)
+        if cached is not None and cached.requires_grad and cached.grad_fn is None:  # as a CPU parameter is
+            raise AttributeError("the cached cast has no autograd parent")
+        if cached is None or (torch.is_grad_enabled() and cached.requires_grad != value.requires_grad):
+            cached = value.half() if value.device.type == "npu" else value
+        if isinstance(value, nn.Parameter):
+            self.cache[value] = cached
+        return cached
 
 
 class _Patch:
