@@ -2,10 +2,11 @@
 
 import itertools
 from collections.abc import Callable, Collection
+from contextlib import nullcontext
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from runner.torch_private import RunningNorm, TorchDispatchMode
 
@@ -40,30 +41,35 @@ def hint_of_training(model: nn.Module, cut: Collection[str]) -> str | None:
 
 
 def sign_of_loading(model: nn.Module, build_again: Callable[[], nn.Module], cut: Collection[str]) -> str | None:
-    """Weights that look random, and yet come out the same whatever torch draws, were loaded from somewhere."""
-    with torch.random.fork_rng(devices=[]), _OtherDraws():
-        again = build_again().state_dict()
+    """Weights that look random, and yet come out the same whatever torch draws, were loaded from somewhere.
+
+    `build_again` uses another seed.
+    """
     weights = {name: weight for name, weight in model.named_parameters() if name in cut and weight.ndim > 1}
-    loaded = {
-        name: weight.numel()
-        for name, weight in weights.items()
-        if name in again and torch.equal(weight, again[name])
-        if 2 * (sample := weight.detach().flatten()[:_SAMPLE]).unique().numel() > max(len(sample), 8)
-    }
-    if sum(loaded.values()) > _LOADED_SHARE * sum(weight.numel() for weight in weights.values()):
-        return f"it loads {next(iter(loaded))} as it is built"
-    return None
+    total = sum(weight.numel() for weight in weights.values())
+    loaded = [name for name, weight in weights.items() if _is_varied(weight)]
+    for draws in (nullcontext, _OtherDraws):  # the second is for a model that sets its own seed
+        with torch.random.fork_rng(devices=[]), draws():
+            again = build_again().state_dict()
+        loaded = [name for name in loaded if name in again and torch.equal(weights[name], again[name])]
+        if sum(weights[name].numel() for name in loaded) <= _LOADED_SHARE * total:
+            return None
+    return f"it loads {loaded[0]} as it is built"
+
+
+def _is_varied(weight: Tensor) -> bool:
+    sample = weight.detach().flatten()[:_SAMPLE]
+    return 2 * sample.unique().numel() > max(len(sample), 8)
 
 
 class _OtherDraws(TorchDispatchMode):
-    """Even for a model that sets its own seed, or has its own generator."""
+    """Every random operator gets a seed of ours, whatever generator it was given."""
 
     def __init__(self) -> None:
         super().__init__()
         self._seeds = itertools.count(0x9E3779B9)  # far from any seed that a person would choose
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
         if torch.Tag.nondeterministic_seeded in func.tags:
-            (kwargs.get("generator") or torch.default_generator).manual_seed(next(self._seeds))
-        return func(*args, **kwargs)
+            torch.default_generator.manual_seed(next(self._seeds))
+        return func(*args, **{key: None if key == "generator" else value for key, value in (kwargs or {}).items()})

@@ -113,7 +113,9 @@ class Growth(Strategy):
         if not cut or self._options.shrink_trained:
             return
         model = self._plan.holding(weights, Size())
-        if sign := sign_of_loading(model, partial(facts.build_model, facts.seed), cut) or sign_of_training(model, cut):
+        if sign := sign_of_loading(model, partial(facts.build_model, facts.seed + 1), cut) or sign_of_training(
+            model, cut
+        ):
             raise UserError(
                 f"The model comes trained ({sign}), and the first stage would discard most of that. Fine-tune it "
                 "with sparse=none, or build a larger one untrained and give these as weights=. "
