@@ -40,8 +40,9 @@ class Growth(Strategy):
         count = options.stage_count or min(len(options.shares), budget)
         sizes = self._sizes_of(max(2, count))
         self._is_from_file = facts.from_weights and (options.kind != "resolution" or sizes[0] != Size())
-        if self._is_from_file:  # the plan must know all that can shrink, whatever the stages after the file are
-            sizes = [*stage_sizes(GrowthOptions(options.kind), 2)[: options.kind != "resolution"], *sizes]
+        if self._is_from_file and options.kind != "resolution":
+            # The plan must know all that can shrink, whatever the stages after the file are.
+            sizes.insert(0, stage_sizes(GrowthOptions(options.kind), 2)[0])
             options = options if options.stage_count else replace(options, width_multiple=1)
         self._plan = GrowthPlan.following(options, model, self._probe(), sizes, seed=facts.seed, name=facts.model_name)
         self._plan.refuse_if_nothing_shrinks(sizes[0])
@@ -112,10 +113,8 @@ class Growth(Strategy):
         facts, cut = self._facts, self._plan.cut_tensors(self._sizes[0])
         if not cut or self._options.shrink_trained:
             return
-        model = self._plan.holding(weights, Size())
-        if sign := sign_of_loading(model, partial(facts.build_model, facts.seed + 1), cut) or sign_of_training(
-            model, cut
-        ):
+        model, build_again = self._plan.holding(weights, Size()), partial(facts.build_model, facts.seed + 1)
+        if sign := sign_of_loading(model, build_again, cut) or sign_of_training(model, cut):
             raise UserError(
                 f"The model comes trained ({sign}), and the first stage would discard most of that. Fine-tune it "
                 "with sparse=none, or build a larger one untrained and give these as weights=. "
