@@ -3,8 +3,8 @@
 from omegaconf import DictConfig, open_dict
 
 # Keys that format 1 lacked and whose YAML files now choose otherwise. Left out, each has the value here.
-FORMER_DEFAULTS: dict[str, dict[str, str | None]] = {
-    "sparse": {"full_share": None},
+FORMER_DEFAULTS: dict[str, dict[str, str | bool | None]] = {
+    "sparse": {"full_share": None, "grow_heads": False, "keep_stem": False},
     "dataset": {"labels_from": "folders", "split_by": "position", "pixels": "stored"},
 }
 # Recipes that have been retuned, each with the one that keeps its former settings.

@@ -24,7 +24,7 @@ _OTHER_KIND = "To grow in both width and depth, use sparse=compound."
 def recognise(plan: GrowthPlan, model: nn.Module, tensors: Tensors) -> tuple[FoundSize, Tensors]:
     """The file's size, and its tensors under the model's names. Raises UserError at the first layer that differs."""
     own = model.state_dict()
-    tensors = _renumbered(under_names_of(model, tensors), model, plan.runs)
+    tensors = under_names_of(model, _renumbered(_without_common_prefix(tensors, own), model, plan.runs))
     shapes = {name: tensor.shape for name, tensor in tensors.items()}
     size = size_of(plan, shapes)
     architecture = plan.architecture(size)
@@ -113,6 +113,16 @@ def _lack(plan: GrowthPlan, name: str) -> str:
     if plan.in_depth:
         return f"the file lacks {name}, which is not in a whole block that ends a run of repeated ones."
     return f"the file lacks {name}, and this run grows only in width. {_OTHER_KIND}"
+
+
+def _without_common_prefix(tensors: Tensors, own: Tensors) -> Tensors:
+    """Until they are renumbered, names cannot be matched one by one."""
+    children = {name.partition(".")[0] for name in own}
+    while len(firsts := {name.rpartition(".")[0].partition(".")[0] for name in tensors}) == 1:
+        if firsts <= {"", *children}:
+            break
+        tensors = {name.partition(".")[2]: tensor for name, tensor in tensors.items()}
+    return tensors
 
 
 def _renumbered(tensors: Tensors, model: nn.Module, runs: list[list[Block]]) -> Tensors:

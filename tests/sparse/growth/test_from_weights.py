@@ -110,7 +110,7 @@ def test_a_transformer_has_narrower_heads_or_fewer(heads, keep_head_size, caplog
 
 def test_other_classes_get_a_new_head_on_the_same_features():
     small = trained(flat([4, 4, 3], [4, 4], [1, 1], classes=9))
-    large = grown(small.state_dict(), lambda: flat([4, 4, 3], [4, 4], [2, 2]), "depth")
+    large = grown(small.state_dict(prefix="model.net."), lambda: flat([4, 4, 3], [4, 4], [2, 2]), "depth")
     torch.testing.assert_close(large[:-1](IMAGES), small[:-1](IMAGES))
     assert large(IMAGES).shape == (4, 5)
 
