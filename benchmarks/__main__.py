@@ -43,6 +43,7 @@ BENCHMARKS: dict[Callable[[Bench], None], str | None] = {
     growth.growth_short: "cifar10",
     growth.growth_long: "cifar10",
     growth.growth_elsewhere: "cifar10",
+    growth.from_trained: "cifar10",
     levers.levers: "cifar10",
 }
 

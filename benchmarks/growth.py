@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from benchmarks.convnets import DEEP, MUON, STEPS_PER_EPOCH, WIDE, Settings, convnet, mean_score, outcome, train
-from benchmarks.harness import Bench, print_table
+from benchmarks.harness import Bench, Result, print_table
+from runner.config.overrides import quote_literal
 
 FULL_SHARE = 0.6  # of the steps, in the default schedule
 
@@ -49,6 +50,23 @@ def growth_elsewhere(bench: Bench) -> None:
         "48 channels, 4 blocks": Case(convnet(48, 4), convnet(48, 2), "depth", 0.62, 3),
     }
     _compare(bench, "growth_elsewhere", cases)
+
+
+def from_trained(bench: Bench) -> None:
+    """The wide convnet grown from a trained one of half its width, against the same time from scratch."""
+
+    def small(seed: int) -> Result:
+        return train(bench, *MUON, *convnet(32, 2), "epochs=8")(seed=seed, keep=bench.out.absolute() / f"small_{seed}")
+
+    def grown(seed: int) -> Result:
+        weights = f"weights={quote_literal(str(bench.out.absolute() / f'small_{seed}'))}"
+        return train(bench, *MUON, *WIDE, "epochs=3", "sparse=width", weights)(seed=seed)
+
+    contenders = {"the small model, 8 epochs": small, "grown from it, 3 epochs": grown} | {
+        f"from scratch, {epochs} epochs": train(bench, *MUON, *WIDE, f"epochs={epochs}") for epochs in (3, 6)
+    }
+    rows = [[label, *outcome(runs)] for label, runs in bench.alternate("from_trained", contenders).items()]
+    print_table("Growth from trained weights", ["Run", "Test top-1", "By seed", "Seconds", "TFLOP"], rows)
 
 
 def _compare(bench: Bench, name: str, cases: dict[str, Case]) -> None:

@@ -3,6 +3,7 @@
 import csv
 import hashlib
 import json
+import shutil
 import statistics
 import subprocess
 import sys
@@ -30,9 +31,9 @@ class Bench:
     cifar10: Path | None
     reuse: bool = False
 
-    def runner(self, *overrides: str, seed: int) -> Result:
-        """A real `python -m runner`: its summary, with metrics.csv's rows as `epochs`."""
-        return self._recorded([*overrides, f"seed={seed}"], partial(self._runner, overrides, seed))
+    def runner(self, *overrides: str, seed: int, keep: Path | None = None) -> Result:
+        """A real `python -m runner`: its summary, with metrics.csv's rows as `epochs`. Its folder goes to `keep`."""
+        return self._recorded([*overrides, f"seed={seed}"], partial(self._runner, overrides, seed, keep))
 
     def script(self, module: str, *arguments: str, seed: int) -> Result:
         """A baseline, which prints the same figures as its last line."""
@@ -45,13 +46,15 @@ class Bench:
             write_atomically(path, json.dumps(measure() | {"command": command}))
         return json.loads(path.read_text())
 
-    def _runner(self, overrides: Sequence[str], seed: int) -> Result:
+    def _runner(self, overrides: Sequence[str], seed: int, keep: Path | None) -> Result:
         with TemporaryDirectory() as folder:
             settings = (f"device={self.device}", f"seed={seed}", f"hydra.run.dir={folder}/run")
             _, wall = _run([sys.executable, "-m", "runner", *overrides, *settings])
             summary = json.loads(Path(folder, "run", "summary.json").read_text())
             metrics = Path(folder, "run", "metrics.csv")
             rows = list(csv.DictReader(metrics.read_text().splitlines())) if metrics.exists() else []
+            if keep:
+                shutil.copytree(metrics.parent, keep, dirs_exist_ok=True)
         epochs = [{key: float(value) for key, value in row.items() if value} for row in rows]
         return summary | {"epochs": epochs, "wall_seconds": wall}
 
