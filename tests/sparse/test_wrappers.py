@@ -345,3 +345,19 @@ def test_a_trained_model_is_shrunk_only_where_that_loses_nothing_or_on_request()
     with pytest.raises(ValueError, match=r"stem.1 holds the statistics.*shrink_trained=True"):
         first_stage()
     assert first_stage(shrink_trained=True) == first_stage(freezes=True) == [(8, 4)]
+
+
+class Perceptron(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Flatten(), nn.Linear(64, 16), nn.ReLU(), nn.Linear(16, 10))
+
+
+def test_targets_that_happen_to_be_zeros_reach_the_model_as_they_are():
+    class WithLoss(Perceptron):
+        def forward(self, images, targets):
+            return nn.functional.binary_cross_entropy(super().forward(images).sigmoid(), targets)
+
+    model, batch = WithLoss(), (torch.randn(4, 64), torch.zeros(4, 10))
+    sparse_model_width(model, torch.optim.SGD(model.parameters()), 1, [1, -1])
+    torch.testing.assert_close(model(*batch), model(*batch))
+    assert model[1].out_features == 16

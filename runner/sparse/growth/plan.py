@@ -65,11 +65,12 @@ class GrowthPlan:
         keep_stem: bool = True,
         seed: int = 0,
         name: str = "",
+        are_inputs_real: bool = False,
     ) -> None:
         self._init, self._multiple, self._seed = init, multiple, seed
         self.model_name = name or type(model).__name__
         self._model = model = spare_copy(model)
-        self._inputs = inputs
+        self._inputs, self._are_inputs_real = inputs, are_inputs_real
         traces = both_traces(model, inputs)
         self.widths = None
         if any(size.width < 1 for size in sizes):
@@ -176,6 +177,8 @@ class GrowthPlan:
     def outputs(self, weights: Tensors, size: AnySize) -> list[Tensor]:
         """In evaluation mode, on the sample that the plan was made from."""
         model, generator = self.holding(weights, size), torch.Generator().manual_seed(0)
+        if self._are_inputs_real:  # their zeros may be targets or masks, which take no other values
+            return outputs_of(model, self._inputs)
 
         def lively(tensor: Tensor) -> Tensor:
             """A made-up sample may be all zeros, which would hide most changes."""

@@ -281,7 +281,7 @@ class GrowingForward:
             return self._plan_for(*copies.for_the_device(whole, inputs, device))
 
     def _plan_for(self, model: nn.Module, inputs: Inputs) -> GrowthPlan:
-        plan = GrowthPlan.following(self._settings.options, model, inputs, self._sizes)
+        plan = GrowthPlan.following(self._settings.options, model, inputs, self._sizes, are_inputs_real=True)
         plan.refuse_if_nothing_shrinks(self._sizes[0])
         stages = [plan.architecture(size) for size in self._sizes]
         if self.has_begun and _layout(stages[self._stage]) != _layout(self._architecture):
