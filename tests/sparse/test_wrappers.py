@@ -361,3 +361,18 @@ def test_targets_that_happen_to_be_zeros_reach_the_model_as_they_are():
     sparse_model_width(model, torch.optim.SGD(model.parameters()), 1, [1, -1])
     torch.testing.assert_close(model(*batch), model(*batch))
     assert model[1].out_features == 16
+
+
+@pytest.mark.parametrize("autocasts", [False, True])
+def test_a_model_whose_code_needs_half_precision_grows(autocasts):
+    class Casting(Perceptron):
+        def forward(self, images):
+            return super().forward(images.bfloat16()).float()
+
+    model, widths = Casting().to(torch.float32 if autocasts else torch.bfloat16), []
+    sparse_model_width(model, optimizer := torch.optim.SGD(model.parameters()), 1, [1, 1, -1])
+    for step in range(3):
+        with torch.autocast("cpu", enabled=autocasts):
+            train(model, optimizer, [step])
+        widths.append(len(model[1].weight))
+    assert widths == [4, 8, 16]

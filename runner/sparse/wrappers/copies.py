@@ -48,7 +48,14 @@ def for_the_cpu(whole: nn.Module, inputs: Inputs) -> tuple[nn.Module, Inputs]:
 def for_the_device(whole: nn.Module, inputs: Inputs, device: torch.device) -> tuple[nn.Module, Inputs]:
     replaced = {id(tensor): _like(tensor, tensor.detach().to(device)) for tensor in _registered(whole)}
     model = copy_of(whole, list(_process_groups(whole)), replaced)
+    if torch.is_autocast_enabled("cpu"):  # which a trace turns off
+        model.forward = functools.partial(_under_autocast, torch.get_autocast_dtype("cpu"), model.forward)
     return model, _two_samples(model, inputs)
+
+
+def _under_autocast(dtype: torch.dtype, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with torch.autocast("cpu", dtype):
+        return forward(*args, **kwargs)
 
 
 class _UnsyncedBatchNorm(BatchNorm):

@@ -275,8 +275,11 @@ class GrowingForward:
             return self._plan
         except UserError as error:
             # An earlier release planned on the device, so a state that it saved may fit only that plan.
-            if device.type == "cpu" or not (error.__cause__ or self.has_begun):
+            if not (error.__cause__ or self.has_begun):
                 raise
+            if device.type == "cpu":  # the model's code may need its own precision
+                self._plan = self._plan_for(*copies.for_the_device(whole, inputs, device))
+                return self._plan
             log.warning("Planning the growth on %s, as a copy on the CPU would not do. %s", device, error)
             return self._plan_for(*copies.for_the_device(whole, inputs, device))
 
