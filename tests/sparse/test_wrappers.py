@@ -376,3 +376,16 @@ def test_a_model_whose_code_needs_half_precision_grows(autocasts):
             train(model, optimizer, [step])
         widths.append(len(model[1].weight))
     assert widths == [4, 8, 16]
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_step_skipped_for_overflow_does_not_count(fused):
+    model, scaler = Perceptron(), torch.amp.GradScaler("cpu")
+    optimizer = torch.optim.AdamW(model.parameters(), fused=fused)
+    sparse_model_width(model, optimizer, 5, [1, -1], count="optimizer")
+    for factor in (1, torch.inf, 1):
+        optimizer.zero_grad()
+        scaler.scale(factor * loss_of(model, 0)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert growth_state(model)["steps"] == 2

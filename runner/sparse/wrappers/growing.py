@@ -197,7 +197,8 @@ class GrowingForward:
         if self._optimizer is None or optimizer.param_groups[0] is not self._optimizer.param_groups[0]:
             return
         _awaiting_a_step.discard(self)
-        if self._settings.count == "optimizer":
+        # GradScaler calls a fused optimizer even after an overflow, and leaves the skipping to it.
+        if self._settings.count == "optimizer" and not getattr(optimizer, "found_inf", False):
             self._steps += 1
         if self._cohorts is not None:
             with torch.no_grad():
