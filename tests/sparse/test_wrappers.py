@@ -389,3 +389,16 @@ def test_a_step_skipped_for_overflow_does_not_count(fused):
         scaler.step(optimizer)
         scaler.update()
     assert growth_state(model)["steps"] == 2
+
+
+def test_a_state_dict_that_holds_its_place_in_a_key_can_be_averaged():
+    model = Perceptron()
+    model.save_pretrained = None
+    sparse_model_width(model, optimizer := torch.optim.SGD(model.parameters(), lr=0.1), 20, [1, -1])
+    train(model, optimizer, range(9))
+    ninth = copy.deepcopy(model.state_dict())
+    train(model, optimizer, [9])
+    middle = (ninth["1.weight"] + model[1].weight) / 2
+    model.load_state_dict({name: ninth[name] / 2 + tensor / 2 for name, tensor in model.state_dict().items()})
+    torch.testing.assert_close(model[1].weight, middle)
+    assert "_growth" in ninth and growth_state(model)["steps"] == 10

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from runner.errors import UserError
 
 _KEY = "_growth"
+_STEP_DIGITS = 20
 
 
 def add_state(module: nn.Module, state_dict: Any, prefix: str, metadata: dict[str, Any]) -> None:
@@ -22,7 +23,7 @@ def add_state(module: nn.Module, state_dict: Any, prefix: str, metadata: dict[st
         return
     metadata["growth"] = state = growth.state()
     if growth.saves_by_key and 0 <= state["stage"] < state["stages"] - 1:
-        state_dict[prefix + _KEY] = torch.tensor(list(json.dumps(state).encode()), dtype=torch.uint8, device="cpu")
+        state_dict[prefix + _KEY] = _encoded(state)
     for name, weight in growth.absent_weights():
         if weight.ndim > 1:
             state_dict[prefix + name] = torch.empty(0, dtype=weight.dtype, device="cpu")
@@ -33,7 +34,7 @@ def follow_state(module: nn.Module, state_dict: Any, prefix: str, metadata: dict
     if not (growth := vars(module).get("_growth")):
         return
     encoded = state_dict.pop(prefix + _KEY, None)
-    state = metadata.get("growth") or (None if encoded is None else json.loads(bytes(encoded.int().tolist())))
+    state = metadata.get("growth") or _decoded(encoded)
     if state is not None:
         growth.restore(state)
     absent = [name for name, _ in growth.absent_weights()]
@@ -44,6 +45,22 @@ def follow_state(module: nn.Module, state_dict: Any, prefix: str, metadata: dict
         given = {name.removeprefix(prefix): value for name, value in state_dict.items() if name.startswith(prefix)}
         _refuse_another_stage(module, given, absent)
         growth.was_loaded = True
+
+
+def _encoded(state: dict[str, Any]) -> Tensor:
+    """Of one length throughout a stage, for the loops that average a state dict key by key."""
+    text = json.dumps(state) + " " * (_STEP_DIGITS - len(str(state["steps"])))
+    return torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
+
+
+def _decoded(encoded: Tensor | None) -> dict[str, Any] | None:
+    """None too where such an average has garbled it."""
+    if encoded is None or (encoded != encoded.int()).any():
+        return None
+    try:
+        return json.loads(bytes(encoded.int().tolist()))
+    except ValueError:
+        return None
 
 
 def _refuse_another_stage(module: nn.Module, given: dict[str, Tensor], absent: list[str]) -> None:
