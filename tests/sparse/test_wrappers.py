@@ -402,3 +402,11 @@ def test_a_state_dict_that_holds_its_place_in_a_key_can_be_averaged():
     model.load_state_dict({name: ninth[name] / 2 + tensor / 2 for name, tensor in model.state_dict().items()})
     torch.testing.assert_close(model[1].weight, middle)
     assert "_growth" in ninth and growth_state(model)["steps"] == 10
+
+
+def test_a_tied_weight_may_come_under_its_second_name_alone():
+    model = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 2))
+    model[2].weight = model[1].weight
+    ones = {name: torch.ones_like(tensor) for name, tensor in model.state_dict().items() if name != "1.weight"}
+    sparse_model_width(model, torch.optim.SGD(model.parameters()), 1, [1, -1]).load_state_dict(ones, strict=False)
+    assert model[1].weight.sum() == 64

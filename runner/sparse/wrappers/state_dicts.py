@@ -70,7 +70,9 @@ def _refuse_another_stage(module: nn.Module, given: dict[str, Tensor], absent: l
     # Both ends of the model are there, so this is no shard or backbone, and yet a numbered block is not.
     kinds, names = set(map(_unnumbered, given)), list(own)
     is_entire = names[0] in given and names[-1] in given
-    lacking = [name for name in own if is_entire and name not in given and _unnumbered(name) in kinds]
+    # safetensors keeps a tied weight under any one of its names.
+    filled = {weight for name, weight in module.named_parameters(remove_duplicate=False) if name in given}
+    lacking = [name for name in own if is_entire and own[name] not in filled and _unnumbered(name) in kinds]
     if differing := resized + surplus + lacking:
         raise UserError(
             f"These weights differ from the model at {differing[0]}, and do not say which stage of its growth they "
