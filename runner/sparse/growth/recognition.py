@@ -11,6 +11,7 @@ from torch import nn
 from runner.errors import UserError
 from runner.sparse.growth.plan import FoundSize, GrowthPlan
 from runner.sparse.stages import Tensors
+from runner.sparse.structure.architecture import STATE_KEY
 from runner.sparse.structure.blocks import Block
 from runner.sparse.structure.extents import Extent
 from runner.weights.fit import differs_in_outputs, head_of, under_names_of
@@ -24,7 +25,8 @@ _OTHER_KIND = "To grow in both width and depth, use sparse=compound."
 def recognise(plan: GrowthPlan, model: nn.Module, tensors: Tensors) -> tuple[FoundSize, Tensors]:
     """The file's size, and its tensors under the model's names. Raises UserError at the first layer that differs."""
     own = model.state_dict()
-    tensors = under_names_of(model, _renumbered(_without_common_prefix(tensors, own), model, plan.runs))
+    tensors = _without_common_prefix(_without_markers(tensors, own), own)
+    tensors = under_names_of(model, _renumbered(tensors, model, plan.runs))
     shapes = {name: tensor.shape for name, tensor in tensors.items()}
     size = size_of(plan, shapes)
     architecture = plan.architecture(size)
@@ -113,6 +115,16 @@ def _lack(plan: GrowthPlan, name: str) -> str:
     if plan.in_depth:
         return f"the file lacks {name}, which is not in a whole block that ends a run of repeated ones."
     return f"the file lacks {name}, and this run grows only in width. {_OTHER_KIND}"
+
+
+def _without_markers(tensors: Tensors, own: Tensors) -> Tensors:
+    """A wrapper adds its state to a stage's file, and an empty tensor for an absent block."""
+    empty = tuple(name for name, tensor in own.items() if not tensor.numel())
+    return {
+        name: tensor
+        for name, tensor in tensors.items()
+        if name.rpartition(".")[2] != STATE_KEY and (tensor.numel() or name.endswith(empty))
+    }
 
 
 def _without_common_prefix(tensors: Tensors, own: Tensors) -> Tensors:

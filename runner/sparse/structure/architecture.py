@@ -15,6 +15,8 @@ from torch import Tensor, nn
 
 from runner.errors import UserError
 
+STATE_KEY = "_growth"  # of a state dict, where a wrapper may keep the architecture and its place in the schedule
+
 
 class AbsentBlock(nn.Module):
     """Holds the place of a block that has yet to be grown, so that its siblings keep their names."""

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from runner.errors import UserError
+from runner.sparse.structure.architecture import STATE_KEY
 
-_KEY = "_growth"
 _STEP_DIGITS = 20
 
 
@@ -23,7 +23,7 @@ def add_state(module: nn.Module, state_dict: Any, prefix: str, metadata: dict[st
         return
     metadata["growth"] = state = growth.state()
     if growth.saves_by_key and 0 <= state["stage"] < state["stages"] - 1:
-        state_dict[prefix + _KEY] = _encoded(state)
+        state_dict[prefix + STATE_KEY] = _encoded(state)
     for name, weight in growth.absent_weights():
         if weight.ndim > 1:
             state_dict[prefix + name] = torch.empty(0, dtype=weight.dtype, device="cpu")
@@ -33,7 +33,7 @@ def add_state(module: nn.Module, state_dict: Any, prefix: str, metadata: dict[st
 def follow_state(module: nn.Module, state_dict: Any, prefix: str, metadata: dict[str, Any], *_: Any) -> None:
     if not (growth := vars(module).get("_growth")):
         return
-    encoded = state_dict.pop(prefix + _KEY, None)
+    encoded = state_dict.pop(prefix + STATE_KEY, None)
     state = metadata.get("growth") or _decoded(encoded)
     if state is not None:
         growth.restore(state)

@@ -12,6 +12,7 @@ from torchvision.models import DenseNet, VisionTransformer
 
 from runner.errors import UserError
 from runner.models.catalog import MODELS
+from runner.sparse import sparse_model_depth
 from runner.sparse.growth.options import GrowthOptions
 from runner.sparse.growth.strategy import Growth
 from runner.sparse.stages import ModelState, RunFacts, enter_stage
@@ -136,6 +137,14 @@ def resnet(width=8, depth=14, channels=3):
 def test_a_file_that_cannot_be_a_smaller_form_is_refused(tensors, kind, options, message):
     with pytest.raises(UserError, match=message):
         grown(tensors().state_dict(), resnet, kind, **options)
+
+
+def test_a_stage_that_a_wrapper_saved_is_grown():
+    small = resnet()
+    small.save_pretrained = None  # so that its state is in a key too
+    sparse_model_depth(small, torch.optim.SGD(small.parameters()), 9, [1, -1], widths=[0.5, 1])(IMAGES)
+    large = grown(trained(small).state_dict(prefix="net."), resnet, "compound")
+    torch.testing.assert_close(large(IMAGES), small(IMAGES), atol=1e-4, rtol=0)
 
 
 def test_layers_that_disagree_with_each_other_are_refused():
