@@ -4,6 +4,7 @@ import itertools
 import random
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -235,3 +236,23 @@ def test_a_model_that_comes_trained_is_shrunk_only_on_request(build):
 @pytest.mark.parametrize("build", [seeds_itself, has_its_own_generator, freezes_what_it_loads])
 def test_a_model_that_loses_no_training_is_shrunk(build):
     assert len(first_stage(build)["3.weight"]) == 8
+
+
+@pytest.mark.parametrize("way", ["seed", "default_rng", "RandomState"])
+def test_a_model_that_draws_from_numpy_with_its_own_seed_is_shrunk(way):
+    def build():
+        model, generator = mlp(), getattr(np.random, way)(7) or np.random
+        for weight in model.parameters():
+            weight.data.copy_(torch.from_numpy(generator.normal(size=weight.shape)))
+        return model
+
+    assert len(first_stage(build)["3.weight"]) == 8
+
+
+def test_a_trial_pass_through_instance_norm_is_not_training():
+    def build():
+        model = nn.Sequential(nn.Conv2d(3, 8, 1), nn.InstanceNorm2d(8, track_running_stats=True), nn.Conv2d(8, 5, 8))
+        model(IMAGES)
+        return model
+
+    assert len(first_stage(build)["0.weight"]) == 4
