@@ -345,3 +345,68 @@ def test_a_trained_model_is_shrunk_only_where_that_loses_nothing_or_on_request()
     with pytest.raises(ValueError, match=r"stem.1 holds the statistics.*shrink_trained=True"):
         first_stage()
     assert first_stage(shrink_trained=True) == first_stage(freezes=True) == [(8, 4)]
+
+
+class Perceptron(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Flatten(), nn.Linear(64, 16), nn.ReLU(), nn.Linear(16, 10))
+
+
+def test_targets_that_happen_to_be_zeros_reach_the_model_as_they_are():
+    class WithLoss(Perceptron):
+        def forward(self, images, targets):
+            return nn.functional.binary_cross_entropy(super().forward(images).sigmoid(), targets)
+
+    model, batch = WithLoss(), (torch.randn(4, 64), torch.zeros(4, 10))
+    sparse_model_width(model, torch.optim.SGD(model.parameters()), 1, [1, -1])
+    torch.testing.assert_close(model(*batch), model(*batch))
+    assert model[1].out_features == 16
+
+
+@pytest.mark.parametrize("autocasts", [False, True])
+def test_a_model_whose_code_needs_half_precision_grows(autocasts):
+    class Casting(Perceptron):
+        def forward(self, images):
+            return super().forward(images.bfloat16()).float()
+
+    model, widths = Casting().to(torch.float32 if autocasts else torch.bfloat16), []
+    sparse_model_width(model, optimizer := torch.optim.SGD(model.parameters()), 1, [1, 1, -1])
+    for step in range(3):
+        with torch.autocast("cpu", enabled=autocasts):
+            train(model, optimizer, [step])
+        widths.append(len(model[1].weight))
+    assert widths == [4, 8, 16]
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_step_skipped_for_overflow_does_not_count(fused):
+    model, scaler = Perceptron(), torch.amp.GradScaler("cpu")
+    optimizer = torch.optim.AdamW(model.parameters(), fused=fused)
+    sparse_model_width(model, optimizer, 5, [1, -1], count="optimizer")
+    for factor in (1, torch.inf, 1):
+        optimizer.zero_grad()
+        scaler.scale(factor * loss_of(model, 0)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert growth_state(model)["steps"] == 2
+
+
+def test_a_state_dict_that_holds_its_place_in_a_key_can_be_averaged():
+    model = Perceptron()
+    model.save_pretrained = None
+    sparse_model_width(model, optimizer := torch.optim.SGD(model.parameters(), lr=0.1), 20, [1, -1])
+    train(model, optimizer, range(9))
+    ninth = copy.deepcopy(model.state_dict())
+    train(model, optimizer, [9])
+    middle = (ninth["1.weight"] + model[1].weight) / 2
+    model.load_state_dict({name: ninth[name] / 2 + tensor / 2 for name, tensor in model.state_dict().items()})
+    torch.testing.assert_close(model[1].weight, middle)
+    assert "_growth" in ninth and growth_state(model)["steps"] == 10
+
+
+def test_a_tied_weight_may_come_under_its_second_name_alone():
+    model = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 2))
+    model[2].weight = model[1].weight
+    ones = {name: torch.ones_like(tensor) for name, tensor in model.state_dict().items() if name != "1.weight"}
+    sparse_model_width(model, torch.optim.SGD(model.parameters()), 1, [1, -1]).load_state_dict(ones, strict=False)
+    assert model[1].weight.sum() == 64

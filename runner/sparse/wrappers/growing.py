@@ -197,7 +197,8 @@ class GrowingForward:
         if self._optimizer is None or optimizer.param_groups[0] is not self._optimizer.param_groups[0]:
             return
         _awaiting_a_step.discard(self)
-        if self._settings.count == "optimizer":
+        # GradScaler calls a fused optimizer even after an overflow, and leaves the skipping to it.
+        if self._settings.count == "optimizer" and not getattr(optimizer, "found_inf", False):
             self._steps += 1
         if self._cohorts is not None:
             with torch.no_grad():
@@ -275,13 +276,16 @@ class GrowingForward:
             return self._plan
         except UserError as error:
             # An earlier release planned on the device, so a state that it saved may fit only that plan.
-            if device.type == "cpu" or not (error.__cause__ or self.has_begun):
+            if not (error.__cause__ or self.has_begun):
                 raise
+            if device.type == "cpu":  # the model's code may need its own precision
+                self._plan = self._plan_for(*copies.for_the_device(whole, inputs, device))
+                return self._plan
             log.warning("Planning the growth on %s, as a copy on the CPU would not do. %s", device, error)
             return self._plan_for(*copies.for_the_device(whole, inputs, device))
 
     def _plan_for(self, model: nn.Module, inputs: Inputs) -> GrowthPlan:
-        plan = GrowthPlan.following(self._settings.options, model, inputs, self._sizes)
+        plan = GrowthPlan.following(self._settings.options, model, inputs, self._sizes, are_inputs_real=True)
         plan.refuse_if_nothing_shrinks(self._sizes[0])
         stages = [plan.architecture(size) for size in self._sizes]
         if self.has_begun and _layout(stages[self._stage]) != _layout(self._architecture):

@@ -4,6 +4,7 @@ import itertools
 import random
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -12,6 +13,7 @@ from torchvision.models import DenseNet, VisionTransformer
 
 from runner.errors import UserError
 from runner.models.catalog import MODELS
+from runner.sparse import sparse_model_depth
 from runner.sparse.growth.options import GrowthOptions
 from runner.sparse.growth.strategy import Growth
 from runner.sparse.stages import ModelState, RunFacts, enter_stage
@@ -138,6 +140,14 @@ def test_a_file_that_cannot_be_a_smaller_form_is_refused(tensors, kind, options,
         grown(tensors().state_dict(), resnet, kind, **options)
 
 
+def test_a_stage_that_a_wrapper_saved_is_grown():
+    small = resnet()
+    small.save_pretrained = None  # so that its state is in a key too
+    sparse_model_depth(small, torch.optim.SGD(small.parameters()), 9, [1, -1], widths=[0.5, 1])(IMAGES)
+    large = grown(trained(small).state_dict(prefix="net."), resnet, "compound")
+    torch.testing.assert_close(large(IMAGES), small(IMAGES), atol=1e-4, rtol=0)
+
+
 def test_layers_that_disagree_with_each_other_are_refused():
     tensors = resnet(4).state_dict() | {"layer2.1.conv2.weight": torch.zeros(8, 7, 3, 3)}
     with pytest.raises(UserError, match=r"layer2.1.conv2.weight is \[8, 7, 3, 3\].*call for \[8, 8, 3, 3\]"):
@@ -226,3 +236,23 @@ def test_a_model_that_comes_trained_is_shrunk_only_on_request(build):
 @pytest.mark.parametrize("build", [seeds_itself, has_its_own_generator, freezes_what_it_loads])
 def test_a_model_that_loses_no_training_is_shrunk(build):
     assert len(first_stage(build)["3.weight"]) == 8
+
+
+@pytest.mark.parametrize("way", ["seed", "default_rng", "RandomState"])
+def test_a_model_that_draws_from_numpy_with_its_own_seed_is_shrunk(way):
+    def build():
+        model, generator = mlp(), getattr(np.random, way)(7) or np.random
+        for weight in model.parameters():
+            weight.data.copy_(torch.from_numpy(generator.normal(size=weight.shape)))
+        return model
+
+    assert len(first_stage(build)["3.weight"]) == 8
+
+
+def test_a_trial_pass_through_instance_norm_is_not_training():
+    def build():
+        model = nn.Sequential(nn.Conv2d(3, 8, 1), nn.InstanceNorm2d(8, track_running_stats=True), nn.Conv2d(8, 5, 8))
+        model(IMAGES)
+        return model
+
+    assert len(first_stage(build)["0.weight"]) == 4
