@@ -245,3 +245,13 @@ def test_a_general_table_labels_test_images_only_if_it_fits_and_the_run_looks_fo
 def test_a_label_column_without_a_table_is_not_passed_over_in_silence(tmp_path, caplog):
     opened(pictures(tmp_path, "{name}/{n}.jpg"), label_column="species")
     assert "dataset.label_column has no effect" in caplog.text
+
+
+@pytest.mark.parametrize("slip", ["train.", ""])
+def test_a_slip_in_the_split_column_is_refused_and_not_read_as_no_split(tmp_path, slip):
+    pictures(tmp_path, "images/{n}.jpg")
+    sides = ["train", slip, *["train"] * 7, *["test"] * 3]
+    table = "file,label,split\n" + "".join(rows("{n}.jpg,{name}," + side, [n]) for n, side in enumerate(sides))
+    write(tmp_path / "metadata.csv", table.encode())
+    with pytest.raises(UserError, match="line 3: column 3 divides the images"):
+        opened(tmp_path)

@@ -18,7 +18,7 @@ _CURE = "Set dataset.label_column to the heading or the number of the one that h
 def class_cells(table: Table, choice: str | int | None, classes: Sequence[str]) -> list[str] | None:
     """Each row's class, or None where no column gives it. With `classes`, None also leaves it to their content."""
     columns = {at: cells for at in range(table.width) if at != table.file_column and any(cells := table.column(at))}
-    if choice is None:
+    if choice is None and not classes:
         columns.pop(split_column(table), None)
     if choice is not None:
         return table.column(_chosen(table, choice)) if columns else None
@@ -44,9 +44,16 @@ def class_cells(table: Table, choice: str | int | None, classes: Sequence[str]) 
 def split_column(table: Table) -> int:
     """The one that says which images are for training, or -1."""
     for at in range(table.width):
-        words = set(map(fold, set(table.column(at))))
-        is_headed = fold(table.heading(at)) in ("split", "set", "subset", "partition", "data set", "dataset")
-        if "train" in map(SIDE_OF.get, words) and words <= SIDE_OF.keys() and (is_headed or len(words) > 1):
+        cells = table.column(at)
+        sides = {cell: SIDE_OF.get(fold(cell)) for cell in set(cells)}
+        is_headed = fold(table.heading(at)) in ("split", "set", "subset", "partition")
+        if "train" in sides.values() and (is_headed or {"val", "test"} & set(sides.values())):
+            for line, cell in zip(table.lines, cells, strict=True):
+                if sides[cell] is None:
+                    raise UserError(
+                        f"{table.source}, line {line}: column {at + 1} divides the images, but has {cell[:40]!r} here. "
+                        "Make it train, val or test, or remove the row."
+                    )
             return at
     return -1
 

@@ -140,7 +140,7 @@ def labels_by_name(
             "Set dataset.root to a folder that also holds the train folder."
         )
     cells = class_cells(table, column, classes)
-    unlabelling = (table.file_column, split_column(table) if column is None else -1)
+    unlabelling = (table.file_column, split_column(table) if partial and column is None else -1)
     if partial and not any(any(table.column(at)) for at in range(table.width) if at not in unlabelling):
         cells = [files[file].rpartition("/")[0].partition("/")[0] for file in table.files]  # a list: folders label
         if not any(cells):
