@@ -60,6 +60,8 @@ def run_briefly(run_cli, compose, tree):
             small.append(f"dataset.root={SAMPLE_FOLDER if 'mnist' in config.dataset.kind else tree}")
         if config.dataset.kind == "imagenet":
             small += ["dataset.image_size=32", "dataset.train_size=24", "dataset.resize=36"]
+            if sizes := getattr(config.sparse, "image_sizes", None):
+                small.append(f"sparse.image_sizes={[12, 16, 24][-len(sizes) :]}".replace(" ", ""))
         if config.model.kind == "torchvision":
             small += SMALL_MODEL
         stages = len(getattr(config.sparse, "epochs_each_stage", None) or ())

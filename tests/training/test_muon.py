@@ -88,7 +88,7 @@ def test_taps_that_only_meet_padding_change_nothing(layout, side, stride):
 def test_a_batch_of_weights_as_on_an_accelerator_keeps_them_apart(layout):
     gradients = [(scale * torch.randn(6, 4, 3, 3)).to(memory_format=layout) for scale in (1, 100, 0.01)]
     weights = [torch.zeros_like(gradient) for gradient in gradients]
-    muon._descend(weights, gradients, gradients, momentum=0.5, rate=1, slabs=2)
+    muon._descend(weights, gradients, gradients, past=0.5, rate=1, slabs=2)
     for weight, gradient in zip(weights, gradients, strict=True):
         expected = torch.cat([levelled_by_svd(half) for half in gradient.flatten(1).chunk(2)])
         torch.testing.assert_close(-weight.flatten(1), expected, atol=2e-4, rtol=0)
