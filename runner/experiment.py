@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Callable, Sequence
 from contextlib import closing, nullcontext
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,9 @@ import torch
 from torch import nn
 
 from runner import user_classes
+from runner.config.load import group_settings
 from runner.config.schema import Config
-from runner.data.catalog import open_data
+from runner.data.catalog import open_data, stored_description
 from runner.data.history import Trained
 from runner.data.samples import Samples
 from runner.data.source import Data, DataInfo, Feed
@@ -22,6 +24,7 @@ from runner.data.splitting import Purpose
 from runner.errors import UserError, suggest
 from runner.groups import GROUPS
 from runner.hardware.devices import Device
+from runner.hardware.engine import Engine
 from runner.hardware.optimizers import OptimizerFactory
 from runner.hardware.precision import Precision
 from runner.hardware.probing import allow_cpu_inputs
@@ -32,10 +35,16 @@ from runner.patterns import require_matches
 from runner.reporting.figures import Figures, objectives
 from runner.reporting.logger import Logger
 from runner.sparse.stages import Strategy
+from runner.sparse.structure.architecture import PRUNED, apply_architecture, combined
 from runner.tasks.base import Task
-from runner.training.cost import measure_cost
+from runner.tasks.classification import Classification
+from runner.tasks.distillation import Distillation
+from runner.training.checkpoint import RunIdentity
+from runner.training.cost import PASSES_PER_STEP, measure_cost
 from runner.training.schedule import Schedule, torch_scheduler_curve
+from runner.training.teacher import Teacher, data_of_teacher
 from runner.training.workbench import Workbench
+from runner.weights.fit import head_of, load_weights
 from runner.weights.read import WeightsFile, read_weights
 
 log = logging.getLogger(__name__)
@@ -152,7 +161,7 @@ class Experiment:
         log.info("Precision: %s, %s (%s)", precision.level, precision.dtype_name, precision.reason.rstrip("."))
         return precision
 
-    def workbench(self, info: DataInfo, data: Data | None = None) -> Workbench:
+    def workbench(self, info: DataInfo, data: Data | None = None, resumed: RunIdentity | None = None) -> Workbench:
         config, model = self.config, self.build_model(info, blank=True)
         precision = self.precision(model)
         counts = f"{info.train_samples:,} {info.noun}s to train, {info.val_samples:,} to validate"
@@ -162,15 +171,60 @@ class Experiment:
         patterns = (group.match for group in config.optimizer.param_groups)
         require_matches("optimizer.param_groups", patterns, list(dict(model.named_parameters())), "parameter")
         strategy, optimizer = self.build("sparse", Strategy), self._optimizer_factory(model)
+        base = resumed.base_architecture if resumed else {} if strategy.regrows else self._pruned_shape(model)
+        if self.teacher and isinstance(self.task, Distillation):
+            self.task.learn_from(*self._live_teacher(self.teacher, info, precision))
 
         def build_model(seed: int | None = None, *, blank: bool = False) -> nn.Module:
             built: Any = self.build_model(info, seed, blank=blank)
             if data is not None and not blank and hasattr(built, "fit_to_data"):
                 with closing(data.train_batches(Feed(_FITTING_SAMPLES, torch.device("cpu")), 0, 0, 1)) as batches:
                     built.fit_to_data(next(batches).inputs)
+            apply_architecture(built, base)
             return built
 
-        return Workbench(config, self.task, info, self.device, self.ranks, precision, strategy, build_model, optimizer)
+        parts = self.device, self.ranks, precision, strategy, build_model, optimizer
+        return Workbench(config, self.task, info, *parts, base)
+
+    @cached_property
+    def teacher(self) -> WeightsFile | None:
+        path = getattr(self.config.task, "teacher", None)
+        if path is not None and not Path(path).exists():
+            raise UserError(f"task.teacher={path} does not exist. Give the teacher's run folder or weights file.")
+        return None if path is None else read_weights(Path(path))
+
+    def _live_teacher(self, source: WeightsFile, info: DataInfo, precision: Precision) -> tuple[Teacher, float]:
+        """With its FLOPs for a sample. Another tool's file is taken for weights of the run's own model."""
+        theirs, builder = data_of_teacher(source, info), self
+        section = (source.config or {}).get("model")
+        if section and "_target_" not in section:
+            others = {group: own for group, own in self.config.user_classes.items() if group != "model"}
+            builder = Experiment(
+                replace(self.config, model=group_settings("model", section), user_classes=others), self.ranks
+            )
+        elif section and "model" not in self._user:
+            # Following the name would let a weights file choose code to run.
+            raise UserError(f"The teacher is a {section['_target_']}, so this run's model= must be that class too.")
+        model = builder.build_model(theirs, blank=True)
+        try:
+            apply_architecture(model, source.architecture)
+            load_weights(model, source.tensors, replace_head=False)
+        except UserError as error:
+            raise UserError(f"task.teacher: {error}") from error
+        cost = measure_cost(model, Classification(), theirs)
+        log.info("Teacher: %s, %s parameters", self.config.task.teacher, f"{cost.params:,}")
+        engine = Engine(model.eval(), device=self.device, precision=precision, ranks=self.ranks)
+        stored = stored_description(info, self.config.dataset)
+        return Teacher(engine, self.device.torch_device, source, info, stored), cost.train_flops / PASSES_PER_STEP
+
+    def _pruned_shape(self, plain: nn.Module) -> dict[str, Any]:
+        """That of `weights=`, if channels were removed from them, with a head for this run's classes."""
+        architecture = read_weights(Path(self.config.weights)).architecture if self.config.weights else {}
+        if not architecture.get(PRUNED):
+            return {}
+        shapes = architecture.get("shapes", {})
+        head = {name: [len(plain.get_parameter(name)), *shapes[name][1:]] for name in head_of(plain) if name in shapes}
+        return combined(architecture, {"shapes": head})
 
     def schedule(self) -> Schedule:
         options, bound = self.config.scheduler, self._user.get("scheduler")

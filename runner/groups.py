@@ -80,9 +80,13 @@ STRATEGIES = {
         "runner.sparse.growth.strategy:Growth",
     ),
     "prune": ("runner.sparse.pruning.options:PruneOptions", "runner.sparse.pruning.prune:Prune"),
+    "channels": ("runner.sparse.channels.options:ChannelsOptions", "runner.sparse.channels.strategy:ChannelPruning"),
     "lottery": ("runner.sparse.pruning.options:LotteryOptions", "runner.sparse.pruning.lottery:Lottery"),
 }
-TASKS = {"classification": (_NONE, "runner.tasks.classification:Classification")}
+TASKS = {
+    "classification": (_NONE, "runner.tasks.classification:Classification"),
+    "distillation": ("runner.tasks.options:DistillationOptions", "runner.tasks.distillation:Distillation"),
+}
 LOGGERS = {"none": (_NONE, "runner.reporting.logger:Logger")}
 
 GROUPS = {

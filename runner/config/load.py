@@ -29,7 +29,7 @@ def load_config(values: Mapping[str, Any], *, resumed: bool = False) -> Config:
             raise UserError(f"The {group} group is missing. Choose one with {group}=NAME; --help lists them.")
         if "_target_" in section:
             section, user_classes[group] = _split_user_class(group, section)
-        settings[group] = _build_group(group, section)
+        settings[group] = group_settings(group, section)
     if (scheduler := settings["scheduler"]).follows == "auto":
         # Milestones are counted in epochs, and a user's own curve may be too.
         decays = scheduler.kind in ("cosine", "linear", "wsd") and getattr(
@@ -51,10 +51,12 @@ def with_absolute_paths(values: Mapping[str, Any], config: Config) -> dict[str, 
 
     top = {key: absolute(values[key]) for key in ("resume", "weights", "config_dir") if values.get(key)}
     dataset = {key.removeprefix("dataset."): absolute(path) for key, path in config.dataset.paths().items()}
+    if teacher := getattr(config.task, "teacher", None):
+        values = {**values, "task": {**values["task"], "teacher": absolute(teacher)}}
     return {**values, **top, "dataset": {**values["dataset"], **dataset}}
 
 
-def _build_group(group: str, section: Mapping[str, Any]) -> Any:
+def group_settings(group: str, section: Mapping[str, Any]) -> Any:
     kind, kinds = section.get("kind"), GROUPS[group].options
     if not isinstance(kind, str) or kind not in kinds:
         raise UserError(
@@ -90,6 +92,8 @@ def _check_combinations(config: Config) -> None:
 
 def _check_training(config: Config) -> None:
     key, budget = ("epochs", config.epochs) if config.steps is None else ("steps", config.steps)
+    if not getattr(config.task, "teacher", True):
+        raise UserError("task=distillation needs a trained model to learn from. Add task.teacher=RUN.")
     if budget == 0:
         raise UserError(f"{key}=0 leaves nothing to train. Give 1 or more, or use mode=eval or mode=plan.")
     if config.batch_size < config.accumulate * config.devices:

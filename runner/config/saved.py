@@ -21,7 +21,7 @@ _MAY_CHANGE = (
     *("epochs", "steps", "optimizer", "scheduler", "amp", "device", "devices", "workers", "dataset.root"),
     *("accumulate", "clip_grad_norm", "label_smoothing", "sync_batchnorm", "compile", "checkpoint_every"),
     *("log_every", "limit_val_batches", "config_dir", "objective", "export", "dataset.skip_unreadable"),
-    *("logger", "dataset.train_labels", "dataset.val_labels"),
+    *("logger", "dataset.train_labels", "dataset.val_labels", "task.teacher", "task.temperature", "task.weight"),
 )
 _SAME_STATE = ({"sgd", "npu_fused_sgd"}, {"adam", "npu_fused_adam"})
 _IDENTITY = ("kind", "name", "_target_")
@@ -78,6 +78,10 @@ def values_for_weights(saved: Values, data: Values | None, composed: Values, ove
     named = {key_of(override) for override in overrides}
     if "recipe" in named:
         return composed
+    if saved["task"].get("kind") == "distillation" and "_target_" not in saved["task"]:
+        saved = saved | {
+            "task": {"kind": "classification"}
+        }  # the teacher was that run's help, and is no part of the model
     inherited = _overlay(saved, composed, overrides)
     scoring = composed["mode"] in ("eval", "export")
     if "dataset.train_labels" not in named and inherited["dataset"].get("train_labels"):

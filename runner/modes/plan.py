@@ -19,7 +19,7 @@ def plan(experiment: Experiment, request: Request) -> None:
             info = data.info
     bench = experiment.workbench(info)
     facts = bench.facts(config.epochs, config.steps)
-    spans, dense_spans = (bench.spans(each.plan(facts), facts) for each in (bench.strategy, Strategy()))
+    spans, dense_spans = (bench.spans(stages, facts) for stages in (bench.plan(facts), Strategy().plan(facts)))
     experiment.schedule().warn_of_waste(spans)
     *planned, dense = forecast(bench, spans + dense_spans)
     log.info("%s", forecast_table(planned, dense))

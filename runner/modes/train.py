@@ -1,8 +1,10 @@
 """`mode=train`, fresh or resumed."""
 
 import logging
+import time
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,10 +25,12 @@ from runner.training.forecast import try_largest_stage
 from runner.training.loop import Trainer
 from runner.training.origin import score_origin
 from runner.training.rebudget import stages_for_budget, stages_for_ranks
+from runner.training.rehearsal import rehearse
 from runner.training.results import outline, results
-from runner.training.state import RunState
+from runner.training.state import EpochTally, RunState
 from runner.training.superseded import settle_folder
 from runner.training.takeover import skip_epochs, take_over
+from runner.training.teacher import digest_of
 from runner.training.workbench import Workbench
 from runner.weights.fit import load_weights
 from runner.weights.read import read_weights
@@ -39,13 +43,20 @@ def train(experiment: Experiment, request: Request) -> None:
     earlier, state = read_checkpoint(request.checkpoint) if request.checkpoint else (None, None)
     schedule, metrics = experiment.schedule(), experiment.task.metrics
     with ExitStack() as stack:
-        data = stack.enter_context(closing(experiment.open_data(earlier.classes if earlier else None, model=earlier)))
-        info, bench = data.info, experiment.workbench(data.info, data)
+        classes, teachers = earlier.classes if earlier else None, [experiment.teacher] if experiment.teacher else []
+        teacher_digest = digest_of(teachers[0]) if teachers else None
+        if earlier and earlier.teacher_digest != teacher_digest:
+            raise UserError(
+                f"{config.task.teacher} no longer holds the weights that have taught this run. Point task.teacher at "
+                "those, or start a new run from this one with weights=FOLDER."
+            )
+        data = stack.enter_context(closing(experiment.open_data(classes, model=earlier, teachers=teachers)))
+        info, bench = data.info, experiment.workbench(data.info, data, earlier)
         facts = bench.facts(config.epochs, config.steps)
         if earlier is None or state is None:
             stages, state = _begin(bench, facts, data)
         else:
-            stages = _carry_on(bench, facts, earlier, state, request)
+            stages = _carry_on(bench, facts, data, earlier, state, request)
         spans, costs = bench.spans(stages, facts), [bench.cost(stage.architecture, stage) for stage in stages]
         schedule.warn_of_waste(spans)
         progress, writer, reporter = state.progress, None, None
@@ -60,6 +71,8 @@ def train(experiment: Experiment, request: Request) -> None:
                 train_samples=info.train_samples,
                 stages=stages,
                 planned_budget=earlier.planned_budget if earlier else {"epochs": config.epochs, "steps": config.steps},
+                base_architecture=bench.base_architecture,
+                teacher_digest=teacher_digest,
             )
             writer = CheckpointWriter(folder, identity)
             if request.checkpoint:  # only now, so that a resume that is refused changes nothing
@@ -84,12 +97,18 @@ def train(experiment: Experiment, request: Request) -> None:
                 reporter.finish(summary)
 
 
+def _plan(bench: Workbench, facts: RunFacts, data: Data) -> list[Stage]:
+    return bench.plan(replace(facts, rehearse=partial(rehearse, bench, data)))
+
+
 def _begin(bench: Workbench, facts: RunFacts, data: Data) -> tuple[list[Stage], RunState]:
-    config, stages = bench.config, bench.strategy.plan(facts)
+    config, stages = bench.config, _plan(bench, facts, data)
     start = _starting_weights(bench, config.weights)
-    figures = score_origin(bench, data, stages[0], start) if start.architecture else {}
+    changes_shape = start.architecture or (config.weights and stages[0].is_sketch)
+    figures = score_origin(bench, data, stages[0], start) if changes_shape else {}
+    began = time.perf_counter()
     state = RunState(enter_stage(bench.strategy, stages, 0, start))
-    state.progress.tally.figures = figures
+    state.progress.tally = EpochTally(figures=figures, seconds=time.perf_counter() - began if changes_shape else 0.0)
     if config.start_epoch:
         skip_epochs(state, config.start_epoch, stages, facts)
         is_plain_sgd = config.optimizer.kind.endswith("sgd") and config.sparse.kind == "none"
@@ -99,7 +118,7 @@ def _begin(bench: Workbench, facts: RunFacts, data: Data) -> tuple[list[Stage], 
 
 
 def _carry_on(
-    bench: Workbench, facts: RunFacts, earlier: RunIdentity, state: RunState, request: Request
+    bench: Workbench, facts: RunFacts, data: Data, earlier: RunIdentity, state: RunState, request: Request
 ) -> list[Stage]:
     """The stored stages, fitted to the present budget."""
     info, progress = bench.info, state.progress
@@ -114,8 +133,11 @@ def _carry_on(
             f"{info.train_samples:,}. Point dataset.root at the same data, or start a new run from its weights with "
             "weights=FOLDER."
         )
-    planned = bench.strategy.plan(facts_at(earlier.planned_budget))
-    if [stage.architecture for stage in planned] != [stage.architecture for stage in earlier.stages]:
+
+    def shapes(stages: list[Stage]) -> list[Any]:
+        return [stage.is_sketch or stage.architecture for stage in stages]
+
+    if shapes(_plan(bench, facts_at(earlier.planned_budget), data)) != shapes(earlier.stages):
         raise UserError(
             "The model's code has changed since this run began, and its stages no longer match. Restore it."
         )
@@ -134,7 +156,7 @@ def _starting_weights(bench: Workbench, path: str | None) -> ModelState:
     if smaller := bench.strategy.adopt(model, source.tensors):
         log.info("Growing from the weights in %s", path)
         return replace(smaller, masks=source.masks)
-    if source.architecture:
+    if source.architecture and not bench.base_architecture:
         raise UserError(
             f"{path} is from a stage before the model reached its full size. Go on with resume=, grow it with "
             "sparse=compound, or start from a checkpoint of the last stage."

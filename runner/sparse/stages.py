@@ -44,11 +44,16 @@ class Stage:
     is_control: bool = False  # a comparison that follows the real stages: never the run's result
     is_cropped: bool = False  # it trains on windows of `image_size` cut from whole images, and not on resized ones
     scored_size: int | None = None  # where that is not `image_size`, as in a stored run with a `train_size`
+    is_sketch: bool = False  # `architecture` only stands in, for estimates, for one that the strategy will choose
 
     @property
     def resized_to(self) -> int | None:
         """The size that the model is scored at; None is the dataset's."""
         return None if self.is_cropped else self.scored_size or self.image_size
+
+
+def _without_data(*_: object) -> None:
+    raise RuntimeError("There is no data to rehearse on: only `begin` and `enter` may, in a training run.")
 
 
 @dataclass(frozen=True)
@@ -65,6 +70,9 @@ class RunFacts:
     from_weights: bool = False  # the run starts from `weights=`
     model_name: str = ""  # for messages
     example: Callable[[int | None], ModelInputs] | None = None  # the task's inputs, at an image size
+    base_architecture: dict[str, Any] = field(default_factory=dict)  # of pruned `weights=`; `build_model` gives it
+    # (state, live weights -> hook, steps): training steps for the hook to watch, on a copy, at a rate of zero
+    rehearse: Callable[[ModelState, Callable[["LiveWeights"], "StepHook"], int], None] = _without_data
 
     def example_inputs(self, image_size: int | None = None) -> ModelInputs:
         """Two made-up samples."""
@@ -121,6 +129,9 @@ class Strategy:
     that ranks and resumed runs agree; the global generators are left untouched.
     """
 
+    # Whether `weights=` with channels removed grow back to the plain model, and do not keep their shape.
+    regrows = False
+
     def plan(self, setting: RunFacts) -> list[Stage]:
         """The stages. Raises UserError for a schedule or a model that cannot work."""
         return [Stage("dense", setting.total_steps, setting.batch_size)]
@@ -166,7 +177,7 @@ def enter_stage(strategy: Strategy, stages: list[Stage], index: int, state: Mode
     """Has the strategy begin or enter a stage, and settles the architecture: the strategy's, or else the plan's."""
     before, had_moments = copy.deepcopy(state.architecture), bool(state.optimizer)
     state = strategy.enter(state, index) if index else strategy.begin(state)
-    if state.architecture in (None, before):
+    if state.architecture in (None, before) and not stages[index].is_sketch:
         planned = stages[index].architecture
         state.architecture = before if index and planned == stages[index - 1].architecture else copy.deepcopy(planned)
     if had_moments and not state.optimizer:

@@ -19,6 +19,8 @@ class Task(ABC):
     metrics: tuple[Metric, ...] = (LOSS,)
     # Whether a user's dataset gives images, to be resized, augmented and normalised. If not, it is only batched.
     reads_images = False
+    # What `loss` spends on a sample beside the model's own passes, for `train_flops`.
+    extra_flops = 0.0
 
     def example(self, info: DataInfo, samples: int, image_size: int | None = None) -> Batch:
         """A made-up batch on the CPU, with which the model is measured, traced and exported."""

@@ -1,7 +1,7 @@
 """The checkpoint format, and writing it so that no failure can cost the previous one."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -28,13 +28,15 @@ class RunIdentity:
     train_samples: int
     stages: list[Stage]
     planned_budget: dict[str, int | None]  # the epochs and steps that the stages were first fitted to
+    base_architecture: dict[str, Any] = field(default_factory=dict)  # of the pruned weights that it started from
+    teacher_digest: str | None = None
 
 
 def read_checkpoint(path: Path) -> tuple[RunIdentity, RunState]:
     content = read_torch_file(path)
     if not isinstance(content, dict) or "progress" not in content or "format_version" not in content:
         raise UserError(f"{path} is not a checkpoint of this runner, so it cannot resume. Start from it with weights=.")
-    stored = {key: content[key] for key in RunIdentity.__dataclass_fields__}
+    stored = {key: content[key] for key in RunIdentity.__dataclass_fields__ if key in content}
     stored.update(classes=tuple(content["classes"]), stages=[Stage(**stage) for stage in content["stages"]])
     identity = RunIdentity(**stored)
     progress = Progress(**content["progress"] | {"tally": EpochTally(**content["progress"]["tally"])})

@@ -13,7 +13,7 @@ from runner.errors import UserError
 from runner.model_calls import ModelInputs, call
 from runner.tasks.base import Task
 
-_PASSES_PER_STEP = 3  # the forward pass, and a backward pass of twice its cost
+PASSES_PER_STEP = 3  # the forward pass, and a backward pass of twice its cost
 _PROBE_SAMPLES = 2
 
 
@@ -31,7 +31,7 @@ def measure_cost(model: nn.Module, task: Task, info: DataInfo, image_size: int |
         returned = _forward(model.eval(), example.inputs, info.shape_at(image_size))
     task.check(task.outputs(returned), example, info)
     params = sum(parameter.numel() for parameter in model.parameters())
-    return Cost(params, _PASSES_PER_STEP * counter.get_total_flops() / _PROBE_SAMPLES)
+    return Cost(params, PASSES_PER_STEP * counter.get_total_flops() / _PROBE_SAMPLES + task.extra_flops)
 
 
 def check_trains_on_one_sample(model: nn.Module, inputs: ModelInputs) -> None:

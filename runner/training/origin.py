@@ -1,4 +1,4 @@
-"""Scores the smaller model that a run grows from, for the first row of metrics.csv."""
+"""Scores the model that a run grows or cuts before its first step, for the first row of metrics.csv."""
 
 import logging
 from contextlib import closing
@@ -25,5 +25,7 @@ def score_origin(bench: Workbench, data: Data, first: Stage, origin: ModelState)
     with closing(live.engine):
         batches = data.eval_batches(live.eval_feed, "val", bench.config.limit_val_batches)
         score = evaluate(live.engine, bench.task, batches)[headline.name]
-    log.info("Before growing: %s parameters, %s %s", f"{live.cost.params:,}", headline.title, headline.show(score))
+    log.info(
+        "The starting weights: %s parameters, %s %s", f"{live.cost.params:,}", headline.title, headline.show(score)
+    )
     return {f"{headline.key}_before_change": score}

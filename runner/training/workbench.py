@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,7 @@ from runner.hardware.optimizers import OptimizerFactory
 from runner.hardware.precision import Precision
 from runner.hardware.ranks import Ranks
 from runner.sparse.stages import RunFacts, Stage, Strategy
-from runner.sparse.structure.architecture import apply_architecture
+from runner.sparse.structure.architecture import apply_architecture, combined
 from runner.tasks.base import Task
 from runner.training.cost import Cost, check_trains_on_one_sample, measure_cost
 from runner.training.timeline import Span, lay_out, steps_per_epoch
@@ -33,6 +33,7 @@ class Workbench:
     strategy: Strategy
     build_model: Callable[..., nn.Module]  # (seed=, blank=) -> the plain model
     make_optimizer: OptimizerFactory
+    base_architecture: dict[str, Any] = field(default_factory=dict)  # of pruned weights; `build_model` gives it
     _costs: dict[str, Cost] = field(default_factory=dict)
 
     def facts(self, epochs: int, steps: int | None, world_size: int | None = None) -> RunFacts:
@@ -56,7 +57,13 @@ class Workbench:
             model_name=f"model={getattr(config.model, 'name', config.model.kind)}"
             * ("model" not in config.user_classes),
             example=lambda side: self.task.example(info, 2, side or config.dataset.train_size).inputs,
+            base_architecture=self.base_architecture,
         )
+
+    def plan(self, facts: RunFacts) -> list[Stage]:
+        """The strategy's stages, each with its whole difference from the plain model."""
+        stages = self.strategy.plan(facts)
+        return [replace(stage, architecture=combined(self.base_architecture, stage.architecture)) for stage in stages]
 
     def model_of(self, architecture: dict[str, Any] | None, *, blank: bool = True) -> nn.Module:
         model = self.build_model(blank=blank)

@@ -17,6 +17,7 @@ STRATEGIES = {
     "depth": ("sparse=depth", "sparse.epochs_each_stage=[1,1,-1]"),
     "compound": ("sparse=compound", "sparse.epochs_each_stage=[1,1,-1]"),
     "prune": ("sparse=prune", "sparse.sparsity=0.5", "sparse.start_epoch=0", "sparse.end_epoch=2"),
+    "channels": ("sparse=channels", "sparse.cuts=2", "sparse.start_epoch=1", "sparse.end_epoch=2"),
     "lottery": ("sparse=lottery", "sparse.rounds=2", "sparse.rate=0.5", "epochs=1"),
 }
 ANY_MODEL = tuple(override for override in SHORT if not override.startswith("model."))

@@ -18,7 +18,13 @@ pytestmark = pytest.mark.usefixtures("needs_npu")
 
 @pytest.mark.parametrize(
     ("kind", "strategy", "level"),
-    [("sgd", "width", "O2"), ("sgd", "prune", "O0"), ("adam", "depth", "O2"), ("adam", "width", "O0")],
+    [
+        ("sgd", "width", "O2"),
+        ("sgd", "prune", "O0"),
+        ("adam", "depth", "O2"),
+        ("adam", "channels", "O2"),
+        ("adam", "width", "O0"),
+    ],
 )
 def test_a_fused_optimizer_follows_its_twin_through_stages_and_resume(run_cli, is_simulated, kind, strategy, level):
     overrides = (*SHORT, *STRATEGIES[strategy], "device=npu", f"amp={level}", "optimizer.lr=0.002")

@@ -39,6 +39,7 @@ def test_two_ranks_agree_under_every_strategy_and_resume_exactly(tmp_path):
         "depth": ["O3"],
         "compound": ["O1"],
         "prune": ["O2", "O1"],
+        "channels": ["O2"],
         "lottery": ["O3", "O0"],
     }
     commands = {}

@@ -26,6 +26,7 @@ ON_THE_CPU = {
     "depth": ["O1", "O3"],
     "compound": ["O2"],
     "prune": ["O0", "O3"],
+    "channels": ["O1", "O3"],
     "lottery": ["O1", "O2"],
 }
 
@@ -77,7 +78,7 @@ def test_a_strategy_trains_at_a_level_and_resumes(run_cli, device, watched, asse
             assert not weights[name][~mask].any() and not checkpoint["ema"][name][~mask].any()
     else:
         first, second, third = (stage["params"] for stage in summary["stages"])
-        assert first < second < third
+        assert first > second > third if strategy == "channels" else first < second < third
 
     with stopping_at(MIDDLE_STEP):
         stopped = interrupted(run_cli(*overrides), MIDDLE_STEP)

@@ -32,6 +32,9 @@ _FILE_SHAPES = "grown_from"
 class Growth(Strategy):
     def __init__(self, options: GrowthOptions) -> None:
         self._options = options
+        self.regrows = options.kind != "resolution" or any(
+            size != Size() for size in self._sizes_of(options.stage_count or 2)
+        )
 
     def plan(self, facts: RunFacts) -> list[Stage]:
         options, self._facts = self._options, facts

@@ -10,8 +10,6 @@ Where duplicates are summed with no weight to share, as in attention, the layer 
 
 import math
 import zlib
-from collections.abc import Callable
-from functools import reduce
 
 import torch
 from torch import Tensor
@@ -80,24 +78,7 @@ class Widening(Resizing):
             parts = 1 + _UNEVENNESS * (2 * torch.rand(len(source), generator=generator, device="cpu") - 1)
             shares[leaf] = parts / source.bincount(parts)[source]
         before, after = (self._widths.constant_factor(gain, scale) for scale in self._scales)
-        pieces = {extent: (torch.arange(extent.size, device="cpu") == index).float() for extent, index in term.pieces}
-        for axis, extent in enumerate(self._widths.dims[term.name]):
-            if shares.keys() & extent.leaves() and not self._sums_over(term.name, axis):
-                factors = (self._along(extent, shares.get) * before / after).where(
-                    self._along(extent, pieces.get) > 0, 1
-                )
-                return ((wide.movedim(axis, -1) + term.offset) * factors - term.offset).movedim(-1, axis).contiguous()
-        return wide
-
-    def _along(self, extent: Extent, values_of: Callable[[Extent], Tensor | None]) -> Tensor:
-        """For each position of the widened extent, the product of its parts' values. Those without any count as 1."""
-        extent = extent.resolved()
-        if (values := values_of(extent)) is not None:
-            return values
-        if not extent.parts:
-            return torch.ones(self._after(extent), device="cpu")
-        parts = [self._along(part, values_of) for part in extent.parts]
-        return torch.cat(parts) if extent.is_sum else reduce(torch.kron, parts)
+        return self.scaled(wide, term, gain, shares, before / after)
 
     def _widened(self, name: str, weight: Tensor, generator: torch.Generator) -> Tensor:
         is_table = self._copied_tables.intersection(self._widths.dims[name])
@@ -110,9 +91,6 @@ class Widening(Resizing):
             widen = _outgoing if self._sums_over(name, axis) else _incoming
             weight = widen(weight.movedim(axis, 0), axes[axis], spread, generator).movedim(0, axis)
         return weight.contiguous()
-
-    def _sums_over(self, name: str, axis: int) -> bool:
-        return name in self._widths.dims and self._widths.dims[name][axis] in self._widths.coupling.summed
 
     def _leaf_lineage(self, leaf: Extent) -> IndexMap:
         old, new = self._before(leaf), self._after(leaf)

@@ -1,10 +1,11 @@
-"""Gives a plain model the shape of a growth stage.
+"""Gives a plain model the shape of a growth stage, or the one that pruning left.
 
 An architecture is plain values, stored in checkpoints, so its form may only ever be added to:
 
     shapes      tensor name -> its smaller shape
     attributes  "module.attribute" -> an integer, or a list of them
     absent      block name -> what its stand-in returns, "input" or "zeros"
+    pruned      true where channels were removed for good, so that this is no stage on the way to the plain model
 """
 
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 from runner.errors import UserError
 
 STATE_KEY = "_growth"  # of a state dict, where a wrapper may keep the architecture and its place in the schedule
+PRUNED = "pruned"
 
 
 class AbsentBlock(nn.Module):
@@ -32,7 +34,7 @@ class AbsentBlock(nn.Module):
 def apply_architecture(model: nn.Module, architecture: dict[str, Any]) -> None:
     """Shrinks a plain model in place. The values left in it mean nothing: load a state_dict next."""
     try:
-        if unknown := set(architecture) - {"shapes", "attributes", "absent"}:
+        if unknown := set(architecture) - {"shapes", "attributes", "absent", PRUNED}:
             raise ValueError(f"{', '.join(sorted(unknown))} is unknown to this release")
         _shrink_tensors(model, architecture.get("shapes", {}))
         for name, value in architecture.get("attributes", {}).items():
@@ -44,9 +46,14 @@ def apply_architecture(model: nn.Module, architecture: dict[str, Any]) -> None:
             setattr(parent, key, AbsentBlock(returns).train(model.get_submodule(name).training))
     except (AttributeError, TypeError, ValueError) as error:
         raise UserError(
-            f"The saved growth stage does not fit this {type(model).__name__}: {error}. "
+            f"The saved architecture does not fit this {type(model).__name__}: {error}. "
             "Use the model that it was trained with."
         ) from error
+
+
+def combined(first: dict[str, Any], then: dict[str, Any]) -> dict[str, Any]:
+    """The architecture that applying one after the other gives."""
+    return first | {part: first.get(part, {}) | it if isinstance(it, dict) else it for part, it in then.items()}
 
 
 def owner_of(model: nn.Module, name: str) -> tuple[nn.Module, str]:

@@ -1,49 +1,142 @@
-"""Removes chosen channels from a run's state, for a strategy to call as it enters a stage."""
+"""A model's sets of coupled channels, and their removal from a run's state as a strategy enters a stage."""
 
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from runner.errors import UserError, suggest
 from runner.model_calls import as_arguments
+from runner.patterns import matches, require_matches
 from runner.sparse.stages import ModelState, RunFacts
-from runner.sparse.structure.architecture import apply_architecture
-from runner.sparse.structure.extents import Extent
+from runner.sparse.structure.architecture import PRUNED, apply_architecture, combined
+from runner.sparse.structure.extents import Extent, LeafSize
+from runner.sparse.structure.flops import Flops
 from runner.sparse.structure.resizing import IndexMap, Resizing
 from runner.sparse.structure.trace import Inputs, both_traces
 from runner.sparse.structure.widths import Widths
+
+Sizes = Mapping[str, int]  # by set; one that is left out is whole
 
 
 class Channels:
     """The channels of the model as `state` has it now. Each coupled set goes by the first weight that produces it."""
 
-    def __init__(self, facts: RunFacts, state: ModelState) -> None:
+    def __init__(self, facts: RunFacts, state: ModelState, exclude: Sequence[str] = ()) -> None:
+        """The layers that `exclude` names keep their outputs, and so do all layers coupled with them."""
         model, inputs = facts.build_model(facts.seed), Inputs(*as_arguments(facts.example_inputs()))
         apply_architecture(model, state.architecture or {})
-        self._state, self._widths = state, Widths(model, inputs, both_traces(model, inputs), [0.5], 1)
-        names: dict[Extent, str] = {}
-        for name, channels in self._widths.coupling.produced:
-            if len(leaves := channels.free_leaves()) == 1:
-                names.setdefault(leaves[0], name)
-        self._leaves = {name: leaf for leaf, name in names.items()}
-        self.sizes = {name: leaf.size for name, leaf in self._leaves.items()}
+        self._state, self._before = state, combined(facts.base_architecture, state.architecture or {})
+        self._traces = both_traces(model, inputs)
+        self._widths = Widths(model, inputs, self._traces, [0.5], 1, grow_heads=True)
+        self._exclude(exclude, [name for name, _ in model.named_parameters()])
+        self._names: dict[Extent, str] = {}
+        for name, channels in sorted(self._widths.coupling.produced, key=lambda it: len(it[1].free_leaves()) > 1):
+            for index, leaf in enumerate(leaves := channels.free_leaves()):
+                self._names.setdefault(leaf, name if len(leaves) == 1 else f"{name}:{index}")
+        self._leaves = {name: leaf for leaf, name in self._names.items()}
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {name: leaf.size for name, leaf in self._leaves.items() if leaf.whole_because is None}
+
+    def kept_whole(self) -> dict[str, list[str]]:
+        """The layers that cannot be cut, by reason."""
+        return self._widths.kept_whole()
+
+    def flops(self, sizes: Sizes, only: str | None = None) -> int:
+        """Of the example's forward pass. With `only`, of just the layers that depend on that set."""
+        return self._flops.total(self._leaf_size(sizes), None if only is None else self._leaves[only])
+
+    def step(self, name: str, multiple: int) -> int:
+        """How many of the set's members go together, if its layers' widths are to stay multiples of `multiple`."""
+        leaf, coupling = self._leaves[name], self._widths.coupling
+        if any(leaf in count.leaves() for count in coupling.head_counts):
+            return 1
+        if any(leaf in size.leaves() for each in coupling.attention for size in (each.key_size, each.value_size)):
+            return multiple  # attention's kernels look at one head
+        widths = [channels.size for _, channels in coupling.produced if leaf in channels.factors()]
+        return multiple // math.gcd(multiple, *(width // leaf.size for width in widths))
+
+    def totals(self, by_axis: Mapping[str, Sequence[Tensor]]) -> dict[str, Tensor]:
+        """For each channel of each set, the sum of its values, given for each position along each axis of tensors."""
+        totals = {name: torch.zeros(size, dtype=torch.float64) for name, size in self.sizes.items()}
+        for name, axes in by_axis.items():
+            if self._widths.first_name.get(name) == name:
+                for extent, values in zip(self._widths.dims.get(name, ()), axes, strict=False):
+                    for leaf, sums in _by_leaf(extent, values.double()):
+                        if self._names.get(leaf) in totals:
+                            totals[self._names[leaf]] += sums
+        return totals
+
+    def runs_at(self, sizes: Sizes) -> bool:
+        """Makes a trial run. If the model's code does not take these sizes, `self.sizes` loses the sets at fault."""
+        self._widths.prove({self._leaves[name]: size for name, size in sizes.items()})
+        return all(name in self.sizes or size == self._leaves[name].size for name, size in sizes.items())
+
+    def architecture(self, sizes: Sizes) -> dict[str, Any]:
+        return combined(self._before, self._widths.architecture(self._leaf_size(sizes))) | {PRUNED: True}
 
     def keep(self, kept: Mapping[str, Iterable[int]]) -> ModelState:
         """The state with only these channels of each named set: weights, optimizer state, EMA and masks alike."""
-        chosen = {}
+        chosen, whole = {}, self.sizes
         for name, indices in kept.items():
-            if name not in self.sizes:
-                raise UserError(f"{name} names no set of channels that can be removed. {suggest(name, self.sizes)}")
+            if name not in whole:
+                raise UserError(f"{name} names no set of channels that can be removed. {suggest(name, whole)}")
             source = sorted(set(map(int, indices)))
-            if not source or source[0] < 0 or source[-1] >= self.sizes[name]:
-                raise UserError(f"{name} must keep one or more of its channels, 0 to {self.sizes[name] - 1}.")
+            if not source or source[0] < 0 or source[-1] >= whole[name]:
+                raise UserError(f"{name} must keep one or more of its channels, 0 to {whole[name] - 1}.")
             chosen[self._leaves[name]] = torch.tensor(source)
+        Cut(self._widths, chosen).apply(self._state)
+        self._state.architecture = self.architecture({self._names[leaf]: len(chosen[leaf]) for leaf in chosen})
+        return self._state
 
-        def leaf_map(leaf: Extent) -> IndexMap:
-            return IndexMap.keeping(leaf.size, chosen.get(leaf, torch.arange(leaf.size)))
+    @cached_property
+    def _flops(self) -> Flops:
+        return Flops(self._widths.coupling, self._traces[0])
 
-        state, before = self._state, self._state.architecture or {}
-        Resizing(self._widths, leaf_map).apply(state)
-        changed = self._widths.architecture(lambda leaf: len(leaf_map(leaf)))
-        state.architecture = before | {part: before.get(part, {}) | values for part, values in changed.items()}
-        return state
+    def _leaf_size(self, sizes: Sizes) -> LeafSize:
+        return lambda leaf: sizes.get(self._names.get(leaf, ""), leaf.size)
+
+    def _exclude(self, patterns: Sequence[str], parameters: list[str]) -> None:
+        require_matches("sparse.exclude", patterns, parameters, "layer")
+        vectors = [(name, dims[0]) for name, dims in self._widths.dims.items() if len(dims) == 1]
+        for name, outputs in (*self._widths.coupling.produced, *vectors):
+            if any(matches(name, pattern) for pattern in patterns):
+                outputs.keep_whole("")
+
+
+class Cut(Resizing):
+    """Keeps the chosen channels. Narrower attention heads keep their temperature."""
+
+    def __init__(self, widths: Widths, chosen: Mapping[Extent, Tensor]) -> None:
+        super().__init__(widths, lambda leaf: IndexMap.keeping(leaf.size, chosen.get(leaf, torch.arange(leaf.size))))
+        sizes = {leaf: len(kept) for leaf, kept in chosen.items() if len(kept) < leaf.size}
+        self._corrections = {
+            term: (gain, widths.constant_factor(gain, 1) / widths.constant_factor(gain, sizes))
+            for gain in widths.gains
+            if sizes.keys() & gain.channels.leaves()
+            for term in gain.terms
+        }
+
+    def weight(self, name: str, tensor: Tensor) -> Tensor:
+        tensor = super().weight(name, tensor)
+        for term, (gain, factor) in self._corrections.items():
+            if term.name == self._widths.first_name[name] and factor != 1:
+                tensor = self.scaled(tensor, term, gain, {}, factor)
+        return tensor
+
+
+def _by_leaf(extent: Extent, values: Tensor) -> Iterator[tuple[Extent, Tensor]]:
+    extent = extent.resolved()
+    sizes = [part.size for part in extent.parts]
+    if not sizes:
+        yield extent, values
+    for index, part in enumerate(extent.parts):
+        if extent.is_sum:
+            yield from _by_leaf(part, values.split(sizes)[index])
+        else:
+            yield from _by_leaf(part, values.reshape(sizes).movedim(index, 0).reshape(part.size, -1).sum(1))

@@ -3,7 +3,7 @@
 Growth and the removal of channels differ only in the maps that they choose.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from runner.sparse.stages import ModelState, Tensors
 from runner.sparse.structure.extents import Extent
+from runner.sparse.structure.gains import Gain, Term
 from runner.sparse.structure.widths import Widths
 
 # A new weight has no direction yet, so these start at zero. Other state, such as Adam's squared gradients, sets
@@ -101,6 +102,28 @@ class Resizing:
                 if fill is not None:
                     tensor.index_fill_(axis, index.is_new.nonzero()[:, 0], fill)
         return tensor
+
+    def scaled(self, tensor: Tensor, term: Term, gain: Gain, shares: Mapping[Extent, Tensor], factor: float) -> Tensor:
+        """A resized tensor with the gain's channels multiplied by `factor`, and each by its leaf's share."""
+        pieces = {extent: (torch.arange(extent.size, device="cpu") == index).float() for extent, index in term.pieces}
+        for axis, extent in enumerate(self._widths.dims[term.name]):
+            if set(gain.channels.leaves()).intersection(extent.leaves()) and not self._sums_over(term.name, axis):
+                factors = (self._along(extent, shares.get) * factor).where(self._along(extent, pieces.get) > 0, 1)
+                return ((tensor.movedim(axis, -1) + term.offset) * factors - term.offset).movedim(-1, axis).contiguous()
+        return tensor
+
+    def _along(self, extent: Extent, values_of: Callable[[Extent], Tensor | None]) -> Tensor:
+        """For each position of the resized extent, the product of its parts' values. Those without any count as 1."""
+        extent = extent.resolved()
+        if (values := values_of(extent)) is not None:
+            return values
+        if not extent.parts:
+            return torch.ones(len(self._map(extent)), device="cpu")
+        parts = [self._along(part, values_of) for part in extent.parts]
+        return torch.cat(parts) if extent.is_sum else reduce(torch.kron, parts)
+
+    def _sums_over(self, name: str, axis: int) -> bool:
+        return name in self._widths.dims and self._widths.dims[name][axis] in self._widths.coupling.summed
 
     def _changed_axes(self, name: str) -> dict[int, IndexMap]:
         maps = enumerate(map(self._map, self._widths.dims.get(name, [])))

@@ -41,7 +41,8 @@ class Widths:
     ) -> None:
         """`traces` are of the model in evaluation mode and in training mode."""
         self._model, self._inputs, self._traces = model, inputs, traces
-        self._scales = sorted({scale for scale in scales if scale < 1})
+        self._scales: list[Width] = []
+        self._scales += sorted({scale for scale in scales if scale < 1})
         self._multiple, self._grow_heads = multiple, grow_heads or keep_head_size
         self._factors: dict[str, list[float]] = {}
         first_names: dict[int, str] = {}
@@ -64,7 +65,7 @@ class Widths:
 
     def leaf_size(self, scale: Width) -> LeafSize:
         if isinstance(scale, Mapping):
-            return lambda leaf: scale.get(leaf, leaf.size)
+            return lambda leaf: scale.get(leaf, leaf.size) if leaf.whole_because is None else leaf.size
         shrinkable = self.coupling.shrinkable()
         head_counts = {leaf for count in self.coupling.head_counts for leaf in count.leaves()}
 
@@ -89,6 +90,12 @@ class Widths:
                 attributes[name] = narrow[0] if isinstance(whole, int) else narrow
         return {"shapes": shapes, "attributes": attributes} if shapes else {}
 
+    def prove(self, sizes: Mapping[Extent, int]) -> None:
+        """A trial run at these sizes too, with the same repairs."""
+        scales, self._scales = self._scales, [sizes]
+        self._repair_all()
+        self._scales = scales
+
     def kept_whole(self) -> dict[str, list[str]]:
         """The layers that cannot shrink, by reason. The model's outputs are not among them."""
         layers: dict[str, dict[str, None]] = {}
@@ -103,6 +110,9 @@ class Widths:
         saved = self.coupling.saved
         self.dims = {name: saved[first] for name, first in self.first_name.items() if first in saved}
         self._followers = self._layer_attributes()
+        self._repair_all()
+
+    def _repair_all(self) -> None:
         failure = self._first_failure()
         while failure is not None:
             failure = self._repair(failure)

@@ -1,0 +1,53 @@
+"""How many channels each set keeps, so that the model fits a budget of FLOPs at the least loss."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+from torch import Tensor
+
+Sizes = dict[str, int]
+# The FLOPs at these sizes: of the whole model, or of just the layers that depend on the named set.
+Cost = Callable[[Sizes, str | None], int]
+
+
+def ladder(size: int, step: int, least: int) -> list[int]:
+    """The sizes that a set may take, from its own downwards."""
+    return sorted({size, *range(step, size, step), min(least, size)}, reverse=True)
+
+
+def allot(scores: Mapping[str, Tensor], ladders: Mapping[str, Sequence[int]], cost: Cost, budget: float) -> Sizes:
+    """Steps down where the least is lost for each FLOP saved, then back up wherever there is still room.
+
+    Where the budget cannot be met, every set ends at its least.
+    """
+    losses = {name: _losses(scores[name], rungs) for name, rungs in ladders.items()}
+    at, sizes = dict.fromkeys(ladders, 0), {name: rungs[0] for name, rungs in ladders.items()}
+    flops = cost(sizes, None)
+
+    def moves(direction: int) -> list[tuple[float, int, str]]:
+        """For each set, what one rung changes in loss and in FLOPs."""
+        found = []
+        for name, rungs in ladders.items():
+            if 0 <= (rung := at[name] + direction) < len(rungs):
+                change = cost(sizes | {name: rungs[rung]}, name) - cost(sizes, name)
+                found += [(abs(losses[name][rung] - losses[name][at[name]]), abs(change), name)] * bool(change)
+        return found
+
+    def take(move: tuple[float, int, str], direction: int) -> int:
+        _, change, name = move
+        at[name] += direction
+        sizes[name] = ladders[name][at[name]]
+        return flops - direction * change
+
+    while flops > budget and (down := moves(1)):
+        # What a step saves beyond the budget is worth nothing.
+        flops = take(min(down, key=lambda move: move[0] / min(move[1], flops - budget)), 1)
+    while up := [move for move in moves(-1) if flops + move[1] <= budget]:
+        flops = take(max(up, key=lambda move: move[0] / move[1]), -1)
+    return sizes
+
+
+def _losses(scores: Tensor, rungs: Sequence[int]) -> list[float]:
+    """At first the sum of the scores that go. It then rises faster, since the last channels have no others to help."""
+    kept = scores.sort(descending=True).values.cumsum(0).tolist()
+    return [kept[-1] * math.log(kept[-1] / kept[size - 1]) if kept[-1] else 0.0 for size in rungs]

@@ -1,0 +1,156 @@
+"""`sparse=channels`: removes whole channels, so that the model is smaller and faster with ordinary kernels."""
+
+import itertools
+import logging
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from runner.errors import UserError
+from runner.sparse.channels.allotment import Sizes, allot, ladder
+from runner.sparse.channels.importance import ByAxis, Taylor, magnitudes
+from runner.sparse.channels.options import ChannelsOptions
+from runner.sparse.stages import LiveWeights, ModelState, RunFacts, Stage, StepHook, Strategy
+from runner.sparse.structure.channels import Channels
+
+log = logging.getLogger(__name__)
+
+# For width_multiple=auto, each a multiple and the least width, tried in turn. Vector kernels pad channels to 8 or 16.
+_ROUNDINGS = ((16, 8), (8, 8), (4, 4), (2, 2), (1, 1))
+_CLOSE = 0.92  # of the budget
+# The shares of a run at which its first cut and its last are made.
+_FROM_SCRATCH, _FROM_WEIGHTS = (0.25, 0.5), (0.0, 0.4)
+_KEPT = "flops_kept"
+_SETS_SHOWN = 16
+
+
+class ChannelPruning(Strategy):
+    def __init__(self, options: ChannelsOptions) -> None:
+        self._options = options
+
+    def plan(self, facts: RunFacts) -> list[Stage]:
+        options, self._facts, starts = self._options, facts, _cut_steps(self._options, facts)
+        channels = Channels(facts, ModelState({}), options.exclude)
+        self._whole = channels.flops({})
+        self._parameters = [name for name, _ in facts.build_model(facts.seed).named_parameters()]
+        # Each cut takes the same share of what is left.
+        self._shares = [options.flops ** (cut / options.cuts) for cut in range(1, options.cuts + 1)]
+        # The real sizes follow from the weights. Even scores show that the target can be met, and at about what cost.
+        even = {name: torch.ones(size, dtype=torch.float64) for name, size in channels.sizes.items()}
+        sketches = [channels.architecture(self._sizes(channels, even, share)) for share in self._shares]
+        for reason, layers in channels.kept_whole().items():
+            more = f" and {len(layers) - 3} more layers" * (len(layers) > 3)
+            log.warning("Keeping %s%s at full width: %s.", ", ".join(layers[:3]), more, reason)
+        lengths = [end - start for start, end in itertools.pairwise([*starts, facts.total_steps])]
+        stages = [
+            Stage(f"{100 * share:.3g}% of the FLOPs", steps, facts.batch_size, architecture=sketch, is_sketch=True)
+            for share, steps, sketch in zip(self._shares, lengths, sketches, strict=True)
+        ]
+        if starts[0]:
+            stages.insert(0, Stage("uncut", starts[0], facts.batch_size))
+            self._shares.insert(0, 1.0)
+        return stages
+
+    def begin(self, state: ModelState) -> ModelState:
+        state = super().begin(state)
+        return state if self._shares[0] == 1 else self.enter(state, 0)
+
+    def enter(self, state: ModelState, index: int) -> ModelState:
+        channels = Channels(self._facts, state, self._options.exclude)
+        scores = self._scores(channels, state)
+        sizes = self._sizes(channels, scores, self._shares[index])
+        cut = {name: size for name, size in sizes.items() if size < len(scores[name])}
+        state.memory[_KEPT] = kept = channels.flops(sizes) / self._whole
+        shown = [f"{name.removesuffix('.weight')} {len(scores[name])} to {size}" for name, size in cut.items()]
+        shown[_SETS_SHOWN:] = [f"and {len(shown) - _SETS_SHOWN} more"] * (len(shown) > _SETS_SHOWN)
+        log.info("Cut to %.1f%% of the FLOPs. Channels: %s", 100 * kept, ", ".join(shown) or "as they were")
+        return channels.keep({name: scores[name].argsort(stable=True)[-size:].tolist() for name, size in cut.items()})
+
+    def attach(self, state: ModelState, index: int, live: LiveWeights) -> StepHook:
+        return _Report(state.memory.get(_KEPT, 1.0))
+
+    def is_target(self, index: int, step: int) -> bool:
+        return index == len(self._shares) - 1
+
+    def _scores(self, channels: Channels, state: ModelState) -> dict[str, Tensor]:
+        if self._options.score == "magnitude":
+            # A layer's scale is arbitrary before a norm, so channels count only against their own set.
+            totals = channels.totals(magnitudes(state.weights, self._parameters))
+            return {name: (total / total.mean()).nan_to_num(0) for name, total in totals.items()}
+        sums: ByAxis = {}
+        self._facts.rehearse(state, lambda live: Taylor(live, sums), self._options.score_batches)
+        totals = channels.totals({name: [each.cpu() for each in axes] for name, axes in sums.items()})
+        if not sums or not all(total.isfinite().all() for total in totals.values()):
+            raise UserError(
+                "The gradients that rank the channels are not finite. Use amp=O0, or sparse.score=magnitude."
+            )
+        return totals
+
+    def _sizes(self, channels: Channels, scores: Mapping[str, Tensor], share: float) -> Sizes:
+        while not channels.runs_at(sizes := self._rounded_sizes(channels, scores, share * self._whole)):
+            pass
+        if (flops := channels.flops(sizes)) > share * self._whole or not flops:
+            raise UserError(self._out_of_reach(channels, flops))
+        return sizes
+
+    def _rounded_sizes(self, channels: Channels, scores: Mapping[str, Tensor], budget: float) -> Sizes:
+        """At the coarsest rounding that comes close to the budget, or else at the one that comes closest."""
+        given, tried = self._options.width_multiple, []
+        for multiple, least in _ROUNDINGS if given == "auto" else [(given, given)]:
+            ladders = {
+                name: ladder(size, channels.step(name, multiple), channels.step(name, least))
+                for name, size in channels.sizes.items()
+            }
+            tried.append(allot(scores, ladders, channels.flops, budget))
+            if _CLOSE * budget <= channels.flops(tried[-1]) <= budget:
+                return tried[-1]
+        within = [sizes for sizes in tried if channels.flops(sizes) <= budget]
+        return max(within, key=channels.flops, default=tried[-1])
+
+    def _out_of_reach(self, channels: Channels, least: int) -> str:
+        options, name = self._options, self._facts.model_name or "the model"
+        if not channels.sizes or not least:
+            why = "".join(
+                f" {layers[0]} stays whole: {why}." for why, layers in list(channels.kept_whole().items())[:1]
+            )
+            cure = "Exclude fewer layers" if options.exclude else "Use sparse=prune"
+            return f"No channels of {name} can be removed.{why} {cure}."
+        cures = ["Raise it", *["lower sparse.width_multiple"] * (options.width_multiple not in ("auto", 1))]
+        cures += ["exclude fewer layers"] * bool(options.exclude)
+        floor = math.ceil(1e4 * least / self._whole) / 1e4
+        return (
+            f"sparse.flops={options.flops:g} is out of reach: the least for {name} is {floor:g}. {', or '.join(cures)}."
+        )
+
+
+class _Report(StepHook):
+    def __init__(self, kept: float) -> None:
+        self._kept = kept
+
+    def figures(self) -> dict[str, float]:
+        return {_KEPT: self._kept}
+
+
+def _cut_steps(options: ChannelsOptions, facts: RunFacts) -> list[int]:
+    """The steps done before each cut."""
+    total, per_epoch = facts.total_steps, facts.steps_per_epoch(facts.batch_size)
+    first, last = (share * total for share in (_FROM_WEIGHTS if facts.from_weights else _FROM_SCRATCH))
+    if options.start_epoch is not None:
+        first = options.start_epoch * per_epoch
+        last = last if last > first else (first + total) / 2
+    if options.end_epoch is not None:
+        last = options.end_epoch * per_epoch
+        first = first if first < last else last / 2
+    places = [first + (last - first) * cut / max(1, options.cuts - 1) for cut in range(options.cuts)]
+    # A stage starts a new epoch, so cuts fall between epochs where that leaves room and no epoch was named.
+    units = [per_epoch, 1] if options.start_epoch is None and options.end_epoch is None else [1]
+    for unit in units:
+        steps = [unit * max(round(place / unit), place > 0) for place in places]
+        if all(one < other for one, other in itertools.pairwise([*steps, total])):
+            return steps
+    raise UserError(
+        f"The run's {total:,} steps, {per_epoch:,} to an epoch, leave none to train on after each cut. "
+        "Train for longer, or lower sparse.cuts, sparse.start_epoch or sparse.end_epoch."
+    )
