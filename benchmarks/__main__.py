@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import accuracy, growth, levers, speed
+from benchmarks import accuracy, channels, growth, levers, speed
 from benchmarks.harness import Bench
 
 
@@ -45,7 +45,10 @@ BENCHMARKS: dict[Callable[[Bench], None], str | None] = {
     growth.growth_elsewhere: "cifar10",
     growth.from_trained: "cifar10",
     levers.levers: "cifar10",
+    channels.channels: "cifar10",
 }
+# The packages that a benchmark needs beside the runner's own.
+PACKAGES = {"time_to_accuracy": ["msmodelslim"], "channels": ["torch_pruning", "onnx", "onnxruntime", "onnxscript"]}
 
 
 def main() -> None:
@@ -68,8 +71,8 @@ def main() -> None:
         data = BENCHMARKS[by_name[name]]
         if data and getattr(flags, data) is None:
             return f"{name} needs --{data} DIR"
-        if name == "time_to_accuracy" and importlib.util.find_spec("msmodelslim") is None:
-            return f"{name} needs its baseline: pip install msmodelslim"
+        if missing := [package for package in PACKAGES.get(name, ()) if importlib.util.find_spec(package) is None]:
+            return f"{name} needs more packages: pip install {' '.join(missing)}"
         return None
 
     if flags.repeats < 1 or (flags.slow_repeats or 1) < 1:
