@@ -14,9 +14,10 @@ from runner.experiment import Experiment
 from runner.hardware.ranks import Ranks
 from runner.limits import limits_as_messages
 from runner.logs import logging_to
+from runner.modes.export import export
 from runner.modes.plan import plan
 from runner.modes.request import Request
-from runner.modes.score import export, score
+from runner.modes.score import score
 from runner.modes.train import train
 from runner.reporting.summary import new_summary, write_summary
 

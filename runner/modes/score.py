@@ -1,14 +1,12 @@
-"""`mode=eval` and `mode=export`, which both work on a weights file."""
+"""`mode=eval`, and the loading of a weights file that it shares with `mode=export`."""
 
 import logging
 import math
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 
 from torch import nn
 
-from runner.data.catalog import describe
 from runner.data.source import DataInfo, Feed, HeldOut
 from runner.experiment import Experiment
 from runner.hardware.engine import Engine
@@ -20,9 +18,7 @@ from runner.sparse.stages import Tensors
 from runner.sparse.structure.architecture import apply_architecture
 from runner.training.cost import measure_cost
 from runner.training.evaluation import evaluate, prefixed
-from runner.weights.export import export_model
 from runner.weights.fit import load_weights
-from runner.weights.onnx_file import Signature
 from runner.weights.read import WeightsFile, read_weights
 
 log = logging.getLogger(__name__)
@@ -35,10 +31,10 @@ def score(experiment: Experiment, request: Request) -> None:
     config, ranks, task, summary = request.config, experiment.ranks, experiment.task, experiment.summary
     source, device, headline = read_weights(Path(str(config.weights))), experiment.device, task.metrics[0]
     with closing(experiment.open_data(source.classes, train=False, model=source)) as data:
-        model = _load(experiment, request, source, data.info)
+        model = trained_model(experiment, request, source, data.info)
         precision = experiment.precision(model)
         engine = Engine(model, device=device, precision=precision, ranks=ranks, select_outputs=task.outputs)
-        batch_size, size = math.ceil(config.batch_size / config.accumulate), _image_size(request, source)
+        batch_size, size = math.ceil(config.batch_size / config.accumulate), scored_size(request, source)
         feed = Feed(batch_size, device.torch_device, size, engine.channels_last, ranks.rank, ranks.world_size)
 
         def scores(split: HeldOut, weights: Tensors | None = None) -> Figures:
@@ -61,41 +57,20 @@ def score(experiment: Experiment, request: Request) -> None:
     log.info("%s", ", ".join([f"{first[0].upper()}{first[1:]} on {summary['val_samples']:,} {data.info.noun}s", *rest]))
 
 
-def export(experiment: Experiment, request: Request) -> None:
-    config, source = request.config, read_weights(Path(str(request.config.weights)))
-    if source.data is not None and "input_shape" in source.data:
-        info = DataInfo(tuple(source.data["input_shape"]), source.classes or (), 0, 0, sample=source.data.get("sample"))
-        if _names_size(request) and info.input_shape and (size := config.dataset.size):
-            info = replace(info, input_shape=(info.input_shape[0], *size))
-            framing = {"input_shape": list(info.input_shape), "resize": config.dataset.resize_for(size[0])}
-            source = replace(source, data=source.data | framing)
-    elif described := describe(config.dataset):
-        info = described
-    else:
-        with closing(experiment.open_data(source.classes, train=False, model=source)) as data:
-            info = data.info
-    model, task = _load(experiment, request, source, info), experiment.task
-    if experiment.ranks.is_main:
-        example = task.example(info, 3, _image_size(request, source)).inputs
-        graph = Signature(example, "images" if info.input_shape else "inputs", task.outputs)
-        export_model(model, source, graph, request.folder, config.export)
-    experiment.summary["status"] = "completed"
-
-
-def _names_size(request: Request) -> bool:
+def names_size(request: Request) -> bool:
     return any("dataset.image_size=" in override for override in request.overrides)
 
 
-def _image_size(request: Request, source: WeightsFile) -> int | None:
+def scored_size(request: Request, source: WeightsFile) -> int | None:
     """A stage is scored at the size it trained at, unless the command names another."""
-    return None if _names_size(request) else source.image_size
+    return None if names_size(request) else source.image_size
 
 
-def _load(experiment: Experiment, request: Request, source: WeightsFile, info: DataInfo) -> nn.Module:
+def trained_model(experiment: Experiment, request: Request, source: WeightsFile, info: DataInfo) -> nn.Module:
     model, summary = experiment.build_model(info, blank=True), experiment.summary
     apply_architecture(model, source.architecture)
     load_weights(model, source.tensors, replace_head=False)
-    summary["params"] = measure_cost(model, experiment.task, info, _image_size(request, source)).params
+    summary["params"] = measure_cost(model, experiment.task, info, scored_size(request, source)).params
     by_layer = count_zeros(model.state_dict(), list(source.masks) or prunable_names(model))
     summary["sparsity"] = 0.0
     if source.masks or overall_sparsity(by_layer) > _PRUNED_ABOVE:

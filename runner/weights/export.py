@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections.abc import Iterable
 from pathlib import Path
 
 import safetensors.torch
@@ -10,23 +11,41 @@ from torch import Tensor, nn
 
 from runner.errors import UserError
 from runner.files import replacing
-from runner.weights import compact, onnx_file
+from runner.model_calls import ModelInputs
+from runner.weights import compact, int8_file, onnx_file, pt2_file
 from runner.weights.fit import load_weights
 from runner.weights.migration import FORMAT_VERSION
 from runner.weights.options import ExportOptions, Format
 from runner.weights.read import METADATA_KEY, WeightsFile
+from runner.weights.signature import Signature
 
 log = logging.getLogger(__name__)
 
-FILE_NAMES = {"safetensors": "model.safetensors", "compact": "model.compact.safetensors", "onnx": "model.onnx"}
+FILE_NAMES = {
+    "safetensors": "model.safetensors",
+    "compact": "model.compact.safetensors",
+    "onnx": "model.onnx",
+    "onnx_int8": "model.int8.onnx",
+    "torch_export": "model.pt2",
+}
 _INSTALL_ONNX = "pip install 'runner[onnx]'"
 
 
 def export_model(
-    model: nn.Module, source: WeightsFile, graph: onnx_file.Signature, folder: Path, options: ExportOptions
+    model: nn.Module,
+    source: WeightsFile,
+    graph: Signature,
+    folder: Path,
+    options: ExportOptions,
+    calibration: Iterable[ModelInputs] | None = None,
 ) -> list[Path]:
-    """`model` is fp32, on the CPU, with the weights of `source` loaded. Returns the files written."""
+    """`model` is fp32, on the CPU, with the weights of `source` loaded. Returns the files written.
+
+    `calibration` gives batches of training inputs, for onnx_int8.
+    """
     formats = _choose_formats(options, is_pruned=any(not mask.all() for mask in source.masks.values()))
+    if options.quantises and calibration is None:
+        raise UserError("export.formats asks for onnx_int8, which needs training samples to calibrate on.")
     if options.ema:
         if source.ema is None:
             raise UserError("export.ema=true, but these weights have no moving average. Train with ema.decay set.")
@@ -38,6 +57,10 @@ def export_model(
             with replacing(path) as partial:
                 if format_ == "onnx":
                     onnx_file.write_checked(model, graph, partial, options.opset, source.classes)
+                elif format_ == "onnx_int8":
+                    int8_file.write(model, graph, partial, options, source.classes, calibration or ())
+                elif format_ == "torch_export":
+                    pt2_file.write_checked(model, graph, partial, source)
                 else:
                     partial.write_bytes(_serialise(model, source, source.masks if format_ == "compact" else {}))
         except OSError as error:
@@ -48,8 +71,9 @@ def export_model(
 
 def _choose_formats(options: ExportOptions, is_pruned: bool) -> list[Format]:
     if options.formats is not None:
-        if "onnx" in options.formats and not onnx_file.is_installed():
-            raise UserError(f"export.formats asks for onnx, which needs the onnx extra: {_INSTALL_ONNX}")
+        for format_ in options.formats:
+            if format_ in ("onnx", "onnx_int8") and not onnx_file.is_installed():
+                raise UserError(f"export.formats asks for {format_}, which needs the onnx extra: {_INSTALL_ONNX}")
         if "compact" in options.formats and not is_pruned:
             raise UserError("export.formats asks for compact, which is for pruned models; these weights have no masks.")
         return list(dict.fromkeys(options.formats))
@@ -75,6 +99,7 @@ def _serialise(model: nn.Module, source: WeightsFile, masks: dict[str, Tensor]) 
         "image_size": source.image_size,
         "config": source.config,
         "data": source.data,
+        "blueprint": source.blueprint,
         "packed_shapes": {name: list(mask.shape) for name, mask in masks.items()},
     }
     metadata = {"format": "pt", METADATA_KEY: json.dumps(about, separators=(",", ":"), default=str)}

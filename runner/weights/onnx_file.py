@@ -4,35 +4,23 @@ import importlib.util
 import json
 import logging
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from runner.errors import UserError
-from runner.model_calls import ModelInputs, call, logits_of
+from runner.model_calls import ModelInputs, call
+from runner.weights.signature import Runtime, Signature, compare, first_line
 
 log = logging.getLogger(__name__)
 
 _FIRST_DYNAMO_OPSET = 18  # torch's newer exporter starts here; the tracing one reaches the opsets that ATC takes
-_TOLERANCE = 1e-3  # of the largest logit
 _SKIP = "'export.formats=[safetensors]'"
 
 
 def is_installed() -> bool:
     return all(importlib.util.find_spec(name) for name in ("onnx", "onnxruntime", "onnxscript"))
-
-
-@dataclass(frozen=True)
-class Signature:
-    """What goes into a graph and what comes out."""
-
-    example: ModelInputs  # a batch of three
-    name: str = "images"  # of an input that is one tensor; a dictionary's keep their keys
-    select: Callable[[Any], Any] = logits_of
 
 
 class _Positional(nn.Module):
@@ -45,31 +33,57 @@ class _Positional(nn.Module):
     def forward(self, *tensors: Tensor) -> Tensor:
         example = self._graph.example
         inputs = dict(zip(example, tensors, strict=True)) if isinstance(example, dict) else tensors[0]
-        return logits_of(self._graph.select(call(self.model, inputs)))
+        return self._graph.logits(call(self.model, inputs))
 
 
 def write_checked(model: nn.Module, graph: Signature, path: Path, opset: int, classes: tuple[str, ...] | None) -> None:
     """Writes a graph to `logits` that takes any batch size."""
-    generator = torch.Generator().manual_seed(0)
-    inputs = {
-        name: torch.randn(tensor.shape, generator=generator) if tensor.is_floating_point() else tensor
-        for name, tensor in (graph.example if isinstance(graph.example, dict) else {graph.name: graph.example}).items()
-    }
-    traced, single = ({name: tensor[:count] for name, tensor in inputs.items()} for count in (2, 1))
     was_training = model.training
     wrapped = _Positional(model, graph).eval()
     try:
-        _write(wrapped, traced, path, opset)
-        if classes:
-            _add_classes(path, classes)
+        _write(wrapped, graph.named(graph.probe(2)), path, opset)
+        finish(path, classes)
         # Other batch sizes than the traced one show whether that size was baked in.
-        difference = max(_compare(wrapped, batch, path) for batch in (inputs, single))
+        difference = max(_compare(wrapped, graph, samples, path) for samples in (3, 1))
     finally:
         model.train(was_training)
     log.info(f"ONNX opset {opset}: onnxruntime's logits are within {difference:.1e} of PyTorch's.")
 
 
+def finish(path: Path, classes: tuple[str, ...] | None) -> None:
+    """Adds our metadata, and drops the exporter's, whose stack traces name files on this machine."""
+    import onnx
+
+    model = onnx.load(path, format="protobuf")
+    bodies = [model.graph, *model.functions]
+    while bodies:
+        for node in bodies.pop().node:
+            node.ClearField("metadata_props")
+            node.ClearField("doc_string")
+            bodies += [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+    onnx.helper.set_model_props(model, {"classes": json.dumps(classes)} if classes else {})
+    onnx.save(model, path, format="protobuf")
+
+
+def open_runtime(path: Path, graph: Signature) -> Runtime:
+    """On the CPU, with as many threads as torch has."""
+    import onnxruntime
+
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads = torch.get_num_threads()
+    settings.log_severity_level = 4
+    session = onnxruntime.InferenceSession(str(path), settings, providers=["CPUExecutionProvider"])
+    used = [entry.name for entry in session.get_inputs()]
+
+    def run(inputs: ModelInputs) -> Tensor:
+        named = graph.named(inputs)
+        return torch.from_numpy(session.run(["logits"], {name: named[name].numpy() for name in used})[0])
+
+    return run
+
+
 def _write(model: nn.Module, inputs: dict[str, Tensor], path: Path, opset: int) -> None:
+    dynamo = opset >= _FIRST_DYNAMO_OPSET
     try:
         # With gradients on, attention avoids its fused inference kernel, which has no ONNX form.
         with warnings.catch_warnings(), torch.enable_grad():
@@ -80,9 +94,10 @@ def _write(model: nn.Module, inputs: dict[str, Tensor], path: Path, opset: int) 
                 str(path),
                 input_names=list(inputs),
                 output_names=["logits"],
-                dynamic_axes={name: {0: "batch"} for name in (*inputs, "logits")},
+                dynamic_axes=None if dynamo else {name: {0: "batch"} for name in (*inputs, "logits")},
+                dynamic_shapes=(tuple({0: "batch"} for _ in inputs),) if dynamo else None,
                 opset_version=opset,
-                dynamo=opset >= _FIRST_DYNAMO_OPSET,
+                dynamo=dynamo,
                 external_data=False,
                 verbose=False,
             )
@@ -90,44 +105,25 @@ def _write(model: nn.Module, inputs: dict[str, Tensor], path: Path, opset: int) 
         raise
     except Exception as error:  # the exporters raise many types
         raise UserError(
-            f"The model cannot be written as ONNX opset {opset}: {_first_line(error)} "
+            f"The model cannot be written as ONNX opset {opset}: {first_line(error)} "
             f"Try another export.opset, or leave ONNX out with {_SKIP}."
         ) from error
 
 
-def _add_classes(path: Path, classes: tuple[str, ...]) -> None:
-    import onnx
-
-    graph = onnx.load(path, format="protobuf")
-    graph.metadata_props.add(key="classes", value=json.dumps(classes))
-    onnx.save(graph, path, format="protobuf")
-
-
-def _compare(model: nn.Module, inputs: dict[str, Tensor], path: Path) -> float:
-    import onnxruntime
-
-    settings, samples = onnxruntime.SessionOptions(), len(next(iter(inputs.values())))
-    settings.intra_op_num_threads = torch.get_num_threads()
-    settings.log_severity_level = 4
+def _compare(model: nn.Module, graph: Signature, samples: int, path: Path) -> float:
+    inputs = graph.probe(samples)
     try:
-        session = onnxruntime.InferenceSession(str(path), settings, providers=["CPUExecutionProvider"])
-        feed = {used.name: inputs[used.name].numpy() for used in session.get_inputs()}
-        actual = torch.from_numpy(session.run(["logits"], feed)[0])
+        actual = open_runtime(path, graph)(inputs)
     except Exception as error:  # onnxruntime's errors share no base class
         raise UserError(
-            f"onnxruntime cannot run the exported model on a batch of {samples}: {_first_line(error)} "
+            f"onnxruntime cannot run the exported model on a batch of {samples}: {first_line(error)} "
             f"Leave ONNX out with {_SKIP}."
         ) from error
     with torch.no_grad():
-        expected = model(*inputs.values())
-    difference = float((actual - expected).abs().max()) if actual.shape == expected.shape else float("inf")
-    if not difference <= _TOLERANCE * max(1.0, float(expected.abs().max())):
+        difference, agrees = compare(actual, model(*graph.named(inputs).values()))
+    if not agrees:
         raise UserError(
             f"onnxruntime's logits differ from PyTorch's by {difference:.2g}, so no ONNX file was kept. "
             f"Try export.opset={_FIRST_DYNAMO_OPSET}, or leave ONNX out with {_SKIP}."
         )
     return difference
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0][:300]

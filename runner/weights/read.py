@@ -33,6 +33,7 @@ class WeightsFile:
     image_size: int | None = None
     config: dict[str, Any] | None = None
     data: dict[str, Any] | None = field(default=None, kw_only=True)  # the inputs' shape and preprocessing
+    blueprint: dict[str, Any] | None = field(default=None, kw_only=True)  # of an export: how to build its plain model
     # Of another tool's checkpoint, for a run that takes it over.
     momentum: tuple[Tensor, ...] = ()  # SGD's, in the order of the model's parameters
     best_acc1: float | None = None
@@ -69,6 +70,10 @@ def read_torch_file(path: Path) -> Any:
 def _find(path: Path) -> Path:
     if not path.is_dir():
         _require_file(path)
+        if path.suffix in (".onnx", ".pt2"):
+            raise UserError(
+                f"{path} is a graph for a runtime. Give the run that it came from, or a safetensors export."
+            )
         return path
     for name in _RUN_FILES:
         if (path / name).is_file():
@@ -126,7 +131,7 @@ def _our_file(
     path: Path, content: Mapping[str, Any], tensors: dict[str, Tensor], ema: dict[str, Tensor] | None
 ) -> WeightsFile:
     expected = {"masks": dict, "architecture": dict, "classes": list | tuple, "image_size": int, "config": dict}
-    for key, kind in (expected | {"data": dict}).items():
+    for key, kind in (expected | {"data": dict, "blueprint": dict}).items():
         if not isinstance(content.get(key), kind | None):  # type: ignore[operator]
             raise UserError(f"{path} is damaged: its {key} cannot be read.")
     masks = content.get("masks") or {}
@@ -144,6 +149,7 @@ def _our_file(
         content.get("image_size"),
         content.get("config"),
         data=content.get("data"),
+        blueprint=content.get("blueprint"),
     )
 
 

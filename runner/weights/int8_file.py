@@ -1,0 +1,87 @@
+"""An ONNX file with 8-bit weights and activations, by onnxruntime's static quantisation."""
+
+import logging
+import tempfile
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+
+from torch import nn
+
+from runner.errors import UserError
+from runner.model_calls import ModelInputs
+from runner.weights import onnx_file
+from runner.weights.options import ExportOptions
+from runner.weights.signature import Signature, first_line
+
+_PRODUCTS = ["Conv", "Gemm", "MatMul"]
+_CURE = "Leave onnx_int8 out of export.formats."
+
+
+def write(
+    model: nn.Module,
+    graph: Signature,
+    path: Path,
+    options: ExportOptions,
+    classes: tuple[str, ...] | None,
+    calibration: Iterable[ModelInputs],
+) -> None:
+    """The file has the inputs and the output of the fp32 one, from which it is made."""
+    with tempfile.TemporaryDirectory() as scratch:
+        plain = Path(scratch) / "plain.onnx"
+        onnx_file.write_checked(model, graph, plain, options.opset, None)
+        try:
+            with _quietly():
+                _quantise(plain, path, map(graph.named, calibration), options.reduce_range)
+            onnx_file.finish(path, classes)
+            logits = onnx_file.open_runtime(path, graph)(graph.probe(3))
+        except (UserError, OSError, MemoryError):
+            raise
+        except Exception as error:  # onnxruntime's errors share no base class
+            raise UserError(f"onnxruntime cannot quantise this model: {first_line(error)} {_CURE}") from error
+    if not logits.isfinite().all():
+        raise UserError(f"The quantised model's outputs are not finite, so the file was not kept. {_CURE}")
+
+
+def _quantise(plain: Path, path: Path, batches: Iterator[ModelInputs], reduce_range: bool) -> None:
+    import onnx
+    from onnxruntime import quantization
+
+    # This folds constants and BatchNorm. Its symbolic pass fails on many graphs, and finds nothing that is needed here.
+    folded = plain.with_name("folded.onnx")
+    quantization.quant_pre_process(plain, folded, skip_symbolic_shape=True)
+    body = onnx.load(folded).graph
+    operators, used = {node.op_type for node in body.node}, [entry.name for entry in body.input]
+    if operators.isdisjoint(_PRODUCTS):
+        raise UserError(f"This model has no convolution or linear layer to quantise. {_CURE}")
+    feeds = ({name: batch[name].numpy() for name in used} for batch in batches)
+    quantization.quantize_static(
+        folded,
+        path,
+        SimpleNamespace(get_next=lambda: next(feeds, None)),
+        quant_format=quantization.QuantFormat.QDQ,
+        # The one pairing for which x86 has fast kernels throughout.
+        activation_type=quantization.QuantType.QUInt8,
+        weight_type=quantization.QuantType.QInt8,
+        per_channel=True,
+        reduce_range=reduce_range,
+        # A convolutional network is fastest in integers from end to end. A transformer's norms, masks and softmax
+        # do not survive 8 bits.
+        op_types_to_quantize=_PRODUCTS if "MatMul" in operators else None,
+        # Logits of 256 levels would tie.
+        extra_options={"OpTypesToExcludeOutputQuantization": ["Gemm", "MatMul"]},
+    )
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The quantiser gives advice on the root logger, a line for each tensor."""
+    previous = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(previous)
