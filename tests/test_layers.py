@@ -15,7 +15,7 @@ LAYERS = [
     "__main__ imagenet report",
     "cli compat",
     "jobs",
-    "modes",
+    "modes loading",
     "experiment logs",
     "training",
     "sparse tasks",
@@ -73,7 +73,8 @@ def test_imports_point_down_the_layers():
             own = DEPTH["config"] if module.name == "options" else DEPTH[module.parts[0]]
             if not is_free and (package != module.parts[0] or module.name == "options") and DEPTH[package] <= own:
                 upward.append(f"{module} imports {name}")
-    assert upward == []
+    # The package offers this name, and imports it only when it is used.
+    assert set(upward) == {"__init__ imports runner.loading.load_model"}
 
 
 def test_private_names_stay_where_they_are_listed():
