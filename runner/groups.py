@@ -81,6 +81,7 @@ STRATEGIES = {
     ),
     "prune": ("runner.sparse.pruning.options:PruneOptions", "runner.sparse.pruning.prune:Prune"),
     "lottery": ("runner.sparse.pruning.options:LotteryOptions", "runner.sparse.pruning.lottery:Lottery"),
+    "rigl": ("runner.sparse.rewiring.options:RigLOptions", "runner.sparse.rewiring.rigl:RigL"),
 }
 TASKS = {"classification": (_NONE, "runner.tasks.classification:Classification")}
 LOGGERS = {"none": (_NONE, "runner.reporting.logger:Logger")}
