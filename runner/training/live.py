@@ -8,7 +8,7 @@ from torch import Tensor
 
 from runner.data.source import Batch, Feed
 from runner.hardware.engine import Engine
-from runner.sparse.pruning.census import count_zeros
+from runner.sparse.pruning.census import count_masked_zeros
 from runner.sparse.stages import LiveWeights, Stage
 from runner.training.ema import MovingAverage
 from runner.training.state import RunState
@@ -72,7 +72,7 @@ class LiveStage:
     def sparsity_by_layer(self) -> dict[str, dict[str, int]]:
         """Recounted from the weights, over the layers that have a mask."""
         self.hook.save(self._state.model)
-        return count_zeros(self.engine.state_tensors, list(self._state.model.masks))
+        return count_masked_zeros(self.engine.state_tensors, self._state.model.masks)
 
     def capture(self) -> None:
         state, optimizer = self._state, self.engine.optimizer_state()

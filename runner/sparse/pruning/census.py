@@ -27,6 +27,12 @@ def count_zeros(tensors: Mapping[str, Tensor], names: Iterable[str]) -> dict[str
     return counts
 
 
+def count_masked_zeros(tensors: Mapping[str, Tensor], masks: Mapping[str, Tensor]) -> dict[str, dict[str, int]]:
+    """As `count_zeros`, but a weight that its mask keeps is in use even at zero, where a regrown one starts."""
+    in_use = {name: (tensors[name] != 0).cpu() | mask for name, mask in masks.items()}
+    return count_zeros(in_use, masks)
+
+
 def overall_sparsity(by_layer: Mapping[str, Mapping[str, int]]) -> float:
     weights = sum(layer["weights"] for layer in by_layer.values())
     return sum(layer["zeros"] for layer in by_layer.values()) / weights if weights else 0.0
