@@ -18,9 +18,10 @@ PAIRS = ("width-O1", "depth-O3", "compound-O0", "prune-O2", "lottery-O3")
 
 def test_the_device_tests_pass_on_the_simulated_npu(tmp_path):
     selection = ["-k", " or ".join(["not trains_at_a_level", *PAIRS])]
+    paths = [".", "../sparse/rewiring"]
     plugins = ["-p", "no:cacheprovider", "-p", "tests.quick_hydra"]
     result = subprocess.run(
-        [sys.executable, "-m", "pytest", ".", "--device", "npu", "-v", *selection, *plugins, f"--basetemp={tmp_path}"],
+        [sys.executable, "-m", "pytest", *paths, "--device=npu", "-v", *selection, *plugins, f"--basetemp={tmp_path}"],
         cwd=HERE,
         env=os.environ | {"PYTHONPATH": PYTHONPATH},
         capture_output=True,
