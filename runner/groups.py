@@ -82,6 +82,7 @@ STRATEGIES = {
     "prune": ("runner.sparse.pruning.options:PruneOptions", "runner.sparse.pruning.prune:Prune"),
     "channels": ("runner.sparse.channels.options:ChannelsOptions", "runner.sparse.channels.strategy:ChannelPruning"),
     "lottery": ("runner.sparse.pruning.options:LotteryOptions", "runner.sparse.pruning.lottery:Lottery"),
+    "rigl": ("runner.sparse.rewiring.options:RigLOptions", "runner.sparse.rewiring.rigl:RigL"),
 }
 TASKS = {
     "classification": (_NONE, "runner.tasks.classification:Classification"),
