@@ -6,13 +6,15 @@ defaults:
   - override /optimizer: muon
   - override /scheduler: wsd
 
-epochs: 7
+epochs: 5
 batch_size: 512
 label_smoothing: 0.2
 dataset:
   augment:
     padding: 1
 optimizer:
+  lr: 0.03
+  momentum: 0.6
   weight_decay: 0.2
 scheduler:
   warmup_epochs: 0.2

@@ -19,7 +19,7 @@ class ConvNetOptions:
 @dataclass(frozen=True)
 class QuickNetOptions:
     kind: Literal["quicknet"] = "quicknet"
-    width: PositiveInt = 64
+    width: PositiveInt = 32
     blocks: Annotated[int, Interval(ge=0, le=1000)] = 1
 
 

@@ -26,13 +26,15 @@ class Whitening(nn.Module):
 
     @torch.no_grad()
     def fit(self, images: Tensor) -> None:
-        patches = nn.functional.unfold(images.float().cpu(), _PATCH, stride=_PATCH).mT.flatten(0, 1)
-        variances, directions = torch.linalg.eigh(patches.T @ patches / len(patches))
+        # An image at a time, since its overlapping patches take four times its memory.
+        patches = (nn.functional.unfold(image.float(), _PATCH) for image in images.cpu())
+        covariance = torch.stack([each @ each.T / each.shape[1] for each in patches]).mean(0)
+        variances, directions = torch.linalg.eigh(covariance)
         rows = directions.T.flip(0) / (variances.flip(0)[:, None].clamp(min=0) + _VARIANCE_FLOOR).sqrt()
         self.filters.copy_(_with_negatives(rows))
 
     def forward(self, images: Tensor) -> Tensor:
-        return nn.functional.conv2d(images, self.filters.to(images.dtype), stride=_PATCH)
+        return nn.functional.conv2d(images, self.filters.to(images.dtype))
 
 
 def _with_negatives(rows: Tensor) -> Tensor:
@@ -56,20 +58,27 @@ class Block(nn.Module):
         return features + nn.functional.gelu(self.norm(self.conv(features)))
 
 
+class Halve(nn.Module):
+    """Max pooling that drops an odd last row, which is cheaper than padding it, unless there is no other."""
+
+    def forward(self, features: Tensor) -> Tensor:
+        return nn.functional.max_pool2d(features, 2, ceil_mode=bool(min(features.shape[2:]) == 1))
+
+
 def _group(in_channels: int, width: int, blocks: int) -> nn.Sequential:
-    # Pooling before the norm leaves it a quarter of the values. Rounding up lets any image size through.
-    entry = [_identity_conv(in_channels, width), nn.MaxPool2d(2, ceil_mode=True), nn.BatchNorm2d(width), nn.GELU()]
+    # Pooling before the norm leaves it a quarter of the values.
+    entry = [_identity_conv(in_channels, width), Halve(), nn.BatchNorm2d(width), nn.GELU()]
     return nn.Sequential(*entry, *(Block(width) for _ in range(blocks)))
 
 
 class QuickNet(nn.Module):
-    def __init__(self, in_channels: int = 3, num_classes: int = 10, width: int = 64, blocks: int = 1) -> None:
+    def __init__(self, in_channels: int = 3, num_classes: int = 10, width: int = 32, blocks: int = 1) -> None:
         super().__init__()
         self.whitening = Whitening(in_channels)
         self.group1 = _group(self.whitening.out_channels, width, blocks)
-        self.group2 = _group(width, 2 * width, blocks)
-        self.group3 = _group(2 * width, 2 * width, blocks)
-        self.head = nn.Linear(2 * width, num_classes, bias=False)
+        self.group2 = _group(width, 3 * width, blocks)
+        self.group3 = _group(3 * width, 3 * width, blocks)
+        self.head = nn.Linear(3 * width, num_classes, bias=False)
 
     def fit_to_data(self, images: Tensor) -> None:
         """Sets the whitening filters from a few thousand normalised training images."""
