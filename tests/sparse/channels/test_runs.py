@@ -3,6 +3,7 @@ import shutil
 import pytest
 import torch
 
+from runner.sparse.channels.importance import Taylor
 from tests.hardware.runs import SHORT, completed, interrupted, stopping_at, trained_state
 from tests.seams.kit import column
 
@@ -29,9 +30,19 @@ def test_trained_weights_are_cut_before_the_first_step(run_cli):
     assert run.checkpoint()["state_dict"]["stem.1.num_batches_tracked"] == 2 + 4
 
 
-def test_ranking_outlasts_a_loss_scale_that_starts_too_high(run_cli):
+def test_ranking_outlasts_a_loss_scale_that_starts_too_high(run_cli, monkeypatch):
+    overflows, score = [], Taylor.with_gradients
+
+    def watched(self, step, skipped):
+        overflows.append(bool(skipped))
+        score(self, step, skipped)
+
+    monkeypatch.setattr(Taylor, "with_gradients", watched)
+    monkeypatch.setattr("runner.hardware.scaling.INITIAL_SCALE", 2.0**24)
     half = ("amp=O2", "amp.dtype=float16", "amp.loss_scale=dynamic", "sparse.score_batches=1")
     assert completed(run_cli(*MODEL, *half, "sparse=channels", "sparse.start_epoch=0")).summary["flops_kept"] <= 0.5
+    assert overflows[0]
+    assert overflows.count(False) == 1
 
 
 @pytest.mark.parametrize(
