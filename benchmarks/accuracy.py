@@ -1,6 +1,5 @@
 """What accuracy a given time buys, on CIFAR-10."""
 
-import itertools
 import statistics
 from functools import partial
 from pathlib import Path
@@ -83,18 +82,18 @@ def inheritance(bench: Bench) -> None:
 
 
 def draw(path: Path, results: dict[str, list[Result]]) -> None:
-    with picture(path, 8, 4.2) as figure:
+    """Only each run's end: until its learning rate has decayed, a run says little of what that time can buy."""
+    with picture(path, 8, 3.6) as figure:
         axes = figure.subplots()
         for colour, (name, runs) in zip(colours(len(results)), results.items(), strict=True):
-            for index, run in enumerate(runs):
-                seconds = list(itertools.accumulate(row["train_seconds"] for row in run["epochs"]))
-                scores = [row["val_acc1"] for row in run["epochs"]]
-                axes.plot(seconds, scores, color=colour, linewidth=1, label=None if index else name)
-                axes.plot(seconds[-1], scores[-1], "o", color=colour)
+            seconds, scores = ([run[key] for run in runs] for key in ("train_seconds", "val_acc1"))
+            label = f"{name} ({statistics.median(seconds):,.0f} s)"
+            axes.plot(seconds, scores, "o", color=colour, markersize=9, label=label)
         axes.axhline(TARGET, color="0.4", linestyle="--", linewidth=0.8)
-        axes.set(xlabel="training time (seconds)", ylabel="test top-1 (%)", xlim=(0, None), ylim=(50, None))
-        axes.set_title("ResNet-18 from scratch on CIFAR-10; a line is a seed")
-        axes.legend(loc="lower right")
+        axes.margins(y=0.15)
+        axes.set(xlabel="training time (seconds)", ylabel="test top-1 (%)", xlim=(0, None))
+        axes.set_title("ResNet-18 from scratch on CIFAR-10; a point is the end of a run")
+        axes.legend(loc="center left", bbox_to_anchor=(1, 0.5))
         figure.tight_layout()
 
 
