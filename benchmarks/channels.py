@@ -7,11 +7,9 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-import torch
-from torch.utils.flop_counter import FlopCounterMode
 
 import runner
-from benchmarks.convnets import MUON, STEPS_PER_EPOCH, train
+from benchmarks.convnets import MUON, STEPS_PER_EPOCH, forward_flops, train
 from benchmarks.harness import Bench, Result, print_table
 from runner.config.overrides import quote_literal
 from runner.reporting.canvas import colours, picture
@@ -31,7 +29,8 @@ def channels(bench: Bench) -> None:
         for row, contender in _contenders(bench, seed).items():
             runs.setdefault(row, []).append(contender(seed=seed, keep=_folder(bench, row, seed)))
     latencies = _latencies({row: _exported(bench, _folder(bench, row, 0)) for row in runs})
-    dense, flops = next(iter(runs)), {row: _forward_flops(_folder(bench, row, 0)) for row in runs}
+    dense = next(iter(runs))
+    flops = {row: forward_flops(runner.load_model(_folder(bench, row, 0) / "checkpoint.pth.tar")) for row in runs}
     rows = [
         [
             row[0],
@@ -86,13 +85,6 @@ def _contenders(bench: Bench, seed: int) -> dict[Row, Callable[..., Result]]:
 
 def _folder(bench: Bench, row: Row, seed: int) -> Path:
     return bench.out.absolute() / "channels" / f"{row[0].replace(',', '').replace(' ', '_')}_{row[1]:g}_{seed}"
-
-
-def _forward_flops(folder: Path) -> int:
-    model = runner.load_model(folder / "checkpoint.pth.tar")
-    with FlopCounterMode(display=False) as counter:
-        model(torch.zeros(1, 3, 32, 32))
-    return counter.get_total_flops()
 
 
 def _exported(bench: Bench, folder: Path) -> Path:

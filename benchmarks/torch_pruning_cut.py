@@ -5,24 +5,17 @@ from pathlib import Path
 
 import torch
 import torch_pruning
-from torch import nn
-from torch.utils.flop_counter import FlopCounterMode
 
 import runner
+from benchmarks.convnets import IMAGE_SHAPE, forward_flops
 
 _STEPS = 400
 
 
-def flops(model: nn.Module, image: torch.Tensor) -> int:
-    with FlopCounterMode(display=False) as counter:
-        model(image)
-    return counter.get_total_flops()
-
-
 def cut(source: Path, share: float, multiple: int | None, target: Path) -> None:
     model, checkpoint = runner.load_model(source), torch.load(source, weights_only=True)
-    image = torch.zeros(1, *checkpoint["data"]["input_shape"])
-    budget = share * flops(model, image)
+    image = torch.zeros(1, *IMAGE_SHAPE)
+    budget = share * forward_flops(model)
     pruner = torch_pruning.pruner.GroupNormPruner(
         model,
         image,
@@ -34,7 +27,7 @@ def cut(source: Path, share: float, multiple: int | None, target: Path) -> None:
         ignored_layers=[model.fc],
     )
     for _ in range(_STEPS):
-        if flops(model, image) <= budget:
+        if forward_flops(model) <= budget:
             break
         pruner.step()
     weights = model.state_dict()

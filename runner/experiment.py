@@ -22,6 +22,7 @@ from runner.data.samples import Samples
 from runner.data.source import Data, DataInfo, Feed
 from runner.data.splitting import Purpose
 from runner.errors import UserError, suggest
+from runner.flop_counting import PASSES_PER_STEP
 from runner.groups import GROUPS
 from runner.hardware.devices import Device
 from runner.hardware.engine import Engine
@@ -30,6 +31,7 @@ from runner.hardware.precision import Precision
 from runner.hardware.probing import allow_cpu_inputs
 from runner.hardware.ranks import Ranks
 from runner.limits import physical_memory
+from runner.models.arguments import data_arguments
 from runner.models.blank import BlankWeights
 from runner.patterns import require_matches
 from runner.reporting.figures import Figures, objectives
@@ -40,7 +42,7 @@ from runner.tasks.base import Task
 from runner.tasks.classification import Classification
 from runner.tasks.distillation import Distillation
 from runner.training.checkpoint import RunIdentity
-from runner.training.cost import PASSES_PER_STEP, measure_cost
+from runner.training.cost import measure_cost
 from runner.training.schedule import Schedule, torch_scheduler_curve
 from runner.training.teacher import Teacher, data_of_teacher
 from runner.training.workbench import Workbench
@@ -112,8 +114,7 @@ class Experiment:
         What `teachers` trained on counts as trained on by the run, which takes their split if it has none to keep.
         """
         config, factory, resumed = self.config, self._user.get("dataset"), train and model is not None
-        if model is None and config.weights is not None:
-            model = read_weights(Path(config.weights))
+        model = model or self.starting_weights
         models = [*([] if model is None else [model]), *teachers]
         data: Data
         if factory is not None and not self.task.reads_images:
@@ -137,9 +138,7 @@ class Experiment:
 
     def build_model(self, info: DataInfo, seed: int | None = None, *, blank: bool = False) -> nn.Module:
         """The plain model, initialised from `seed` alone. A `blank` one is only to measure or to load weights into."""
-        offered: dict[str, Any] = {"num_classes": len(info.classes)} if info.classes else {}
-        if shape := info.input_shape:
-            offered |= {"in_channels": shape[0], "image_size": shape[1], "input_shape": shape}
+        offered = data_arguments(info.input_shape, len(info.classes))
         is_own = "model" in self._user  # it may draw values that no state_dict holds
         with torch.random.fork_rng(devices=[]), BlankWeights() if blank and not is_own else nullcontext():
             torch.default_generator.manual_seed(self.config.seed if seed is None else seed)
@@ -187,6 +186,10 @@ class Experiment:
         return Workbench(config, self.task, info, *parts, base)
 
     @cached_property
+    def starting_weights(self) -> WeightsFile | None:
+        return None if self.config.weights is None else read_weights(Path(self.config.weights))
+
+    @cached_property
     def teacher(self) -> WeightsFile | None:
         path = getattr(self.config.task, "teacher", None)
         if path is not None and not Path(path).exists():
@@ -219,7 +222,7 @@ class Experiment:
 
     def _pruned_shape(self, plain: nn.Module) -> dict[str, Any]:
         """That of `weights=`, if channels were removed from them, with a head for this run's classes."""
-        architecture = read_weights(Path(self.config.weights)).architecture if self.config.weights else {}
+        architecture = self.starting_weights.architecture if self.starting_weights else {}
         if not architecture.get(PRUNED):
             return {}
         shapes = architecture.get("shapes", {})

@@ -9,6 +9,7 @@ from torch import nn
 from runner.config.typed import checked
 from runner.errors import UserError
 from runner.groups import GROUPS
+from runner.models.arguments import data_arguments
 from runner.models.blank import BlankWeights
 from runner.sparse.structure.architecture import apply_architecture
 from runner.user_classes import accepted
@@ -64,9 +65,7 @@ def _plain_model(path: Path, source: WeightsFile) -> nn.Module:
     if shape is None:
         raise UserError(f"{path} does not record the shape of its inputs. {_PASS_IT}")
     options, builder = checked(group.settings(kind), section, "model"), group.builder(kind)
-    offered = {**vars(options), "options": options} | ({"num_classes": classes} if classes else {})
-    if shape:
-        offered |= {"in_channels": shape[0], "image_size": shape[1], "input_shape": tuple(shape)}
+    offered = {**vars(options), "options": options, **data_arguments(shape, classes)}
     with torch.random.fork_rng(devices=[]), BlankWeights():
         built: nn.Module = builder(**accepted(builder, offered))
     return built.to("cpu", torch.float32)

@@ -33,7 +33,7 @@ from runner.training.takeover import skip_epochs, take_over
 from runner.training.teacher import digest_of
 from runner.training.workbench import Workbench
 from runner.weights.fit import load_weights
-from runner.weights.read import read_weights
+from runner.weights.read import WeightsFile, read_weights
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +54,8 @@ def train(experiment: Experiment, request: Request) -> None:
         info, bench = data.info, experiment.workbench(data.info, data, earlier)
         facts = bench.facts(config.epochs, config.steps)
         if earlier is None or state is None:
-            stages, state = _begin(bench, facts, data)
+            stages, state = _begin(bench, facts, data, experiment.starting_weights)
+            del experiment.starting_weights  # or it would stay in memory for the whole run
         else:
             stages = _carry_on(bench, facts, data, earlier, state, request)
         spans, costs = bench.spans(stages, facts), [bench.cost(stage.architecture, stage) for stage in stages]
@@ -101,9 +102,9 @@ def _plan(bench: Workbench, facts: RunFacts, data: Data) -> list[Stage]:
     return bench.plan(replace(facts, rehearse=partial(rehearse, bench, data)))
 
 
-def _begin(bench: Workbench, facts: RunFacts, data: Data) -> tuple[list[Stage], RunState]:
+def _begin(bench: Workbench, facts: RunFacts, data: Data, source: WeightsFile | None) -> tuple[list[Stage], RunState]:
     config, stages = bench.config, _plan(bench, facts, data)
-    start = _starting_weights(bench, config.weights)
+    start = _starting_weights(bench, source)
     changes_shape = start.architecture or (config.weights and stages[0].is_sketch)
     figures = score_origin(bench, data, stages[0], start) if changes_shape else {}
     began = time.perf_counter()
@@ -148,11 +149,10 @@ def _carry_on(
     return stages
 
 
-def _starting_weights(bench: Workbench, path: str | None) -> ModelState:
-    model = bench.build_model()
-    if path is None:
+def _starting_weights(bench: Workbench, source: WeightsFile | None) -> ModelState:
+    model, path = bench.build_model(), bench.config.weights
+    if source is None:
         return ModelState(model.state_dict())
-    source = read_weights(Path(path))
     if smaller := bench.strategy.adopt(model, source.tensors):
         log.info("Growing from the weights in %s", path)
         return replace(smaller, masks=source.masks)

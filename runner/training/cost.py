@@ -5,15 +5,13 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.flop_counter import FlopCounterMode
 
 from runner.data.source import DataInfo
 from runner.errors import UserError
+from runner.flop_counting import PASSES_PER_STEP, counting_flops
 from runner.model_calls import ModelInputs, call
 from runner.tasks.base import Task
 
-PASSES_PER_STEP = 3  # the forward pass, and a backward pass of twice its cost
 _PROBE_SAMPLES = 2
 
 
@@ -25,9 +23,8 @@ class Cost:
 
 def measure_cost(model: nn.Module, task: Task, info: DataInfo, image_size: int | None = None) -> Cost:
     """Leaves `model` in evaluation mode, with its statistics as they were."""
-    counter, example = FlopCounterMode(display=False), task.example(info, _PROBE_SAMPLES, image_size)
-    # The counter sees attention only in its plain form, and only with gradients on.
-    with torch.random.fork_rng(devices=[]), torch.enable_grad(), sdpa_kernel(SDPBackend.MATH), counter:
+    example = task.example(info, _PROBE_SAMPLES, image_size)
+    with counting_flops() as counter:
         returned = _forward(model.eval(), example.inputs, info.shape_at(image_size))
     task.check(task.outputs(returned), example, info)
     params = sum(parameter.numel() for parameter in model.parameters())

@@ -6,16 +6,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+from runner.flop_counting import PASSES_PER_STEP, counting_flops
 from runner.model_calls import ModelInputs, call
 from runner.sparse.pruning.selection import survivors
 from runner.sparse.stages import Tensors
 from runner.torch_private import TorchDispatchMode
 
 _EXAMPLE_SAMPLES = 2
-_PASSES = 3  # forward, and backward to the inputs and to the weights
 
 
 @dataclass(frozen=True)
@@ -33,15 +32,14 @@ class Flops:
 
     def training_share(self, masks: Tensors, rewired: Tensors, dense_gradient_share: float) -> float:
         """Of dense training's FLOPs, when that share of the steps needs the whole gradient of the `rewired` layers."""
-        needed = _PASSES * self.forward(masks) + dense_gradient_share * self.saved(rewired)
-        return needed / (_PASSES * self.dense) if self.dense else 1.0
+        needed = PASSES_PER_STEP * self.forward(masks) + dense_gradient_share * self.saved(rewired)
+        return needed / (PASSES_PER_STEP * self.dense) if self.dense else 1.0
 
 
 def measure_flops(model: nn.Module, inputs: ModelInputs, names: Iterable[str]) -> Flops:
     """Counts as `train_flops` does. `inputs` are two samples."""
-    counter = FlopCounterMode(display=False)
-    ledger = _Ledger(counter, {name: model.get_parameter(name) for name in names})
-    with torch.random.fork_rng(devices=[]), torch.enable_grad(), sdpa_kernel(SDPBackend.MATH), counter, ledger:
+    weights = {name: model.get_parameter(name) for name in names}
+    with counting_flops() as counter, _Ledger(counter, weights) as ledger:
         call(model.eval(), inputs)
     by_weight = {name: flops / _EXAMPLE_SAMPLES for name, flops in ledger.flops.items()}
     return Flops(counter.get_total_flops() / _EXAMPLE_SAMPLES, by_weight)
