@@ -26,9 +26,10 @@ defaults:
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
-mode: train                # train, eval, plan or export
+mode: train                # train, eval, predict, plan or export
 resume: null               # a run folder, a checkpoint or a sweep's folder
 weights: null              # a file to evaluate, export or start from
+inputs: null               # predict: an image, or a folder of them at any depth
 
 epochs: 6
 steps: null                # a budget in optimizer steps, instead of epochs

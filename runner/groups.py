@@ -46,11 +46,13 @@ MODELS = {
     "mlp_bn": (_NONE, "runner.models.small:BatchNormMlp"),
     "swishnet": (_NONE, "runner.models.small:SwishNet"),
     "torchvision": ("runner.models.options:TorchvisionOptions", "runner.models.zoo:torchvision_model"),
+    "timm": ("runner.models.options:TimmOptions", "runner.models.zoo:timm_model"),
 }
 DATASETS = {
     **_alike("sample mnist fashion_mnist", _DATA, "runner.data.catalog:mnist_corpus"),
     **_alike("cifar10 cifar100", _DATA, "runner.data.catalog:cifar_corpus"),
     **_alike("folder imagenet", _DATA, "runner.data.catalog:folder_corpus"),
+    "huggingface": ("runner.data.options:HuggingFaceOptions", "runner.data.huggingface:huggingface_corpus"),
     "synthetic": (_DATA, "runner.data.catalog:synthetic_corpus"),
     "custom": (_DATA, "runner.data.custom:read_custom"),
 }
@@ -88,7 +90,11 @@ TASKS = {
     "classification": (_NONE, "runner.tasks.classification:Classification"),
     "distillation": ("runner.tasks.options:DistillationOptions", "runner.tasks.distillation:Distillation"),
 }
-LOGGERS = {"none": (_NONE, "runner.reporting.logger:Logger")}
+LOGGERS = {
+    "none": (_NONE, "runner.reporting.logger:Logger"),
+    "wandb": ("runner.reporting.trackers.options:WandbOptions", "runner.reporting.trackers.to_wandb:WandbLogger"),
+    "mlflow": ("runner.reporting.trackers.options:MlflowOptions", "runner.reporting.trackers.to_mlflow:MlflowLogger"),
+}
 
 GROUPS = {
     "model": Group(MODELS, "toy"),

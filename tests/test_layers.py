@@ -21,7 +21,7 @@ LAYERS = [
     "sparse tasks",
     "data hardware models weights reporting",
     "config",
-    "groups user_classes model_calls flop_counting patterns limits",
+    "groups user_classes model_calls flop_counting patterns limits extras",
     "bounds errors files signals torch_private __init__",
     "moved",
 ]

@@ -49,7 +49,7 @@ def with_absolute_paths(values: Mapping[str, Any], config: Config) -> dict[str, 
     def absolute(path: str) -> str:
         return str(Path(path).expanduser().absolute())
 
-    top = {key: absolute(values[key]) for key in ("resume", "weights", "config_dir") if values.get(key)}
+    top = {key: absolute(values[key]) for key in ("resume", "weights", "inputs", "config_dir") if values.get(key)}
     dataset = {key.removeprefix("dataset."): absolute(path) for key, path in config.dataset.paths().items()}
     if teacher := getattr(config.task, "teacher", None):
         values = {**values, "task": {**values["task"], "teacher": absolute(teacher)}}
@@ -83,8 +83,12 @@ def _split_user_class(group: str, section: Mapping[str, Any]) -> tuple[dict[str,
 
 
 def _check_combinations(config: Config) -> None:
-    if config.mode in ("eval", "export") and config.weights is None:
+    if config.mode in ("eval", "export", "predict") and config.weights is None:
         raise UserError(f"mode={config.mode} needs a file to work on. Add weights=FILE (a run folder will do).")
+    if config.mode == "predict" and not config.inputs:
+        raise UserError("mode=predict needs images to label. Add inputs=PATH, an image or a folder.")
+    if config.mode != "predict" and config.inputs is not None:
+        raise UserError(f"inputs= is for mode=predict, not mode={config.mode}. Add mode=predict, or use dataset.root=.")
     if config.mode in ("train", "plan"):
         _check_training(config)
     check_combination(config.device, config.amp, config.optimizer.kind, config.devices)

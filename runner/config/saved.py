@@ -83,7 +83,7 @@ def values_for_weights(saved: Values, data: Values | None, composed: Values, ove
             "task": {"kind": "classification"}
         }  # the teacher was that run's help, and is no part of the model
     inherited = _overlay(saved, composed, overrides)
-    scoring = composed["mode"] in ("eval", "export")
+    scoring = composed["mode"] in ("eval", "export", "predict")
     if "dataset.train_labels" not in named and inherited["dataset"].get("train_labels"):
         # Its rows would mislabel other images of the same names.
         inherited["dataset"]["train_labels"] = _table_under_root(saved, inherited)
@@ -93,7 +93,7 @@ def values_for_weights(saved: Values, data: Values | None, composed: Values, ove
             continue
         if "_target_" in inherited[group] and inherited[group]["_target_"] != composed[group].get("_target_"):
             # Following it would let a weights file choose code to run.
-            if group == "dataset" and composed["mode"] == "export":
+            if group == "dataset" and composed["mode"] in ("export", "predict"):
                 continue
             raise UserError(
                 f"These weights come from a run with its own {group} class, {inherited[group]['_target_']}. "

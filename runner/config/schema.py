@@ -28,7 +28,7 @@ class Config:
     ema: EmaOptions = field(default_factory=EmaOptions)
     export: ExportOptions = field(default_factory=ExportOptions)
 
-    mode: Literal["train", "eval", "plan", "export"] = "train"
+    mode: Literal["train", "eval", "plan", "export", "predict"] = "train"
     resume: str | None = None
     weights: str | None = None
     epochs: Count = 6
@@ -49,6 +49,7 @@ class Config:
     limit_val_batches: PositiveInt | None = None
     objective: str | None = None
     config_dir: str | None = None
+    inputs: str | None = field(default=None, kw_only=True)
 
     # By group. Such a group's options above then hold only the keys that the runner reads for any class.
     user_classes: dict[str, UserClass] = field(default_factory=dict)

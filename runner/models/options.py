@@ -43,3 +43,14 @@ class TorchvisionOptions:
     def __post_init__(self) -> None:
         if not self.name:
             raise UserError("model=torchvision needs a classifier's name, such as model.name=mobilenet_v2.")
+
+
+@dataclass(frozen=True)
+class TimmOptions:
+    kind: Literal["timm"] = "timm"
+    name: str | None = None
+    pretrained: bool = False
+
+    def __post_init__(self) -> None:
+        if not self.name:
+            raise UserError("model=timm needs a classifier's name, such as model.name=resnet18.a1_in1k.")

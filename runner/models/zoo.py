@@ -6,6 +6,7 @@ import torchvision
 from torch import nn
 
 from runner.errors import UserError, suggest
+from runner.extras import require_extra
 
 
 def torchvision_model(
@@ -26,6 +27,14 @@ def torchvision_model(
     if channels != 3:
         _set_input_channels(model, channels)
     return model
+
+
+def timm_model(name: str, input_shape: tuple[int, int, int] = (3, 224, 224), num_classes: int = 1000) -> nn.Module:
+    require_extra("timm", "model=timm")
+    import timm
+
+    sized = {"img_size": input_shape[1:]} if timm.get_pretrained_cfg_value(name, "fixed_input_size") else {}
+    return timm.create_model(name, num_classes=num_classes, in_chans=input_shape[0], **sized)
 
 
 def _set_input_channels(model: nn.Module, channels: int) -> None:

@@ -16,12 +16,13 @@ from runner.limits import limits_as_messages
 from runner.logs import logging_to
 from runner.modes.export import export
 from runner.modes.plan import plan
+from runner.modes.predict import predict
 from runner.modes.request import Request
 from runner.modes.score import score
 from runner.modes.train import train
 from runner.reporting.summary import new_summary, write_summary
 
-_MODES = {"train": train, "eval": score, "plan": plan, "export": export}
+_MODES = {"train": train, "eval": score, "plan": plan, "export": export, "predict": predict}
 
 
 def run_rank(request: Request) -> dict[str, Any]:

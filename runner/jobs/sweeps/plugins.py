@@ -13,6 +13,7 @@ from omegaconf import DictConfig, read_write
 
 from runner.config.overrides import key_of, value_of
 from runner.errors import UserError
+from runner.extras import install_command
 from runner.jobs.sweeps.mailbox import Launch, Mailbox
 from runner.jobs.sweeps.names import grid_size
 from runner.reporting.figures import objectives
@@ -35,7 +36,7 @@ def require_plugins(overrides: list[str]) -> None:
         for choice in choices:
             chosen = choice == f"{key_of(choice)}={value_of(overrides, key_of(choice))}"
             if chosen and not (find_spec("hydra_plugins") and find_spec(f"hydra_plugins.{module}")):
-                raise UserError(f"{choice} needs the {extra} extra. In the checkout, run: pip install '.[{extra}]'")
+                raise UserError(f"{choice} needs the {extra} extra. {install_command(extra)}")
     _require_slurm(overrides)
     _require_search(overrides)
 
