@@ -2,16 +2,19 @@
 
 import io
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import matplotlib
+from matplotlib import font_manager
+from matplotlib.backends.backend_agg import RendererAgg
 from matplotlib.figure import Figure
 
 from runner.files import write_atomically
 
+_DPI = 110
 _STYLE: dict[Any, Any] = {
     "font.size": 9,
     "axes.titlesize": 10,
@@ -29,15 +32,41 @@ _STYLE: dict[Any, Any] = {
 
 
 @contextmanager
-def picture(path: Path, width: float, height: float) -> Iterator[Figure]:
+def picture(path: Path, width: float, height: float, fonts: Sequence[str] = ()) -> Iterator[Figure]:
     """A figure, sized in inches, that is saved to `path` when the block ends."""
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+    style = _STYLE | {"font.family": [*matplotlib.rcParams["font.family"], *fonts]}
+    with matplotlib.rc_context(style), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure = Figure(figsize=(width, height), dpi=110)
+        figure = Figure(figsize=(width, height), dpi=_DPI)
         yield figure
         content = io.BytesIO()
         figure.savefig(content, format="png", pil_kwargs={"compress_level": 3})
     write_atomically(path, content.getvalue())
+
+
+def fonts_for(text: str) -> tuple[list[str], set[str]]:
+    """The installed fonts that have the letters which the usual font lacks, and the letters that none has."""
+
+    def lacking(letters: set[str], font: font_manager.FontProperties) -> set[str]:
+        face = font_manager.get_font(font_manager.findfont(font, rebuild_if_missing=False))
+        return {letter for letter in letters if not face.get_char_index(ord(letter))}
+
+    fonts, missing = [], lacking(set(text), font_manager.FontProperties())
+    # matplotlib's own are for formulas, or draw a box for every letter.
+    installed = (font for font in font_manager.fontManager.ttflist if matplotlib.get_data_path() not in font.fname)
+    for name in sorted({font.name for font in installed if font.weight == 400 and font.style == "normal"}):
+        with suppress(OSError, RuntimeError, ValueError):  # removed since matplotlib listed it, or damaged
+            if missing and (left := lacking(missing, font_manager.FontProperties(family=[name]))) != missing:
+                fonts.append(name)
+                missing = left
+    return fonts, missing
+
+
+def widest(texts: Iterable[str], fonts: Sequence[str] = ()) -> float:
+    """In inches, to size a picture's margins before it is drawn."""
+    font = font_manager.FontProperties(family=[*matplotlib.rcParams["font.family"], *fonts], size=_STYLE["font.size"])
+    measure = RendererAgg(1, 1, _DPI).get_text_width_height_descent
+    return max((measure(text, font, False)[0] for text in texts), default=0) / _DPI
 
 
 def colours(count: int) -> list[Any]:

@@ -31,6 +31,11 @@ def printable(text: str) -> str:
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
 
 
+def shortened(text: str, longest: int) -> str:
+    """Cuts out the middle, because long names often differ only at one end."""
+    return text if len(text) <= longest else f"{text[: longest // 2]}...{text[3 - (longest + 1) // 2 :]}"
+
+
 def sparsity_table(by_layer: Mapping[str, Mapping[str, int]]) -> str:
     """Each layer's `weights` and `zeros`, and their totals."""
     counts = [(name, layer["weights"], layer["zeros"]) for name, layer in by_layer.items()]

@@ -9,7 +9,7 @@ from matplotlib.lines import Line2D
 from runner.reporting.canvas import colours, picture, time_unit
 from runner.reporting.figures import Metric
 from runner.reporting.groups import Group
-from runner.reporting.tables import printable
+from runner.reporting.tables import printable, shortened
 
 _MOST_NAMED = 10
 _LONGEST_LABEL = 80
@@ -52,6 +52,5 @@ def draw_tradeoff(path: Path, ranked: Sequence[Group], headline: Metric) -> None
 
 def _label(group: Group) -> str:
     label = printable(" ".join(f"{key}={value}" for key, value in group.labels.items())) or "all runs"
-    if len(label) > _LONGEST_LABEL:
-        label = f"{label[: _LONGEST_LABEL // 2]}...{label[3 - _LONGEST_LABEL // 2 :]}"
+    label = shortened(label, _LONGEST_LABEL)
     return label if group.status == "completed" else f"{label} ({group.status})"
