@@ -38,12 +38,16 @@ batch_size: 64             # samples per optimizer step, over all ranks
 accumulate: 1              # micro-batches per step
 clip_grad_norm: null
 label_smoothing: 0.0
+freeze: []                 # parts to leave untrained, by name or wildcard; "!name" makes an exception
 seed: 0
 
 ema:
   decay: null              # per update; null keeps no average
   every: 1                 # steps between updates
   warmup_epochs: 0         # until then the average is a copy of the weights
+
+early_stopping:
+  patience: null           # epochs without a better objective; null trains to the end
 
 workers: null              # data-loading processes per rank; null: the rank's cores, 8 at most
 devices: 1                 # processes on this machine
@@ -54,7 +58,7 @@ checkpoint_every: null     # also save within an epoch, every so many minutes
 log_every: 50              # steps between points of the loss curve, each a host sync
 limit_train_batches: null  # caps per epoch, for trial runs
 limit_val_batches: null
-objective: null            # the figure that ranks a sweep's jobs; null: the task's headline, such as val_acc1
+objective: null            # chooses the best checkpoint and ranks a sweep; null: the task's headline
 config_dir: null           # where a user's classes are imported from; --config-dir sets it
 
 hydra:

@@ -8,7 +8,7 @@ from contextlib import closing, nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -16,6 +16,7 @@ from torch import nn
 from runner import user_classes
 from runner.config.load import group_settings
 from runner.config.schema import Config
+from runner.data.batches import Batches
 from runner.data.catalog import open_data, stored_description
 from runner.data.history import Trained
 from runner.data.samples import Samples
@@ -33,16 +34,19 @@ from runner.hardware.ranks import Ranks
 from runner.limits import physical_memory
 from runner.models.arguments import data_arguments
 from runner.models.blank import BlankWeights
+from runner.models.published import published_weights
 from runner.patterns import require_matches
 from runner.reporting.figures import Figures, objectives
 from runner.reporting.logger import Logger
 from runner.sparse.stages import Strategy
 from runner.sparse.structure.architecture import PRUNED, apply_architecture, combined
 from runner.tasks.base import Task
+from runner.tasks.class_weights import class_weights
 from runner.tasks.classification import Classification
 from runner.tasks.distillation import Distillation
 from runner.training.checkpoint import RunIdentity
 from runner.training.cost import measure_cost
+from runner.training.freezing import check_patterns
 from runner.training.schedule import Schedule, torch_scheduler_curve
 from runner.training.teacher import Teacher, data_of_teacher
 from runner.training.workbench import Workbench
@@ -169,6 +173,10 @@ class Experiment:
         log.info("Data: %s, %s%s", self.summary["hparams"]["dataset"], counts, form)
         patterns = (group.match for group in config.optimizer.param_groups)
         require_matches("optimizer.param_groups", patterns, list(dict(model.named_parameters())), "parameter")
+        check_patterns(model, config.frozen)
+        if (asked := getattr(config.task, "class_weights", None)) and isinstance(data, Batches):
+            weights = class_weights(asked, info.classes, data.class_counts())
+            cast(Classification, self.task).class_weights = torch.tensor(weights).to(self.device.torch_device)
         strategy, optimizer = self.build("sparse", Strategy), self._optimizer_factory(model)
         base = resumed.base_architecture if resumed else {} if strategy.regrows else self._pruned_shape(model)
         if self.teacher and isinstance(self.task, Distillation):
@@ -187,7 +195,11 @@ class Experiment:
 
     @cached_property
     def starting_weights(self) -> WeightsFile | None:
-        return None if self.config.weights is None else read_weights(Path(self.config.weights))
+        config = self.config
+        if config.weights is None and config.is_pretrained:
+            shape = config.dataset.channels or 3, *(config.dataset.size or ())
+            return WeightsFile(published_weights(config.model.kind, config.model.name, shape))
+        return None if config.weights is None else read_weights(Path(config.weights))
 
     @cached_property
     def teacher(self) -> WeightsFile | None:

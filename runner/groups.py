@@ -87,7 +87,7 @@ STRATEGIES = {
     "rigl": ("runner.sparse.rewiring.options:RigLOptions", "runner.sparse.rewiring.rigl:RigL"),
 }
 TASKS = {
-    "classification": (_NONE, "runner.tasks.classification:Classification"),
+    "classification": ("runner.tasks.options:ClassificationOptions", "runner.tasks.classification:Classification"),
     "distillation": ("runner.tasks.options:DistillationOptions", "runner.tasks.distillation:Distillation"),
 }
 LOGGERS = {

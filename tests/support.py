@@ -4,6 +4,7 @@ import csv
 import json
 import subprocess
 import sys
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
@@ -48,9 +49,11 @@ class Run:
         return torch.load(self.folder / name, weights_only=True)
 
 
+@contextmanager
 def without_pictures():
-    """Drawing curves.png takes longer than these runs' training."""
-    return mock.patch.object(RunReporter, "_draw")
+    """Drawing takes longer than these runs' training."""
+    with mock.patch.object(RunReporter, "_draw"), mock.patch("runner.modes.class_report.draw_confusion"):
+        yield
 
 
 def start_process(*arguments, cwd=None):

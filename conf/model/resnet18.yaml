@@ -1,2 +1,3 @@
 kind: torchvision
 name: resnet18
+pretrained: false  # the publisher's weights and preprocessing

@@ -1,2 +1,3 @@
 kind: torchvision
 name: resnet50
+pretrained: false  # the publisher's weights and preprocessing

@@ -7,6 +7,8 @@ FORMER_DEFAULTS: dict[str, dict[str, str | bool | None]] = {
     "sparse": {"full_share": None, "grow_heads": False, "keep_stem": False},
     "dataset": {"labels_from": "folders", "split_by": "position", "pixels": "stored"},
 }
+# Keys that format 1 lacked, with the value that does what it did.
+_NEWER_KEYS = {"model.pretrained": False, "freeze": [], "early_stopping": {"patience": None}}
 # Recipes that have been retuned, each with the one that keeps its former settings.
 FORMER_RECIPES = {"cifar10_resnet18_fast": "cifar10_resnet18_fast_sgd"}
 # The epochs that such a recipe had. A list of stages on the command line still divides that many.
@@ -24,4 +26,4 @@ def restore_former_defaults(cfg: DictConfig) -> None:
 
 def is_former_default(key: str, value: object) -> bool:
     group, _, name = key.partition(".")
-    return FORMER_DEFAULTS.get(group, {}).get(name, ...) == value
+    return FORMER_DEFAULTS.get(group, {}).get(name, _NEWER_KEYS.get(key, ...)) == value

@@ -77,13 +77,17 @@ def _split_user_class(group: str, section: Mapping[str, Any]) -> tuple[dict[str,
         today = yaml.safe_load(file.read_bytes())
         defaults |= {key: today[key] for key in FORMER_DEFAULTS[group] if key in today}
     arguments = {key: value for key, value in section.items() if key not in ("_target_", "kind", *kept)}
+    if group == "model" and beneath and arguments.get("pretrained") is False:
+        del arguments["pretrained"]  # or it would overrule the class's own default
     optional = tuple(key for key, value in arguments.items() if key in defaults and defaults[key] == value)
     options = {key: section[key] for key in kept if key in section}
     return {**options, "kind": table.stand_in}, UserClass(str(section["_target_"]), arguments, optional)
 
 
 def _check_combinations(config: Config) -> None:
-    if config.mode in ("eval", "export", "predict") and config.weights is None:
+    if config.mode in ("eval", "export", "predict") and not (
+        config.origin if config.mode == "eval" else config.weights
+    ):
         raise UserError(f"mode={config.mode} needs a file to work on. Add weights=FILE (a run folder will do).")
     if config.mode == "predict" and not config.inputs:
         raise UserError("mode=predict needs images to label. Add inputs=PATH, an image or a folder.")

@@ -22,6 +22,7 @@ _MAY_CHANGE = (
     *("accumulate", "clip_grad_norm", "label_smoothing", "sync_batchnorm", "compile", "checkpoint_every"),
     *("log_every", "limit_val_batches", "config_dir", "objective", "export", "dataset.skip_unreadable"),
     *("logger", "dataset.train_labels", "dataset.val_labels", "task.teacher", "task.temperature", "task.weight"),
+    *("task.class_weights", "freeze", "early_stopping"),
 )
 _SAME_STATE = ({"sgd", "npu_fused_sgd"}, {"adam", "npu_fused_adam"})
 _IDENTITY = ("kind", "name", "_target_")
@@ -78,10 +79,9 @@ def values_for_weights(saved: Values, data: Values | None, composed: Values, ove
     named = {key_of(override) for override in overrides}
     if "recipe" in named:
         return composed
-    if saved["task"].get("kind") == "distillation" and "_target_" not in saved["task"]:
-        saved = saved | {
-            "task": {"kind": "classification"}
-        }  # the teacher was that run's help, and is no part of the model
+    if saved["task"].get("kind") in GROUPS["task"].options and "_target_" not in saved["task"]:
+        # A teacher and class weights were that run's help, and are no part of the model.
+        saved = saved | {"task": {"kind": "classification", "class_weights": None}}
     inherited = _overlay(saved, composed, overrides)
     scoring = composed["mode"] in ("eval", "export", "predict")
     if "dataset.train_labels" not in named and inherited["dataset"].get("train_labels"):

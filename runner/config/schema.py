@@ -8,7 +8,7 @@ from annotated_types import Interval
 from runner.bounds import Count, Positive, PositiveInt, Probability
 from runner.data.options import DatasetOptions
 from runner.hardware.options import AmpOptions, DeviceOptions, OptimizerOptions
-from runner.training.options import EmaOptions, WarmupOptions
+from runner.training.options import EarlyStoppingOptions, EmaOptions, WarmupOptions
 from runner.user_classes import UserClass
 from runner.weights.options import ExportOptions
 
@@ -50,6 +50,21 @@ class Config:
     objective: str | None = None
     config_dir: str | None = None
     inputs: str | None = field(default=None, kw_only=True)
+    freeze: tuple[str, ...] | str = field(default=(), kw_only=True)
+    early_stopping: EarlyStoppingOptions = field(default_factory=EarlyStoppingOptions, kw_only=True)
 
     # By group. Such a group's options above then hold only the keys that the runner reads for any class.
     user_classes: dict[str, UserClass] = field(default_factory=dict)
+
+    @property
+    def frozen(self) -> tuple[str, ...]:
+        return (self.freeze,) if isinstance(self.freeze, str) else self.freeze
+
+    @property
+    def is_pretrained(self) -> bool:
+        return getattr(self.model, "pretrained", False)
+
+    @property
+    def origin(self) -> str | None:
+        """Where the starting weights come from, if not from the seed."""
+        return self.weights or (f"the published {self.model.name}" if self.is_pretrained else None)

@@ -84,6 +84,12 @@ class Batches:
             for (_, global_size), (pixels, labels) in zip(shares, rendered, strict=False):
                 yield Batch(*deliver(pixels, labels), global_size)
 
+    def class_counts(self) -> np.ndarray | None:
+        """Of the training samples. None when only reading them all would tell."""
+        split = self._splits["train"]
+        labels = split.images.known_labels()
+        return None if labels is None else np.bincount(labels[split.indices], minlength=len(self.info.classes))
+
     def close(self) -> None:
         for stream in list(self._streams):
             stream.close()

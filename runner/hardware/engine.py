@@ -5,7 +5,7 @@ hold a stale tensor.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
 import torch
@@ -31,7 +31,8 @@ _NOT_SKIPPED = torch.tensor(False)
 class Engine:
     """Takes over `model`, an fp32 CPU module. Without `make_optimizer` it only evaluates.
 
-    Every rank must build it, and enter `evaluating`, at the same point.
+    `still_norms` names the layers that stay in evaluation mode. Every rank must build it, and enter `evaluating`, at
+    the same point.
     """
 
     def __init__(
@@ -50,6 +51,7 @@ class Engine:
         clip_norm: float | None = None,
         sync_batchnorm: bool = False,
         compile: bool = False,
+        still_norms: Sequence[str] = (),
     ) -> None:
         self.ranks, self._clip_norm = ranks, clip_norm
         self._is_last_micro_batch = True
@@ -73,6 +75,7 @@ class Engine:
             self._scaler = StaticScaler(precision.loss_scale, scaler_state or {})
 
         self._forward = _Forward(model, device.torch_device, precision, self.channels_last, select_outputs)
+        self._still_norms = [model.get_submodule(name) for name in still_norms]
         self._training_forward: Callable[[ModelInputs], Any] = self._forward
         self._parallel: DistributedDataParallel | None = None
         if make_optimizer is not None:
@@ -89,8 +92,10 @@ class Engine:
                 self._training_forward = torch.compile(self._training_forward)
         self.state_tensors = self._state_tensors()
 
-    def train(self) -> None:
-        self._forward.train()
+    def train(self, mode: bool = True) -> None:
+        self._forward.train(mode)
+        for norm in self._still_norms:
+            norm.training = False  # and not its children, such as a dropout
 
     def forward(self, inputs: ModelInputs) -> Any:
         return self._training_forward(inputs)
@@ -134,7 +139,7 @@ class Engine:
                 self._forward.eval()
                 yield self._forward
             finally:
-                self._forward.train(was_training)
+                self.train(was_training)
                 if set_aside is not None:
                     _copy_into(own, set_aside)
 

@@ -62,7 +62,10 @@ def run_job(cfg: DictConfig, folder: Path, overrides: list[str], *, continue_exi
             if writes and (request.checkpoint is None or request.checkpoint.parent != folder):
                 run_folder.refuse_if_used(folder)
             if request.is_complete and (summary := read_summary(folder)) and summary["status"] == "completed":
-                log.info("This run is complete, so it stays as it is. To train on, give it more epochs or steps.")
+                cure = (
+                    "raise early_stopping.patience" if summary.get("stopped_early") else "give it more epochs or steps"
+                )
+                log.info("This run is complete, so it stays as it is. To train on, %s.", cure)
                 return summary
             return _run(request, writes)
 
@@ -129,6 +132,7 @@ def _request(values: dict[str, Any], overrides: list[str], folder: Path) -> Requ
         values["steps"] = None  # the command line's budget wins over a recipe's
     if {"epochs", "sparse.epochs_each_stage"} & named == {"sparse.epochs_each_stage"}:
         values["epochs"] = FORMER_EPOCHS.get(value_of(overrides, "recipe") or "", values["epochs"])
+    keeps_images = False
     if values["weights"] is not None:
         path = Path(values["weights"]).expanduser()
         if not path.exists():
@@ -137,7 +141,12 @@ def _request(values: dict[str, Any], overrides: list[str], folder: Path) -> Requ
 
         if (stored := read_weights(path)).config is not None:
             values = saved.values_for_weights(stored.config, stored.data, values, overrides)
+            keeps_images = values["mode"] not in ("train", "plan") or not named & {"dataset", "recipe"}
     config = load_config(values)
+    if config.is_pretrained and not keeps_images:
+        from runner.jobs.pretrained import with_published_preprocessing
+
+        values = with_published_preprocessing(values, overrides)
     values = with_absolute_paths(values, config)
     return Request(load_config(values), values, overrides, folder)
 
@@ -166,6 +175,8 @@ def _resume_request(composed: dict[str, Any], overrides: list[str], folder: Path
     values = with_absolute_paths(values, config)
     saved.check_changes(earlier.config, values)
     changed = dict(saved.differences(earlier.config, values))
+    patiences = config.early_stopping.patience, earlier.config.get("early_stopping", {}).get("patience")
+    is_over = is_over or (progress.stage + 1 == len(earlier.stages) and all(map(progress.has_stalled, patiences)))
     given = [it for it in overrides if any(f"{key}.".startswith(f"{key_of(it)}.") for key in changed)]
     if is_over and not progress.tally.batches:
         given = [it for it in given if key_of(it) in _BUDGET or key_of(it).startswith(_PLACEMENT)]

@@ -39,6 +39,7 @@ class ResNet20Options:
 class TorchvisionOptions:
     kind: Literal["torchvision"] = "torchvision"
     name: str | None = None
+    pretrained: bool = False
 
     def __post_init__(self) -> None:
         if not self.name:

@@ -1,4 +1,4 @@
-"""torchvision's classifiers, fitted to the dataset."""
+"""The classifiers of torchvision and timm, fitted to the dataset. Nothing here needs a network."""
 
 from typing import Any
 
@@ -7,14 +7,18 @@ from torch import nn
 
 from runner.errors import UserError, suggest
 from runner.extras import require_extra
+from runner.models.options import TorchvisionOptions
 
 
 def torchvision_model(
-    name: str, input_shape: tuple[int, int, int] = (3, 224, 224), num_classes: int = 1000, **arguments: Any
+    name: str,
+    input_shape: tuple[int, int, int] = (3, 224, 224),
+    num_classes: int = 1000,
+    options: TorchvisionOptions | None = None,
+    **arguments: Any,
 ) -> nn.Module:
-    known = torchvision.models.list_models(torchvision.models)
-    if name not in known:
-        raise UserError(f"model.name={name} is not a torchvision classifier. {suggest(name, known)}")
+    """With `options.pretrained` it is the network that the published weights expect, but does not hold them."""
+    name, pretrained = torchvision_architecture(name), bool(options and options.pretrained)
     channels, height, _ = input_shape
     if name.startswith("vit_"):
         arguments.setdefault("image_size", height)
@@ -22,23 +26,69 @@ def torchvision_model(
         arguments.setdefault("input_size", input_shape[1:])
     if name in ("googlenet", "inception_v3"):
         # The loss reads one output, so auxiliary heads would only cost time.
-        arguments = {"aux_logits": False, "init_weights": True, **arguments}
+        arguments = {"aux_logits": False, "init_weights": True, "transform_input": pretrained, **arguments}
+        if pretrained and channels != 3:
+            raise UserError(f"The published {name} rescales three colours. Set dataset.channels=3.")
     model = torchvision.models.get_model(name, num_classes=num_classes, **arguments)
     if channels != 3:
         _set_input_channels(model, channels)
     return model
 
 
-def timm_model(name: str, input_shape: tuple[int, int, int] = (3, 224, 224), num_classes: int = 1000) -> nn.Module:
+def torchvision_architecture(name: str) -> str:
+    """`name` without the tag of its weights, as in resnet50.IMAGENET1K_V1."""
+    architecture, known = name.partition(".")[0], torchvision.models.list_models(torchvision.models)
+    if architecture not in known:
+        raise UserError(f"model.name={name} is not a torchvision classifier. {suggest(architecture, known)}")
+    return architecture
+
+
+def timm_model(
+    name: str, input_shape: tuple[int, int, int] = (3, 224, 224), num_classes: int = 1000, pretrained: bool = False
+) -> nn.Module:
+    """With `pretrained` it is the network that the published weights expect, but does not hold them."""
+    arguments = timm_arguments(name, input_shape)
+    if pretrained and name.partition(".")[0] == "fbnetc_100":
+        arguments["bn_eps"] = 1e-3  # timm sets this only as it downloads
+    import timm
+
+    try:
+        return timm.create_model(name, num_classes=num_classes, **arguments)
+    except (AssertionError, RuntimeError, ValueError) as error:
+        raise UserError(
+            f"timm cannot build {name} for {'x'.join(map(str, input_shape))} images ({error!r}). "
+            f"Set dataset.image_size={timm_settings(name).input_size[1]}, which it was made for."
+        ) from error
+
+
+def timm_settings(name: str) -> Any:
+    """What timm records of the model and its published weights."""
     require_extra("timm", "model=timm")
     import timm
 
-    sized = {"img_size": input_shape[1:]} if timm.get_pretrained_cfg_value(name, "fixed_input_size") else {}
-    return timm.create_model(name, num_classes=num_classes, in_chans=input_shape[0], **sized)
+    # A hub address would need the network each time that the model is built, as on resume.
+    if not timm.is_model(name):
+        nearest = suggest(name.rpartition("/")[2], [*timm.list_models(), *timm.list_pretrained()])
+        raise UserError(f"model.name={name} is not among timm's models. {nearest or 'timm.list_models() has them.'}")
+    try:
+        return timm.models.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
+    except RuntimeError:
+        tagged = timm.list_pretrained(f"{name.partition('.')[0]}.*")
+        raise UserError(f"timm has no weights named {name}. {suggest(name, tagged)}") from None
+
+
+def timm_arguments(name: str, input_shape: tuple[int, ...]) -> dict[str, Any]:
+    channels, height, width = input_shape
+    size = {"img_size": height if height == width else (height, width)}
+    return {"in_chans": channels} | (size if timm_settings(name).fixed_input_size else {})
+
+
+def first_convolution(model: nn.Module) -> nn.Conv2d:
+    return next(module for module in model.modules() if isinstance(module, nn.Conv2d))
 
 
 def _set_input_channels(model: nn.Module, channels: int) -> None:
-    first = next(module for module in model.modules() if isinstance(module, nn.Conv2d))
+    first = first_convolution(model)
     spread = first.weight.std().item()
     first.in_channels = channels
     first.weight = nn.Parameter(first.weight.new_empty(first.out_channels, channels, *first.kernel_size))

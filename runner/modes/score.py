@@ -3,23 +3,25 @@
 import logging
 import math
 from contextlib import closing
-from pathlib import Path
+from typing import cast
 
 from torch import nn
 
 from runner.data.source import DataInfo, Feed, HeldOut
 from runner.experiment import Experiment
 from runner.hardware.engine import Engine
+from runner.modes.class_report import confusion_picture
 from runner.modes.request import Request
-from runner.reporting.figures import LOSS, Figures
+from runner.reporting.classes import report_classes
+from runner.reporting.figures import LOSS
 from runner.reporting.tables import sparsity_table
 from runner.sparse.pruning.census import count_zeros, overall_sparsity, prunable_names
 from runner.sparse.stages import Tensors
 from runner.sparse.structure.architecture import apply_architecture
 from runner.training.cost import measure_cost
-from runner.training.evaluation import evaluate, prefixed
+from runner.training.evaluation import Scores, prefixed, score_split
 from runner.weights.fit import load_weights
-from runner.weights.read import WeightsFile, read_weights
+from runner.weights.read import WeightsFile
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +31,7 @@ _PRUNED_ABOVE = 0.01
 
 def score(experiment: Experiment, request: Request) -> None:
     config, ranks, task, summary = request.config, experiment.ranks, experiment.task, experiment.summary
-    source, device, headline = read_weights(Path(str(config.weights))), experiment.device, task.metrics[0]
+    source, device, headline = cast(WeightsFile, experiment.starting_weights), experiment.device, task.metrics[0]
     with closing(experiment.open_data(source.classes, train=False, model=source)) as data:
         model = trained_model(experiment, request, source, data.info)
         precision = experiment.precision(model)
@@ -37,16 +39,17 @@ def score(experiment: Experiment, request: Request) -> None:
         batch_size, size = math.ceil(config.batch_size / config.accumulate), scored_size(request, source)
         feed = Feed(batch_size, device.torch_device, size, engine.channels_last, ranks.rank, ranks.world_size)
 
-        def scores(split: HeldOut, weights: Tensors | None = None) -> Figures:
-            return evaluate(engine, task, data.eval_batches(feed, split, config.limit_val_batches), weights)
+        def scores(split: HeldOut, weights: Tensors | None = None) -> Scores:
+            return score_split(engine, task, data.eval_batches(feed, split, config.limit_val_batches), weights)
 
         with closing(engine):
-            summary |= prefixed("val", scores("val"))
+            figures, confusion = scores("val")
+            summary |= prefixed("val", figures)
             if source.ema is not None and source.ema.keys() == engine.state_tensors.keys():
                 averaged = {key: value.to(device.torch_device) for key, value in source.ema.items()}
-                summary[f"ema_{headline.key}"] = scores("val", averaged)[headline.name]
+                summary[f"ema_{headline.key}"] = scores("val", averaged).figures[headline.name]
             if data.info.test_samples:
-                summary |= prefixed("test", scores("test"))
+                summary |= prefixed("test", scores("test").figures)
     summary["status"] = "completed"
     shown = {metric.key: (metric.title, metric) for metric in (headline, LOSS, *task.metrics)}
     shown[f"ema_{headline.key}"] = f"EMA {headline.title}", headline
@@ -55,6 +58,9 @@ def score(experiment: Experiment, request: Request) -> None:
         f"{title} {of.show(summary[key])}" for key, (title, of) in shown.items() if summary.get(key) is not None
     )
     log.info("%s", ", ".join([f"{first[0].upper()}{first[1:]} on {summary['val_samples']:,} {data.info.noun}s", *rest]))
+    if confusion is not None and data.info.classes and ranks.is_main:
+        confusion_picture(request.folder, data.info.classes, confusion)
+        report_classes(request.folder, data.info.classes, confusion.numpy())
 
 
 def names_size(request: Request) -> bool:

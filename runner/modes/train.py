@@ -14,26 +14,31 @@ from runner.data.catalog import stored_description
 from runner.data.source import Data
 from runner.errors import UserError
 from runner.experiment import Experiment
+from runner.modes.class_report import confusion_picture
 from runner.modes.request import Request
+from runner.reporting.classes import report_classes
+from runner.reporting.figures import Figures
 from runner.reporting.logger import RunInfo
 from runner.reporting.run import RunReporter
 from runner.reporting.summary import UNFINISHED, write_summary
 from runner.sparse.stages import ModelState, RunFacts, Stage, enter_stage
+from runner.training.best import deciding_figure, is_at_best
 from runner.training.checkpoint import CheckpointWriter, RunIdentity, read_checkpoint
 from runner.training.checkpoint_names import LATEST
 from runner.training.forecast import try_largest_stage
+from runner.training.freezing import refuse_frozen_growth
 from runner.training.loop import Trainer
 from runner.training.origin import score_origin
 from runner.training.rebudget import stages_for_budget, stages_for_ranks
 from runner.training.rehearsal import rehearse
 from runner.training.results import outline, results
-from runner.training.state import EpochTally, RunState
+from runner.training.state import EpochTally, Progress, RunState
 from runner.training.superseded import settle_folder
 from runner.training.takeover import skip_epochs, take_over
 from runner.training.teacher import digest_of
 from runner.training.workbench import Workbench
 from runner.weights.fit import load_weights
-from runner.weights.read import WeightsFile, read_weights
+from runner.weights.read import WeightsFile
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +46,8 @@ log = logging.getLogger(__name__)
 def train(experiment: Experiment, request: Request) -> None:
     config, folder, summary = request.config, request.folder, experiment.summary
     earlier, state = read_checkpoint(request.checkpoint) if request.checkpoint else (None, None)
-    schedule, metrics = experiment.schedule(), experiment.task.metrics
+    schedule, metrics, patience = experiment.schedule(), experiment.task.metrics, config.early_stopping.patience
+    tracker = experiment.tracker()
     with ExitStack() as stack:
         classes, teachers = earlier.classes if earlier else None, [experiment.teacher] if experiment.teacher else []
         teacher_digest = digest_of(teachers[0]) if teachers else None
@@ -61,6 +67,10 @@ def train(experiment: Experiment, request: Request) -> None:
         spans, costs = bench.spans(stages, facts), [bench.cost(stage.architecture, stage) for stage in stages]
         schedule.warn_of_waste(spans)
         progress, writer, reporter = state.progress, None, None
+        if earlier is None or earlier.config.get("objective") != config.objective:
+            progress.best_by = deciding_figure(config.objective, metrics, config.ema.decay is not None)
+        if not (ends_stage := progress.has_ended(stages[progress.stage], patience)):
+            progress.tests.pop(progress.stage, None)  # that was the score of an end that is one no longer
         try_largest_stage(bench, stages[progress.stage :])
         if experiment.ranks.is_main:
             identity = RunIdentity(
@@ -78,12 +88,13 @@ def train(experiment: Experiment, request: Request) -> None:
             writer = CheckpointWriter(folder, identity)
             if request.checkpoint:  # only now, so that a resume that is refused changes nothing
                 is_target = bench.strategy.is_target(progress.stage, progress.stage_step)
-                settle_folder(writer, request.checkpoint, state, metrics[0], is_target)
+                is_best = is_target and is_at_best(progress, metrics[0])
+                settle_folder(writer, request.checkpoint, state, is_best=is_best, ends_stage=ends_stage)
                 write_summary(folder, summary | {"status": UNFINISHED})
                 record_config(folder, request.values, request.overrides, resumed=True)
                 if request.checkpoint.resolve() != (folder / LATEST).resolve():
                     record_going_back(folder, request.checkpoint)
-            reporter = stack.enter_context(closing(RunReporter(experiment.tracker(), bench.strategy.pictures())))
+            reporter = stack.enter_context(closing(RunReporter(tracker, bench.strategy.pictures())))
             plan = outline(spans, costs, info.train_samples)
             so_far = list(progress.history), progress.step, progress.train_seconds
             reporter.start(RunInfo(folder, request.values, summary["hparams"], metrics, plan, *so_far))
@@ -93,9 +104,32 @@ def train(experiment: Experiment, request: Request) -> None:
         except KeyboardInterrupt:
             summary["status"] = "interrupted"
         finally:
-            summary.update(results(progress, spans, metrics[0]), peak_memory_bytes=bench.device.peak_memory())
+            summary.update(results(progress, spans, metrics[0], summary["status"] == "completed"))
+            summary["peak_memory_bytes"] = bench.device.peak_memory()
             if reporter:
-                reporter.finish(summary)
+                _finish(reporter, folder, info.classes, progress, summary)
+
+
+def _finish(
+    reporter: RunReporter, folder: Path, classes: tuple[str, ...], progress: Progress, summary: Figures
+) -> None:
+    confusion = progress.confusion if classes and summary["status"] != "failed" else None
+    if confusion is not None and (picture := confusion_picture(folder, classes, confusion)):
+        reporter.log_picture(picture)
+    reporter.finish(summary)
+    if summary["stopped_early"]:
+        log.info("Stopped early: no better %s after epoch %s.", progress.best_by or "score", summary["best_epoch"])
+    if confusion is not None:
+        averages = summary["val_balanced_acc1"], summary["val_f1"]
+        log.info("The last model has a balanced top-1 of %.2f%% and a macro F1 of %.2f%%.", *averages)
+        report_classes(folder, classes, confusion.numpy())
+    if (value := progress.best_row.get(progress.best_by or "")) is not None and summary[progress.best_by] != value:
+        log.info(
+            "weights= takes this folder's best model, of epoch %d: %s %.4g.",
+            summary["best_epoch"],
+            progress.best_by,
+            value,
+        )
 
 
 def _plan(bench: Workbench, facts: RunFacts, data: Data) -> list[Stage]:
@@ -105,7 +139,8 @@ def _plan(bench: Workbench, facts: RunFacts, data: Data) -> list[Stage]:
 def _begin(bench: Workbench, facts: RunFacts, data: Data, source: WeightsFile | None) -> tuple[list[Stage], RunState]:
     config, stages = bench.config, _plan(bench, facts, data)
     start = _starting_weights(bench, source)
-    changes_shape = start.architecture or (config.weights and stages[0].is_sketch)
+    refuse_frozen_growth(bench, stages, start.weights if config.origin else None)
+    changes_shape = start.architecture or (config.origin and stages[0].is_sketch)
     figures = score_origin(bench, data, stages[0], start) if changes_shape else {}
     began = time.perf_counter()
     state = RunState(enter_stage(bench.strategy, stages, 0, start))
@@ -113,8 +148,8 @@ def _begin(bench: Workbench, facts: RunFacts, data: Data, source: WeightsFile | 
     if config.start_epoch:
         skip_epochs(state, config.start_epoch, stages, facts)
         is_plain_sgd = config.optimizer.kind.endswith("sgd") and config.sparse.kind == "none"
-        if config.weights and is_plain_sgd and "optimizer" not in config.user_classes:
-            take_over(state, read_weights(Path(config.weights)), bench.build_model(blank=True))
+        if source and is_plain_sgd and "optimizer" not in config.user_classes:
+            take_over(state, source, bench.build_model(blank=True))
     return stages, state
 
 
@@ -145,12 +180,13 @@ def _carry_on(
     before = facts_at(earlier.config, ranks=len(state.rng))
     stages = stages_for_ranks(earlier.stages, before, facts, progress)
     stages = stages_for_budget(bench.strategy, stages, before, facts, progress)
+    refuse_frozen_growth(bench, stages[progress.stage :])
     log.info("Resuming at step %d, in epoch %d, from %s", progress.step, progress.epoch + 1, request.checkpoint)
     return stages
 
 
 def _starting_weights(bench: Workbench, source: WeightsFile | None) -> ModelState:
-    model, path = bench.build_model(), bench.config.weights
+    model, path = bench.build_model(), bench.config.origin
     if source is None:
         return ModelState(model.state_dict())
     if smaller := bench.strategy.adopt(model, source.tensors):

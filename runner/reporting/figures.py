@@ -53,8 +53,17 @@ def epoch_columns(metrics: Sequence[Metric]) -> list[str]:
     """Of metrics.csv. Any other figure that a row holds comes after them."""
     headline, *others = (metric.key for metric in metrics)
     columns = ["epoch", "step", "stage", "params", "sparsity", "lr", "train_loss", "val_loss", headline]
-    columns += ["train_seconds", *others, "images_per_second", "train_flops", "image_size", "batch_size", "loss_scale"]
+    columns += [
+        "train_seconds",
+        *others[:1],
+        "images_per_second",
+        "train_flops",
+        "image_size",
+        "batch_size",
+        "loss_scale",
+    ]
     columns += ["skipped_steps", f"ema_{headline}", f"{headline}_before_change", f"{headline}_after_change"]
+    columns += others[1:]
     return list(dict.fromkeys(columns))
 
 

@@ -15,7 +15,7 @@ __all__ = ["Batch", "Metric", "Task"]
 class Task(ABC):
     """Only `loss` has to be written. A task keeps no state between batches."""
 
-    # The first is the headline: it chooses the best checkpoint, and is what tables and pictures show.
+    # The first is the headline: tables and pictures show it, and it is the usual `objective`.
     metrics: tuple[Metric, ...] = (LOSS,)
     # Whether a user's dataset gives images, to be resized, augmented and normalised. If not, it is only batched.
     reads_images = False
@@ -41,6 +41,10 @@ class Task(ABC):
     def figures(self, sums: dict[str, Tensor], samples: int) -> dict[str, float]:
         """The metrics, from those sums over the whole split and all ranks."""
         return {name: float(total) / samples for name, total in sums.items()}
+
+    def class_pairs(self, outputs: Any, batch: Batch) -> Tensor | None:
+        """Where samples have classes: a row for each, of its true and its predicted class. They give classes.csv."""
+        return None
 
     def predict(self, outputs: Any) -> Any:
         """The answers for a batch."""

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
@@ -22,8 +23,15 @@ class Ranking(NamedTuple):
 
 
 class Classification(Task):
-    metrics = (ACCURACY, Metric("acc5", label="top-5", percent=True), LOSS)
+    metrics: tuple[Metric, ...] = (
+        ACCURACY,
+        Metric("acc5", label="top-5", percent=True),
+        LOSS,
+        Metric("balanced_acc1", label="balanced top-1", percent=True),
+        Metric("f1", label="macro F1", percent=True),
+    )
     reads_images = True
+    class_weights: Tensor | None = None  # of the training loss, on the device
 
     def __init__(self, label_smoothing: float = 0.0) -> None:
         self.label_smoothing = label_smoothing
@@ -32,7 +40,16 @@ class Classification(Task):
         return logits_of(returned)
 
     def loss(self, outputs: Tensor, batch: Batch) -> Tensor:
-        return cross_entropy(outputs, batch.targets, label_smoothing=self.label_smoothing)
+        if self.class_weights is None:
+            return cross_entropy(outputs, batch.targets, label_smoothing=self.label_smoothing)
+        losses = cross_entropy(outputs, batch.targets, label_smoothing=self.label_smoothing, reduction="none")
+        return self.weighted_mean(losses, batch.targets)
+
+    def weighted_mean(self, losses: Tensor, targets: Tensor) -> Tensor:
+        """torch divides by the batch's own weights, which would make a run depend on how its batches are split."""
+        if (weights := self.class_weights) is None:
+            return losses.mean()
+        return (losses * (targets @ weights if targets.is_floating_point() else weights[targets])).mean()
 
     def measure(self, outputs: Tensor, batch: Batch) -> dict[str, Tensor]:
         targets: Any = batch.targets
@@ -43,6 +60,9 @@ class Classification(Task):
         if outputs.shape[1] > _RANKED:
             sums["acc5"] = 100 * (self.predict(outputs).labels == targets[:, None]).sum()
         return sums
+
+    def class_pairs(self, outputs: Tensor, batch: Batch) -> Tensor | None:
+        return torch.stack([batch.targets, outputs.argmax(1)], dim=1)
 
     def predict(self, outputs: Tensor) -> Ranking:
         labels = outputs.topk(min(_RANKED, outputs.shape[1])).indices

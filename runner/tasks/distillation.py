@@ -24,6 +24,7 @@ class Distillation(Classification):
     def loss(self, outputs: Tensor, batch: Batch) -> Tensor:
         with torch.no_grad():
             soft_targets = (self._teacher(batch.inputs) / self.temperature).softmax(1)
-        gap = kl_div((outputs / self.temperature).log_softmax(1), soft_targets, reduction="batchmean")
+        gaps = kl_div((outputs / self.temperature).log_softmax(1), soft_targets, reduction="none").sum(1)
+        gap = self.weighted_mean(gaps, batch.targets)
         # Softening divides the gradients by the temperature's square (Hinton et al., 2015).
         return (1 - self.weight) * super().loss(outputs, batch) + self.weight * self.temperature**2 * gap

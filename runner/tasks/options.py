@@ -5,12 +5,23 @@ from typing import Annotated, Literal
 
 from annotated_types import Interval
 
-from runner.bounds import Probability
+from runner.bounds import NonNegative, Probability
+from runner.errors import UserError
 
 
 @dataclass(frozen=True)
-class DistillationOptions:
-    kind: Literal["distillation"] = "distillation"
+class ClassificationOptions:
+    kind: Literal["classification"] = "classification"
+    class_weights: Literal["balanced"] | tuple[NonNegative, ...] | None = None
+
+    def __post_init__(self) -> None:
+        if self.class_weights is not None and not any(self.class_weights):
+            raise UserError("task.class_weights needs a number above 0 for at least one class, or null.")
+
+
+@dataclass(frozen=True)
+class DistillationOptions(ClassificationOptions):
+    kind: Literal["distillation"] = "distillation"  # type: ignore[assignment]
     teacher: str | None = None
     temperature: Annotated[float, Interval(ge=0.01, le=100)] = 2.0
     weight: Probability = 0.5

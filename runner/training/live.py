@@ -11,6 +11,7 @@ from runner.hardware.engine import Engine
 from runner.sparse.pruning.census import count_masked_zeros
 from runner.sparse.stages import LiveWeights, Stage
 from runner.training.ema import MovingAverage
+from runner.training.freezing import freeze
 from runner.training.state import RunState
 from runner.training.workbench import Workbench
 
@@ -37,6 +38,7 @@ class LiveStage:
             clip_norm=config.clip_grad_norm,
             sync_batchnorm=config.sync_batchnorm,
             compile=config.compile,
+            still_norms=freeze(model, config.frozen),
         )
         self.ema = None
         if config.ema.decay is not None:

@@ -13,8 +13,9 @@ from runner.reporting.run import RunReporter
 from runner.signals import on_stop_signal
 from runner.sparse.pruning.census import overall_sparsity
 from runner.sparse.stages import Tensors, enter_stage
+from runner.training.best import beats_best, improves
 from runner.training.checkpoint import CheckpointWriter
-from runner.training.evaluation import EvaluationStoppedError, evaluate, prefixed
+from runner.training.evaluation import EvaluationStoppedError, Scores, prefixed, score_split
 from runner.training.live import LiveStage
 from runner.training.losses import DivergedError, LossBuffer
 from runner.training.schedule import Schedule
@@ -59,10 +60,13 @@ class Trainer:
     def _span(self) -> Span:
         return self.spans[self.progress.stage]
 
+    def _has_stage_ended(self) -> bool:
+        return self.progress.has_ended(self._span.stage, self._config.early_stopping.patience)
+
     def _run_stages(self) -> bool:
         progress = self.progress
         while True:
-            if progress.stage_step == self._span.stage.steps and not progress.tally.batches:
+            if self._has_stage_ended():
                 if progress.stage + 1 == len(self.spans):
                     break
                 self._enter_next_stage()
@@ -82,7 +86,7 @@ class Trainer:
         self._live.capture()
         self._live.engine.close()
         del self._live
-        progress.stage, progress.stage_step = progress.stage + 1, 0
+        progress.stage, progress.stage_step, progress.stale_epochs = progress.stage + 1, 0, 0
         state.model = enter_stage(self.bench.strategy, [span.stage for span in self.spans], progress.stage, state.model)
         self._live = LiveStage(self.bench, self._span.stage, state)
         self._restore_randomness()
@@ -94,7 +98,7 @@ class Trainer:
         if progress.stage and not progress.stage_step and span.stage.inherits:
             tally.figures = {before: progress.history[-1][self._headline.key]}
         if before in tally.figures and after not in tally.figures:
-            tally.figures[after] = self._evaluate()[self._headline.name]
+            tally.figures[after] = self._evaluate().figures[self._headline.name]
         batches = min(span.steps_per_epoch, tally.batches + span.stage.steps - progress.stage_step)
         if self.reporter:
             of_images = bool(self.data.info.input_shape)
@@ -139,27 +143,30 @@ class Trainer:
         progress, live, tally, stage = self.progress, self._live, self.progress.tally, self._span.stage
         if not tally.loss_samples:
             raise DivergedError("the loss was not finite for a whole epoch", progress.step)
-        headline, scores = self._headline, self._evaluate()
+        headline, (scores, confusion) = self._headline, self._evaluate()
         progress.val_samples = scores.pop("samples")
         row = self._epoch_row() | prefixed("val", scores)
         if live.ema:
-            row[f"ema_{headline.key}"] = self._evaluate(weights=live.ema.tensors)[headline.name]
-        ends_stage = progress.stage_step == stage.steps
-        if ends_stage:
+            row[f"ema_{headline.key}"] = self._evaluate(weights=live.ema.tensors).figures[headline.name]
+        is_target = self.bench.strategy.is_target(progress.stage, progress.stage_step)
+        is_best = is_target and beats_best(row, progress, self.bench.task.metrics)
+        is_stale = is_target and not is_best and progress.stage == result_stage(self.spans)
+        stale_epochs, patience = (progress.stale_epochs + 1) * is_stale, self._config.early_stopping.patience
+        if ends_stage := progress.stage_step == stage.steps or stale_epochs >= (patience or math.inf):
             self._test()
         by_layer = live.sparsity_by_layer()
         row["sparsity"] = overall_sparsity(by_layer)
         self._capture()
+        # Only from here does the epoch count: a stop in the scoring above leaves it still to be finished.
         progress.history.append(row)
         progress.epoch += 1
-        progress.tally = EpochTally()
+        progress.tally, progress.stale_epochs = EpochTally(), stale_epochs
         if not stage.is_control:
-            progress.sparsity_by_layer = by_layer
-        is_best = self.bench.strategy.is_target(progress.stage, progress.stage_step) and (
-            progress.best is None or headline.best([progress.best, row[headline.key]]) != progress.best
-        )
-        if is_best:
+            progress.sparsity_by_layer, progress.confusion = by_layer, confusion
+        if is_target and improves(row[headline.key], progress.best, headline.smaller_is_better):
             progress.best = row[headline.key]
+        if is_best:
+            progress.best_row = row
         self._write(is_best=is_best, ends_stage=ends_stage)
         if self.reporter:
             self.reporter.log(row, progress.step)
@@ -169,7 +176,7 @@ class Trainer:
         progress = self.progress
         is_result = progress.stage + 1 == len(self.spans) or not self.spans[progress.stage + 1].stage.inherits
         if is_due := is_result and self.data.info.test_samples > 0 and progress.stage not in progress.tests:
-            progress.tests[progress.stage] = prefixed("test", self._evaluate("test"))
+            progress.tests[progress.stage] = prefixed("test", self._evaluate("test").figures)
         return is_due
 
     def _epoch_row(self) -> Figures:
@@ -203,9 +210,9 @@ class Trainer:
         if (loss := self._losses.drain()) is not None and self.reporter:
             self.reporter.log(self._step_figures(loss), self.progress.step)
 
-    def _evaluate(self, split: HeldOut = "val", weights: Tensors | None = None) -> Figures:
+    def _evaluate(self, split: HeldOut = "val", weights: Tensors | None = None) -> Scores:
         batches = self.data.eval_batches(self._live.eval_feed, split, self._config.limit_val_batches)
-        return evaluate(self._live.engine, self.bench.task, batches, weights, lambda: self._stop.requested)
+        return score_split(self._live.engine, self.bench.task, batches, weights, lambda: self._stop.requested)
 
     def _charge_time(self) -> None:
         self.bench.device.synchronize()

@@ -1,4 +1,4 @@
-"""The `scheduler` group's settings and the `ema` section's."""
+"""The `scheduler` group's settings, and those of `ema` and `early_stopping`."""
 
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
@@ -61,3 +61,8 @@ class EmaOptions:
     decay: Share | None = None
     every: PositiveInt = 1
     warmup_epochs: NonNegative = 0.0
+
+
+@dataclass(frozen=True)
+class EarlyStoppingOptions:
+    patience: PositiveInt | None = None

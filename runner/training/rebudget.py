@@ -50,6 +50,4 @@ def stages_for_budget(
             f"That budget is too short: the run has done {progress.epoch} epochs ({progress.step} steps), and must "
             "still reach its full size and sparsity. Give more, or leave it as it was."
         )
-    if steps > done:
-        progress.tests.pop(len(earlier), None)  # that was the score of an end that is one no longer
     return [*earlier, dataclasses.replace(last, steps=steps)]

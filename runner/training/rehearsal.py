@@ -27,7 +27,7 @@ def rehearse(
 ) -> None:
     """At a learning rate of zero, on the first batches of the run, and at most an epoch's. `state` stays as it is."""
     config = bench.config
-    bench = replace(bench, strategy=_Watching(watcher), config=replace(config, compile=False))
+    bench = replace(bench, strategy=_Watching(watcher), config=replace(config, compile=False, freeze=()))
     steps = min(steps, bench.facts(1, None).steps_per_epoch(config.batch_size))
     spare = ModelState(state.weights, architecture=state.architecture)
     live = LiveStage(bench, Stage("rehearsal", steps, config.batch_size), RunState(spare))

@@ -26,7 +26,7 @@ def outline(spans: list[Span], costs: list[Cost], train_samples: int) -> list[St
     ]
 
 
-def results(progress: Progress, spans: list[Span], headline: Metric) -> Figures:
+def results(progress: Progress, spans: list[Span], headline: Metric, completed: bool) -> Figures:
     key, test_key = headline.key, f"test_{headline.name}"
     left_out = (*_OF_TRAINING, "loss_scale", f"{key}_before_change", f"{key}_after_change")
     figures: Figures = {"stages": []}
@@ -45,12 +45,16 @@ def results(progress: Progress, spans: list[Span], headline: Metric) -> Figures:
         if not span.stage.is_control:
             figures |= {name: value for name, value in rows[-1].items() if name not in left_out} | tests
         figures["skipped_steps"] = rows[-1]["skipped_steps"]
+    # Resuming on other ranks keeps a budget's epochs or its steps, and may change the other.
+    is_short = progress.step < sum(it.stage.steps for it in spans) and progress.epoch < sum(it.epochs for it in spans)
     return figures | {
         "epochs": progress.epoch,
         "steps": progress.step,
         "train_seconds": progress.train_seconds,
         "train_flops": sum(row["train_flops"] for row in progress.history),
         f"best_{headline.name}": progress.best,
+        "best_epoch": progress.best_row.get("epoch"),
+        "stopped_early": completed and is_short,
         "val_samples": progress.val_samples,
         "sparsity_by_layer": progress.sparsity_by_layer,
     }

@@ -3,8 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import Tensor
+
 from runner.reporting.figures import Figures
-from runner.sparse.stages import ModelState
+from runner.sparse.stages import ModelState, Stage
 
 
 @dataclass
@@ -32,6 +34,17 @@ class Progress:
     history: list[Figures] = field(default_factory=list)  # the rows of metrics.csv
     tests: dict[int, Figures] = field(default_factory=dict)  # by stage
     sparsity_by_layer: dict[str, dict[str, int]] = field(default_factory=dict)  # of the latest real stage
+    confusion: Tensor | None = None  # likewise, on the validation split
+    best_by: str | None = None  # the column that chooses the best checkpoint; None: the headline
+    best_row: Figures = field(default_factory=dict)  # of that checkpoint
+    stale_epochs: int = 0  # since then, of those that could have been the best
+
+    def has_stalled(self, patience: int | None) -> bool:
+        return patience is not None and self.stale_epochs >= patience and not self.tally.batches
+
+    def has_ended(self, stage: Stage, patience: int | None) -> bool:
+        """Whether `stage`, the present one, is over."""
+        return (self.stage_step == stage.steps and not self.tally.batches) or self.has_stalled(patience)
 
     @property
     def train_seconds(self) -> float:

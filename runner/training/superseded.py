@@ -6,7 +6,6 @@ from pathlib import Path
 
 from runner.errors import UserError
 from runner.files import has_same_content, share_file
-from runner.reporting.figures import Metric
 from runner.reporting.metrics import METRICS_FILE
 from runner.reporting.summary import SUMMARY_FILE
 from runner.training.checkpoint import CheckpointWriter, read_checkpoint
@@ -16,10 +15,9 @@ from runner.training.state import Progress, RunState
 log = logging.getLogger(__name__)
 
 
-def settle_folder(writer: CheckpointWriter, source: Path, state: RunState, headline: Metric, is_target: bool) -> None:
+def settle_folder(writer: CheckpointWriter, source: Path, state: RunState, *, is_best: bool, ends_stage: bool) -> None:
     """Makes `state`, read from `source`, the folder's latest. Nothing is deleted: it goes to `superseded_N`."""
     folder, progress, stages = writer.folder, state.progress, writer.identity.stages
-    ends_stage = progress.stage_step == stages[progress.stage].steps and not progress.tally.batches
     goes_back = (folder / LATEST).exists() and not has_same_content(source, folder / LATEST)
 
     # The files of earlier stages are another course's only where the source is a copy that was kept from this one.
@@ -29,11 +27,6 @@ def settle_folder(writer: CheckpointWriter, source: Path, state: RunState, headl
     own_end = folder / stage_file(progress.stage)
     if (ended := found[own_end]) and not (ends_stage and ended.step == progress.step):
         lacking.append(own_end)  # the stage has since been made longer or shorter
-    is_best = (
-        is_target
-        and not progress.tally.batches
-        and [progress.best] == [row[headline.key] for row in progress.history[-1:]]
-    )
 
     stale = {path for path in (*lacking, *(folder.glob("*.png") if goes_back else ())) if path.exists()}
     kept = [path for name in (LATEST, METRICS_FILE, SUMMARY_FILE) if goes_back and (path := folder / name).exists()]

@@ -53,7 +53,7 @@ class Workbench:
             steps_per_epoch=per_epoch,
             epochs=epochs if steps is None else math.ceil(steps / per_epoch(config.batch_size)),
             steps=steps,
-            from_weights=config.weights is not None,
+            from_weights=config.origin is not None,
             model_name=f"model={getattr(config.model, 'name', config.model.kind)}"
             * ("model" not in config.user_classes),
             example=lambda side: self.task.example(info, 2, side or config.dataset.train_size).inputs,

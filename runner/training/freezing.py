@@ -1,0 +1,51 @@
+"""`freeze`: the parts of a model that stay as they are."""
+
+import itertools
+from collections.abc import Sequence
+
+from torch import nn
+
+from runner.errors import UserError
+from runner.patterns import matches, require_matches
+from runner.sparse.stages import Stage, Tensors
+from runner.torch_private import RunningNorm
+from runner.training.workbench import Workbench
+
+
+def is_frozen(name: str, patterns: Sequence[str]) -> bool:
+    """The last pattern that matches decides, and one that starts with ! keeps training what it matches."""
+    deciding = next((it for it in reversed(patterns) if matches(name, it.removeprefix("!"))), "!")
+    return not deciding.startswith("!")
+
+
+def check_patterns(model: nn.Module, patterns: Sequence[str]) -> None:
+    require_matches("freeze", (it.removeprefix("!") for it in patterns), list(model.state_dict()), "parameter")
+    if patterns and all(it.startswith("!") for it in patterns):
+        raise UserError("""freeze has only exceptions. To train those alone, write 'freeze=["*","!NAME"]'.""")
+
+
+def freeze(model: nn.Module, patterns: Sequence[str]) -> list[str]:
+    """Takes the matching parameters out of training. Returns the norms whose statistics must stand still too."""
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if is_frozen(name, patterns):
+            parameter.requires_grad_(False)
+    norms = ((name, module) for name, module in model.named_modules() if isinstance(module, RunningNorm))
+    return [
+        name
+        for name, norm in norms
+        if all(is_frozen(key, patterns) for key in dict(norm.named_parameters(name)) or [f"{name}.running_mean"])
+    ]
+
+
+def refuse_frozen_growth(bench: Workbench, stages: list[Stage], start: Tensors | None = None) -> None:
+    """`start` is the weights that the first of `stages` is made from."""
+    if not (patterns := bench.config.frozen):
+        return
+    course = (bench.model_of(stage.architecture).state_dict() for stage in stages if not stage.is_sketch)
+    for before, after in itertools.pairwise(itertools.chain([start] if start else [], course)):
+        for name, tensor in after.items():
+            if is_frozen(name, patterns) and (name not in before or tensor.numel() > before[name].numel()):
+                raise UserError(
+                    f"freeze covers {name}, which this run grows: its new part would never learn. Take it out of "
+                    "freeze, or train without growth."
+                )
