@@ -38,7 +38,8 @@ class ChannelPruning(Strategy):
         # Each cut takes the same share of what is left.
         self._shares = [options.flops ** (cut / options.cuts) for cut in range(1, options.cuts + 1)]
         # The real sizes follow from the weights. Even scores show that the target can be met, and at about what cost.
-        even = {name: torch.ones(size, dtype=torch.float64) for name, size in channels.sizes.items()}
+        ones = {name: torch.ones(size, dtype=torch.float64) for name, size in channels.sizes.items()}
+        even = _by_cost(channels, ones)
         sketches = [channels.architecture(self._sizes(channels, even, share)) for share in self._shares]
         for reason, layers in channels.kept_whole().items():
             more = f" and {len(layers) - 3} more layers" * (len(layers) > 3)
@@ -60,10 +61,12 @@ class ChannelPruning(Strategy):
     def enter(self, state: ModelState, index: int) -> ModelState:
         channels = Channels(self._facts, state, self._options.exclude)
         scores = self._scores(channels, state)
+        if self._options.score == "taylor" and not (index or self._facts.from_weights):
+            _require_gradients(scores)
         sizes = self._sizes(channels, scores, self._shares[index])
         cut = {name: size for name, size in sizes.items() if size < len(scores[name])}
         state.memory[_KEPT] = kept = channels.flops(sizes) / self._whole
-        shown = [f"{name.removesuffix('.weight')} {len(scores[name])} to {size}" for name, size in cut.items()]
+        shown = [f"{_layer(name)} {channels.width(name, {})} to {channels.width(name, cut)}" for name in cut]
         shown[_SETS_SHOWN:] = [f"and {len(shown) - _SETS_SHOWN} more"] * (len(shown) > _SETS_SHOWN)
         log.info("Cut to %.1f%% of the FLOPs. Channels: %s", 100 * kept, ", ".join(shown) or "as they were")
         return channels.keep({name: scores[name].argsort(stable=True)[-size:].tolist() for name, size in cut.items()})
@@ -76,9 +79,7 @@ class ChannelPruning(Strategy):
 
     def _scores(self, channels: Channels, state: ModelState) -> dict[str, Tensor]:
         if self._options.score == "magnitude":
-            # A layer's scale is arbitrary before a norm, so channels count only against their own set.
-            totals = channels.totals(magnitudes(state.weights, self._parameters))
-            return {name: (total / total.mean()).nan_to_num(0) for name, total in totals.items()}
+            return _by_cost(channels, channels.totals(magnitudes(state.weights, self._parameters)))
         sums: ByAxis = {}
         self._facts.rehearse(state, lambda live: Taylor(live, sums), self._options.score_batches)
         totals = channels.totals({name: [each.cpu() for each in axes] for name, axes in sums.items()})
@@ -117,6 +118,8 @@ class ChannelPruning(Strategy):
             )
             cure = "Exclude fewer layers" if options.exclude else "Use sparse=prune"
             return f"No channels of {name} can be removed.{why} {cure}."
+        if least == self._whole and options.width_multiple not in ("auto", 1):
+            return f"No layer of {name} can be cut to a sparse.width_multiple of {options.width_multiple}. Lower it."
         cures = ["Raise it", *["lower sparse.width_multiple"] * (options.width_multiple not in ("auto", 1))]
         cures += ["exclude fewer layers"] * bool(options.exclude)
         floor = math.ceil(1e4 * least / self._whole) / 1e4
@@ -131,6 +134,27 @@ class _Report(StepHook):
 
     def figures(self) -> dict[str, float]:
         return {_KEPT: self._kept}
+
+
+def _by_cost(channels: Channels, scores: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """For scores that compare only within a set, as magnitudes do: a layer's scale is arbitrary before a norm.
+
+    Each set is made worth the FLOPs that depend on it. Otherwise a narrow, costly one would lose nearly everything.
+    """
+    return {name: (each / each.sum()).nan_to_num(0) * channels.flops({}, name) for name, each in scores.items()}
+
+
+def _require_gradients(scores: Mapping[str, Tensor]) -> None:
+    """Many models start with their residual branches at zero, and all layers in those would look useless."""
+    if unreached := [name for name, each in scores.items() if not each.any()]:
+        raise UserError(
+            f"No gradient reaches {_layer(unreached[0])} in the untrained model, so its channels cannot be ranked. "
+            "Raise sparse.start_epoch, or set sparse.score=magnitude."
+        )
+
+
+def _layer(name: str) -> str:
+    return name.removesuffix(".weight")
 
 
 def _cut_steps(options: ChannelsOptions, facts: RunFacts) -> list[int]:

@@ -32,11 +32,14 @@ class Channels:
         self._state, self._before = state, combined(facts.base_architecture, state.architecture or {})
         self._traces = both_traces(model, inputs)
         self._widths = Widths(model, inputs, self._traces, [0.5], 1, grow_heads=True)
-        self._exclude(exclude, [name for name, _ in model.named_parameters()])
+        require_matches("sparse.exclude", exclude, [name for name, _ in model.named_parameters()], "layer")
+        self._excluded = self._exclude(exclude)
         self._names: dict[Extent, str] = {}
+        self._outputs: dict[str, Extent] = {}
         for name, channels in sorted(self._widths.coupling.produced, key=lambda it: len(it[1].free_leaves()) > 1):
             for index, leaf in enumerate(leaves := channels.free_leaves()):
-                self._names.setdefault(leaf, name if len(leaves) == 1 else f"{name}:{index}")
+                known_as = self._names.setdefault(leaf, name if len(leaves) == 1 else f"{name}:{index}")
+                self._outputs.setdefault(known_as, channels if len(leaves) == 1 else leaf)
         self._leaves = {name: leaf for leaf, name in self._names.items()}
 
     @property
@@ -44,8 +47,12 @@ class Channels:
         return {name: leaf.size for name, leaf in self._leaves.items() if leaf.whole_because is None}
 
     def kept_whole(self) -> dict[str, list[str]]:
-        """The layers that cannot be cut, by reason."""
-        return self._widths.kept_whole()
+        """The layers that cannot be cut, by reason. Those that were excluded need none."""
+        return self._widths.kept_whole(self._excluded)
+
+    def width(self, name: str, sizes: Sizes) -> int:
+        """The outputs of the layer that names the set. A member of the set may be a group, or a part of each head."""
+        return self._outputs[name].size_with(self._leaf_size(sizes))
 
     def flops(self, sizes: Sizes, only: str | None = None) -> int:
         """Of the example's forward pass. With `only`, of just the layers that depend on that set."""
@@ -101,12 +108,18 @@ class Channels:
     def _leaf_size(self, sizes: Sizes) -> LeafSize:
         return lambda leaf: sizes.get(self._names.get(leaf, ""), leaf.size)
 
-    def _exclude(self, patterns: Sequence[str], parameters: list[str]) -> None:
-        require_matches("sparse.exclude", patterns, parameters, "layer")
-        vectors = [(name, dims[0]) for name, dims in self._widths.dims.items() if len(dims) == 1]
-        for name, outputs in (*self._widths.coupling.produced, *vectors):
+    def _exclude(self, patterns: Sequence[str]) -> set[Extent]:
+        """Returns the sets that this keeps whole. A tensor that is no layer's weight keeps all of its dimensions."""
+        widths, excluded = self._widths, set()
+        weights = {name for name, _ in widths.coupling.produced}
+        others = [
+            (name, dim) for name, dims in widths.dims.items() if widths.first_name[name] not in weights for dim in dims
+        ]
+        for name, outputs in (*widths.coupling.produced, *others):
             if any(matches(name, pattern) for pattern in patterns):
+                excluded.update(outputs.free_leaves())
                 outputs.keep_whole("")
+        return excluded
 
 
 class Cut(Resizing):

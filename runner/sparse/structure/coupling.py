@@ -81,7 +81,7 @@ class Coupling:
             rule = Coupling._elementwise
         has_elements = all(0 not in value.shape for value in op.outputs[:1])
         dims = rule(self, op) if rule and op.outputs and has_elements else None
-        because = f"growth cannot follow channels through {op.name}"
+        because = f"the trace cannot follow channels through {op.name}"
         if dims is None:
             for value in op.inputs:
                 self._keep_whole(self.dims(value), because)

@@ -96,12 +96,14 @@ class Widths:
         self._repair_all()
         self._scales = scales
 
-    def kept_whole(self) -> dict[str, list[str]]:
+    def kept_whole(self, on_purpose: Collection[Extent] = ()) -> dict[str, list[str]]:
         """The layers that cannot shrink, by reason. The model's outputs are not among them."""
         layers: dict[str, dict[str, None]] = {}
         for weight, channels in self.coupling.produced:
-            reason = next((leaf.whole_because for leaf in channels.leaves() if leaf.whole_because), None)
-            if reason and not channels.free_leaves():
+            # From the innermost factor, which is the one that would shrink: a fused layer's thirds never do.
+            leaves = list(channels.leaves())[::-1]
+            reason = next((leaf.whole_because for leaf in leaves if leaf.whole_because), None)
+            if reason and not channels.free_leaves() and not any(leaf in on_purpose for leaf in leaves):
                 layers.setdefault(reason, {})[weight.removesuffix(".weight")] = None
         return {reason: list(names) for reason, names in layers.items()}
 

@@ -100,11 +100,24 @@ class Attending(nn.Module):
         return self.out(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
 
 
-def test_narrower_heads_keep_their_temperature():
+def test_narrower_heads_keep_their_temperature(caplog):
+    caplog.set_level("INFO")
     model, tokens = Attending(), 3 * torch.randn(2, 6, 10)
     small, silenced = cut(model, tokens)
     assert small.out.in_features == 16
+    assert "qkv 96 to 48" in caplog.text
     assert_same_outputs(small, silenced, tokens)
+
+
+class AttendingByLiteral(Attending):
+    def forward(self, x):
+        q, k, v = self.qkv(x).unflatten(-1, (3, 2, 16)).permute(2, 0, 3, 1, 4)
+        return self.out(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
+
+
+def test_a_fused_layer_that_stays_whole_is_given_the_reason_of_its_heads():
+    with pytest.raises(UserError, match="qkv stays whole: the model's code fixes its size"):
+        cut(AttendingByLiteral(), torch.zeros(2, 6, 10))
 
 
 def llama():
@@ -154,6 +167,16 @@ def test_the_weakest_channels_go_from_the_layer_that_can_spare_them():
         model[2].weight[[0, 2]] = model[4].weight[:, [0, 2]] = 0.01
     small, _ = cut(model, torch.zeros(2, 4), flops=0.7, width_multiple=1)
     assert (small[0].out_features, small[2].bias.tolist()) == (4, [1, 3])
+
+
+def test_equal_magnitudes_give_an_even_cut_though_the_narrow_layers_cost_the_most():
+    model = CifarResNet(depth=8, width=32)
+    for parameter in model.parameters():
+        nn.init.ones_(parameter)
+    small, _ = cut(model, torch.zeros(2, 3, 8, 8), flops=0.25, width_multiple=1)
+    pairs = (pair for pair in zip(small.modules(), model.modules(), strict=True) if isinstance(pair[0], nn.Conv2d))
+    # Half of every width is a quarter of the FLOPs.
+    assert all(0.4 <= new.out_channels / old.out_channels <= 0.6 for new, old in pairs)
 
 
 def test_the_taylor_score_is_the_squared_gradient_of_a_gate_on_the_channel():

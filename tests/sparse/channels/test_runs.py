@@ -90,6 +90,7 @@ def test_a_plan_needs_no_weights_to_rank(run_cli):
     [
         (("sparse.flops=50",), "sparse.flops"),
         (("sparse.flops=0.001",), "out of reach"),
+        (("sparse.width_multiple=128",), "sparse.width_multiple of 128. Lower it."),
         (("sparse.exclude=[stme]",), "matches no layer"),
         (("sparse.exclude=[stem,blocks]",), "Exclude fewer"),
         (("sparse.start_epoch=3",), "Train for longer"),
