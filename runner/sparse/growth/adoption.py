@@ -19,8 +19,8 @@ def adopted(plan: GrowthPlan, model: nn.Module, tensors: Tensors, first: Size) -
     if not (architecture := plan.architecture(size)):
         raise UserError(
             f"The weights are already the size of {plan.model_name}, and a smaller first stage would discard most of "
-            "weights=. Choose a larger model to grow them into, use sparse=none or sparse=prune with them, or "
-            "resume= to go on with a growth run."
+            "what they have learnt. Train them with sparse=none, resolution, channels or prune. Or give them as "
+            "weights= to a larger model, or use resume= to go on with a growth run."
         )
     small = plan.holding(plan.shrink(model.state_dict(), size), size)
     load_weights(small, tensors, replace_head=True)

@@ -196,11 +196,13 @@ class Growth(Strategy):
             raise UserError(
                 f"Images of {height} pixels are too small to start smaller. Set sparse.image_sizes yourself."
             )
-        probes = map(self._probe, sides)
-        if any(record(spare_copy(model), probe, training=False, operators=False).error for probe in probes):
+        trials = (record(spare_copy(model), self._probe(side), training=False, operators=False) for side in sides)
+        if error := next((trial.error for trial in trials if trial.error), None):
             if options.kind == "resolution":
+                cause = str(error).partition("\n")[0].rstrip(".") or type(error).__name__
                 raise UserError(
-                    "The model takes no smaller images, so their size cannot grow. Grow its width or depth."
+                    f"The model takes no smaller images of the usual sizes: {cause}. If it takes "
+                    "certain sizes, give them as sparse.image_sizes. Otherwise use sparse=none, width or depth."
                 )
             log.warning("Every stage trains on whole images: the model takes no smaller ones.")
             return [None] * count
