@@ -17,3 +17,8 @@ def suggest(given: object, choices: Iterable[str]) -> str:
     if 0 < len(by_folded) <= 14:
         sentences.append(f"Choices: {', '.join(by_folded.values())}.")
     return " ".join(sentences)
+
+
+def first_line(error: BaseException) -> str:
+    """What another library's error says, short enough to quote inside a sentence, and with no full stop."""
+    return str(error).strip().partition("\n")[0][:300].rstrip(".: ") or type(error).__name__

@@ -32,7 +32,13 @@ _TOLERATED_POINTS, _TOLERATED_SHARE = 1.0, 0.02
 
 @torch.no_grad()
 def report_files(
-    paths: list[Path], model: nn.Module, graph: Signature, task: Task, batches: Iterable[Batch] | None, noun: str
+    paths: list[Path],
+    model: nn.Module,
+    graph: Signature,
+    task: Task,
+    batches: Iterable[Batch] | None,
+    noun: str,
+    reduce_range: bool,
 ) -> Figures:
     """Logs the table, and returns its figures for the summary. Without `batches` nothing is scored."""
     headline, threads = task.metrics[0], torch.get_num_threads()
@@ -66,7 +72,7 @@ def report_files(
     figures: Figures = {"exports": rows, "latency_threads": threads, "val_samples": samples}
     if scores and quantised:
         figures[f"fp32_{headline.key}"] = scores[unquantised]
-        _say_what_int8_loses(headline, scores[unquantised], scores[quantised])
+        _say_what_int8_loses(headline, scores[unquantised], scores[quantised], reduce_range)
     return figures
 
 
@@ -124,14 +130,15 @@ def _table(rows: list[Figures], headline: Metric | None) -> str:
     return format_table(header, cells)
 
 
-def _say_what_int8_loses(headline: Metric, fp32: float, int8: float) -> None:
+def _say_what_int8_loses(headline: Metric, fp32: float, int8: float, reduce_range: bool) -> None:
     lost = int8 - fp32 if headline.smaller_is_better else fp32 - int8
     change = f"int8 takes {headline.title} from {headline.show(fp32)} to {headline.show(int8)}."
     if lost <= (_TOLERATED_POINTS if headline.percent else _TOLERATED_SHARE * abs(fp32)):
         log.info("%s", change)
-    else:
-        log.warning(
-            "%s That is a large loss. Try another export.calibration_samples or export.reduce_range=false, or use "
-            "the fp32 file.",
-            change,
-        )
+        return
+    cure = (
+        "Try another export.calibration_samples or, for ARM or an x86 processor with VNNI, export.reduce_range=false"
+        if reduce_range
+        else "Leave export.reduce_range=false out, whose sums saturate on an x86 processor without VNNI"
+    )
+    log.warning("%s That is a large loss. %s. Or use the fp32 file.", change, cure)

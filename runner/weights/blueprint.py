@@ -3,12 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from runner.weights.portable import without_paths
 from runner.weights.read import WeightsFile
 
 
 def new_blueprint(model: Mapping[str, Any], input_shape: Sequence[int] | None, num_classes: int) -> dict[str, Any]:
     """Plain values. A user's class leaves only its name, since its arguments may be paths."""
-    section = {"_target_": model["_target_"]} if "_target_" in model else dict(model)
+    section = {"_target_": model["_target_"]} if "_target_" in model else without_paths(model)
     return {"model": section, "input_shape": input_shape and list(input_shape), "num_classes": num_classes}
 
 

@@ -2,20 +2,23 @@
 
 import json
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
 from torch import Tensor, nn
 
 from runner.errors import UserError
-from runner.files import replacing
+from runner.extras import install_command
+from runner.files import replacing, write_atomically
 from runner.model_calls import ModelInputs
 from runner.weights import compact, int8_file, onnx_file, pt2_file
 from runner.weights.fit import load_weights
 from runner.weights.migration import FORMAT_VERSION
 from runner.weights.options import ExportOptions, Format
+from runner.weights.portable import without_paths
 from runner.weights.read import METADATA_KEY, WeightsFile
 from runner.weights.signature import Signature
 
@@ -28,7 +31,8 @@ FILE_NAMES = {
     "onnx_int8": "model.int8.onnx",
     "torch_export": "model.pt2",
 }
-_INSTALL_ONNX = "pip install 'runner[onnx]'"
+ABOUT_FILE = "model.json"
+_NEEDS_ONNX = f"needs the onnx extra, runner[onnx]. {install_command('onnx')}"
 
 
 def export_model(
@@ -38,10 +42,12 @@ def export_model(
     folder: Path,
     options: ExportOptions,
     calibration: Iterable[ModelInputs] | None = None,
+    about: Mapping[str, Any] | None = None,
 ) -> list[Path]:
-    """`model` is fp32, on the CPU, with the weights of `source` loaded. Returns the files written.
+    """`model` is fp32, on the CPU, with the weights of `source` loaded. Returns the file of each format.
 
-    `calibration` gives batches of training inputs, for onnx_int8.
+    `calibration` gives batches of training inputs, for onnx_int8. `about` is what another program must know to use
+    the model, for model.json and the ONNX metadata.
     """
     formats = _choose_formats(options, is_pruned=any(not mask.all() for mask in source.masks.values()))
     if options.quantises and calibration is None:
@@ -50,15 +56,19 @@ def export_model(
         if source.ema is None:
             raise UserError("export.ema=true, but these weights have no moving average. Train with ema.decay set.")
         load_weights(model, source.ema, replace_head=False)
+    about = ({"classes": source.classes} if source.classes else {}) | dict(about or {})
     folder.mkdir(parents=True, exist_ok=True)
     paths = [folder / FILE_NAMES[format_] for format_ in formats]
     for format_, path in zip(formats, paths, strict=True):
         try:
             with replacing(path) as partial:
                 if format_ == "onnx":
-                    onnx_file.write_checked(model, graph, partial, options.opset, source.classes)
+                    difference = onnx_file.write_checked(model, graph, partial, options.opset, about)
+                    log.info(
+                        f"ONNX opset {options.opset}: onnxruntime's logits are within {difference:.1e} of PyTorch's."
+                    )
                 elif format_ == "onnx_int8":
-                    int8_file.write(model, graph, partial, options, source.classes, calibration or ())
+                    int8_file.write(model, graph, partial, options, about, calibration or ())
                 elif format_ == "torch_export":
                     pt2_file.write_checked(model, graph, partial, source)
                 else:
@@ -66,6 +76,8 @@ def export_model(
         except OSError as error:
             raise UserError(f"Cannot write {path}: {error.strerror}.") from error
         log.info(f"Wrote {path} ({path.stat().st_size:,} bytes)")
+    write_atomically(folder / ABOUT_FILE, json.dumps(about, indent=2) + "\n")
+    log.info(f"Wrote {folder / ABOUT_FILE}")
     return paths
 
 
@@ -73,14 +85,14 @@ def _choose_formats(options: ExportOptions, is_pruned: bool) -> list[Format]:
     if options.formats is not None:
         for format_ in options.formats:
             if format_ in ("onnx", "onnx_int8") and not onnx_file.is_installed():
-                raise UserError(f"export.formats asks for {format_}, which needs the onnx extra: {_INSTALL_ONNX}")
+                raise UserError(f"export.formats asks for {format_}, which {_NEEDS_ONNX}")
         if "compact" in options.formats and not is_pruned:
             raise UserError("export.formats asks for compact, which is for pruned models; these weights have no masks.")
         return list(dict.fromkeys(options.formats))
     formats: list[Format] = ["safetensors", "compact"] if is_pruned else ["safetensors"]
     if onnx_file.is_installed():
         return [*formats, "onnx"]
-    log.info(f"Not writing ONNX, which needs the onnx extra: {_INSTALL_ONNX}")
+    log.info(f"Not writing ONNX, which {_NEEDS_ONNX}")
     return formats
 
 
@@ -92,15 +104,15 @@ def _serialise(model: nn.Module, source: WeightsFile, masks: dict[str, Tensor]) 
             raise UserError(
                 f"{name} is not zero where its mask says it is pruned, so a compact file would lose weights."
             )
-    about = {
+    record = {
         "format_version": FORMAT_VERSION,
         "architecture": source.architecture,
         "classes": source.classes,
         "image_size": source.image_size,
-        "config": source.config,
+        "config": source.config and without_paths(source.config),
         "data": source.data,
         "blueprint": source.blueprint,
         "packed_shapes": {name: list(mask.shape) for name, mask in masks.items()},
     }
-    metadata = {"format": "pt", METADATA_KEY: json.dumps(about, separators=(",", ":"), default=str)}
+    metadata = {"format": "pt", METADATA_KEY: json.dumps(record, separators=(",", ":"), default=str)}
     return safetensors.torch.save(compact.pack(tensors, masks), metadata)

@@ -3,20 +3,23 @@
 import logging
 import tempfile
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
+from typing import Any
 
 from torch import nn
 
-from runner.errors import UserError
+from runner.errors import UserError, first_line
 from runner.model_calls import ModelInputs
 from runner.weights import onnx_file
 from runner.weights.options import ExportOptions
-from runner.weights.signature import Signature, first_line
+from runner.weights.rounding import balanced
+from runner.weights.signature import Signature
 
 _PRODUCTS = ["Conv", "Gemm", "MatMul"]
+_LEVELS, _REDUCED_LEVELS = 127, 64  # of onnxruntime's weights, on either side of zero
 _CURE = "Leave onnx_int8 out of export.formats."
 
 
@@ -25,22 +28,22 @@ def write(
     graph: Signature,
     path: Path,
     options: ExportOptions,
-    classes: tuple[str, ...] | None,
+    about: Mapping[str, Any],
     calibration: Iterable[ModelInputs],
 ) -> None:
     """The file has the inputs and the output of the fp32 one, from which it is made."""
     with tempfile.TemporaryDirectory() as scratch:
         plain = Path(scratch) / "plain.onnx"
-        onnx_file.write_checked(model, graph, plain, options.opset, None)
+        onnx_file.write_checked(model, graph, plain, options.opset, {})
         try:
             with _quietly():
                 _quantise(plain, path, map(graph.named, calibration), options.reduce_range)
-            onnx_file.finish(path, classes)
+            onnx_file.finish(path, about)
             logits = onnx_file.open_runtime(path, graph)(graph.probe(3))
         except (UserError, OSError, MemoryError):
             raise
         except Exception as error:  # onnxruntime's errors share no base class
-            raise UserError(f"onnxruntime cannot quantise this model: {first_line(error)} {_CURE}") from error
+            raise UserError(f"onnxruntime cannot quantise this model: {first_line(error)}. {_CURE}") from error
     if not logits.isfinite().all():
         raise UserError(f"The quantised model's outputs are not finite, so the file was not kept. {_CURE}")
 
@@ -52,10 +55,17 @@ def _quantise(plain: Path, path: Path, batches: Iterator[ModelInputs], reduce_ra
     # This folds constants and BatchNorm. Its symbolic pass fails on many graphs, and finds nothing that is needed here.
     folded = plain.with_name("folded.onnx")
     quantization.quant_pre_process(plain, folded, skip_symbolic_shape=True)
-    body = onnx.load(folded).graph
+    model = onnx.load(folded)
+    body = model.graph
     operators, used = {node.op_type for node in body.node}, [entry.name for entry in body.input]
     if operators.isdisjoint(_PRODUCTS):
         raise UserError(f"This model has no convolution or linear layer to quantise. {_CURE}")
+    # The quantiser rounds to the nearest level, so it keeps weights that lie on its levels already.
+    filters = {node.input[1] for node in body.node if node.op_type == "Conv"}
+    for tensor in (tensor for tensor in body.initializer if tensor.name in filters):
+        rounded = balanced(onnx.numpy_helper.to_array(tensor), _REDUCED_LEVELS if reduce_range else _LEVELS)
+        tensor.CopyFrom(onnx.numpy_helper.from_array(rounded, tensor.name))
+    onnx.save(model, folded)
     feeds = ({name: batch[name].numpy() for name in used} for batch in batches)
     quantization.quantize_static(
         folded,

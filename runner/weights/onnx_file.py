@@ -2,18 +2,17 @@
 
 import importlib.util
 import json
-import logging
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from runner.errors import UserError
+from runner.errors import UserError, first_line
 from runner.model_calls import ModelInputs, call
-from runner.weights.signature import Runtime, Signature, compare, first_line
-
-log = logging.getLogger(__name__)
+from runner.weights.signature import Runtime, Signature, compare
 
 _FIRST_DYNAMO_OPSET = 18  # torch's newer exporter starts here; the tracing one reaches the opsets that ATC takes
 _SKIP = "'export.formats=[safetensors]'"
@@ -36,22 +35,21 @@ class _Positional(nn.Module):
         return self._graph.logits(call(self.model, inputs))
 
 
-def write_checked(model: nn.Module, graph: Signature, path: Path, opset: int, classes: tuple[str, ...] | None) -> None:
-    """Writes a graph to `logits` that takes any batch size."""
+def write_checked(model: nn.Module, graph: Signature, path: Path, opset: int, about: Mapping[str, Any]) -> float:
+    """Writes a graph to `logits` that takes any batch size. Returns its largest difference from the model."""
     was_training = model.training
     wrapped = _Positional(model, graph).eval()
     try:
         _write(wrapped, graph.named(graph.probe(2)), path, opset)
-        finish(path, classes)
+        finish(path, about)
         # Other batch sizes than the traced one show whether that size was baked in.
-        difference = max(_compare(wrapped, graph, samples, path) for samples in (3, 1))
+        return max(_compare(wrapped, graph, samples, path) for samples in (3, 1))
     finally:
         model.train(was_training)
-    log.info(f"ONNX opset {opset}: onnxruntime's logits are within {difference:.1e} of PyTorch's.")
 
 
-def finish(path: Path, classes: tuple[str, ...] | None) -> None:
-    """Adds our metadata, and drops the exporter's, whose stack traces name files on this machine."""
+def finish(path: Path, about: Mapping[str, Any]) -> None:
+    """Adds `about`, each value as JSON. Drops the exporter's metadata, whose stack traces name local files."""
     import onnx
 
     model = onnx.load(path, format="protobuf")
@@ -61,7 +59,7 @@ def finish(path: Path, classes: tuple[str, ...] | None) -> None:
             node.ClearField("metadata_props")
             node.ClearField("doc_string")
             bodies += [attribute.g for attribute in node.attribute if attribute.HasField("g")]
-    onnx.helper.set_model_props(model, {"classes": json.dumps(classes)} if classes else {})
+    onnx.helper.set_model_props(model, {key: json.dumps(value) for key, value in about.items()})
     onnx.save(model, path, format="protobuf")
 
 
@@ -105,7 +103,7 @@ def _write(model: nn.Module, inputs: dict[str, Tensor], path: Path, opset: int) 
         raise
     except Exception as error:  # the exporters raise many types
         raise UserError(
-            f"The model cannot be written as ONNX opset {opset}: {first_line(error)} "
+            f"The model cannot be written as ONNX opset {opset}: {first_line(error)}. "
             f"Try another export.opset, or leave ONNX out with {_SKIP}."
         ) from error
 
@@ -116,7 +114,7 @@ def _compare(model: nn.Module, graph: Signature, samples: int, path: Path) -> fl
         actual = open_runtime(path, graph)(inputs)
     except Exception as error:  # onnxruntime's errors share no base class
         raise UserError(
-            f"onnxruntime cannot run the exported model on a batch of {samples}: {first_line(error)} "
+            f"onnxruntime cannot run the exported model on a batch of {samples}: {first_line(error)}. "
             f"Leave ONNX out with {_SKIP}."
         ) from error
     with torch.no_grad():

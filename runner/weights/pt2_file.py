@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from runner.errors import UserError
+from runner.errors import UserError, first_line
 from runner.model_calls import ModelInputs, as_arguments, call
 from runner.weights.migration import FORMAT_VERSION
 from runner.weights.read import WeightsFile
-from runner.weights.signature import Runtime, Signature, compare, first_line
+from runner.weights.signature import Runtime, Signature, compare
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ def write_checked(model: nn.Module, graph: Signature, path: Path, source: Weight
         raise
     except Exception as error:  # the exporter raises many types
         raise UserError(
-            f"torch.export cannot write this model for any batch size: {first_line(error)} {_CURE}"
+            f"torch.export cannot write this model for any batch size: {first_line(error)}. {_CURE}"
         ) from error
     finally:
         model.train(was_training)
@@ -92,7 +92,7 @@ def read_without_code(path: Path) -> WeightsFile:
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror or error}.") from error
     except (zipfile.BadZipFile, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
-        raise UserError(f"{path} is truncated or damaged ({error!r}). Copy or export it again.") from error
+        raise UserError(f"{path} is truncated or damaged ({first_line(error)}). Copy or export it again.") from error
 
 
 def _traced(model: nn.Module, inputs: ModelInputs) -> torch.export.ExportedProgram:

@@ -10,15 +10,18 @@ import safetensors
 import torch
 from torch import Tensor
 
-from runner.errors import UserError
+from runner.errors import UserError, first_line
 from runner.weights import compact
 from runner.weights.migration import FORMAT_VERSION, upgraded
+from runner.weights.portable import with_local_data
 from runner.weights.unpickle import load_without_code
 
 METADATA_KEY = "runner"  # of the JSON that our safetensors files carry
 WRAPPER_NAMES = ("module", "_orig_mod")  # what DistributedDataParallel and torch.compile add to keys
 
 _RUN_FILES = ("model_best.pth.tar", "checkpoint.pth.tar", "model.compact.safetensors", "model.safetensors")
+_GRAPHS = (".onnx", ".pt2")
+_NEEDS_WEIGHTS = "Give the run that it came from, or an export with safetensors among its export.formats."
 _WEIGHT_KEYS = ("state_dict", "model", "model_state_dict", "model_state", "net")
 _EMA_KEYS = ("ema", "state_dict_ema", "model_ema")
 
@@ -70,14 +73,14 @@ def read_torch_file(path: Path) -> Any:
 def _find(path: Path) -> Path:
     if not path.is_dir():
         _require_file(path)
-        if path.suffix in (".onnx", ".pt2"):
-            raise UserError(
-                f"{path} is a graph for a runtime. Give the run that it came from, or a safetensors export."
-            )
+        if path.suffix in _GRAPHS:
+            raise UserError(f"{path} is a graph for a runtime. {_NEEDS_WEIGHTS}")
         return path
     for name in _RUN_FILES:
         if (path / name).is_file():
             return path / name
+    if any(file.suffix in _GRAPHS for file in path.glob("model.*")):
+        raise UserError(f"The export {path} has only a graph for a runtime. {_NEEDS_WEIGHTS}")
     raise UserError(f"The folder {path} has no model_best.pth.tar or checkpoint.pth.tar; name the file itself.")
 
 
@@ -98,7 +101,7 @@ def _in_present_format(path: Path, content: dict[str, Any]) -> dict[str, Any]:
     try:
         return upgraded(content)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise UserError(f"{path} is damaged: its record of the run cannot be read ({error!r}).") from error
+        raise UserError(f"{path} is damaged: its record of the run cannot be read ({first_line(error)}).") from error
 
 
 def _is_safetensors(path: Path) -> bool:
@@ -119,11 +122,13 @@ def _read_safetensors(path: Path) -> dict[str, Any]:
             content = dict(json.loads((file.metadata() or {}).get(METADATA_KEY, "{}")))
         if "format_version" in content:
             content = _in_present_format(path, content)
+        if content.get("config"):
+            content["config"] = with_local_data(content["config"], path.parent)
         content["state_dict"], content["masks"] = compact.unpack(tensors, content.get("packed_shapes", {}))
     except UserError:
         raise
     except (safetensors.SafetensorError, AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
-        raise UserError(f"{path} is truncated or damaged ({error}). Copy or export it again.") from error
+        raise UserError(f"{path} is truncated or damaged ({first_line(error)}). Copy or export it again.") from error
     return content
 
 

@@ -43,7 +43,3 @@ def compare(actual: Tensor, expected: Tensor) -> tuple[float, bool]:
     """The largest difference, and whether rounding can account for it."""
     difference = float((actual - expected).abs().max()) if actual.shape == expected.shape else float("inf")
     return difference, difference <= _TOLERANCE * max(1.0, float(expected.abs().max()))
-
-
-def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0][:300].rstrip(".") + "."

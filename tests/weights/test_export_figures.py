@@ -10,6 +10,9 @@ import onnx
 import onnxruntime
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import array_shapes, arrays
 from PIL import Image
 from torch import nn
 
@@ -21,8 +24,10 @@ from runner.modes import export_data
 from runner.weights.export import export_model
 from runner.weights.options import ExportOptions
 from runner.weights.read import WeightsFile
+from runner.weights.rounding import balanced
 from runner.weights.signature import Signature
 from tests.hardware.runs import completed
+from tests.modes.photos import all_bytes
 from tests.seams.kit import PROJECT, SUMS
 from tests.support import ROOT, TINY
 
@@ -82,7 +87,7 @@ def train_on(run_cli, root):
 def test_every_file_is_listed_with_its_size_and_the_score_of_its_own_runtime(run_cli):
     trained = completed(run_cli(*TINY, "model.blocks=1", "epochs=4"))
     run = completed(run_cli("mode=export", f"weights={trained.folder}", ALL, "export.calibration_samples=35", *QUIET))
-    assert written(run) == ["model.int8.onnx", "model.onnx", "model.pt2", "model.safetensors"]
+    assert written(run) == ["model.int8.onnx", "model.json", "model.onnx", "model.pt2", "model.safetensors"]
     for row in rows(run).values():
         assert row["bytes"] == (run.folder / row["file"]).stat().st_size
         line = [row["file"], f"{row['bytes']:,}", row["runtime"], f"{row['latency_ms']:.3f}", "ms"]
@@ -109,7 +114,7 @@ def test_a_part_of_the_split_is_scored_on_request_or_for_a_costly_model(run_cli,
 def test_int8_is_calibrated_on_training_images_as_evaluation_frames_them(run_cli, photos):
     trained = train_on(run_cli, photos)
     run = completed(run_cli("mode=export", f"weights={trained.folder}", INT8, *QUIET))
-    assert written(run) == ["model.int8.onnx"] and run.summary["calibration_samples"] == 8
+    assert written(run) == ["model.int8.onnx", "model.json"] and run.summary["calibration_samples"] == 8
     # A random crop would have seen the white frame, and a held-out image grey 200.
     assert input_range(run.folder / "model.int8.onnx") == pytest.approx((0, 100 / 255))
 
@@ -151,7 +156,9 @@ def test_without_data_nothing_is_downloaded_or_scored_and_int8_is_refused(run_cl
     torch.save(BatchNormMlp((1, 28, 28), 10).state_dict(), tmp_path / "weights")
     command = ("mode=export", f"weights={tmp_path / 'weights'}", "model=mlp_bn", "dataset=mnist", *QUIET)
     run = completed(run_cli(*command, f"dataset.root={tmp_path / 'none'}"))
-    assert written(run) == ["model.onnx", "model.safetensors"] and "export downloads nothing" in run.output
+    assert (
+        written(run) == ["model.json", "model.onnx", "model.safetensors"] and "export downloads nothing" in run.output
+    )
     assert [row["val_acc1"] for row in rows(run).values()] == [None, None] and "top-1" not in run.output
     refused = run_cli(*command, f"dataset.root={tmp_path / 'none'}", ALL)
     assert refused.code == 1 and "calibrated on training images" in refused.output and not written(refused)
@@ -195,6 +202,24 @@ def test_int8_has_small_weights_the_classes_and_nearly_the_same_logits(tmp_path,
         np.testing.assert_allclose(logits, model(images[:5]).detach(), atol=0.01)
 
 
+@settings(derandomize=True, max_examples=50, deadline=None, database=None)
+@given(arrays(np.float32, array_shapes(min_dims=3, max_dims=4, max_side=4), elements=st.integers(-1000, 1000)))
+def test_rounding_errors_cancel_in_each_filter_and_zeros_stay(weights):
+    for exact, rounded in zip(weights, balanced(weights, 64), strict=True):
+        step = abs(exact).max() / 64 or 1
+        np.testing.assert_allclose(rounded / step, (rounded / step).round(), atol=1e-4)
+        assert abs(rounded - exact).max() < step and abs((rounded - exact).sum()) <= 0.501 * step
+        assert abs(rounded).max() == abs(exact).max() and not rounded[exact == 0].any()
+
+
+def test_int8_keeps_what_small_weights_beside_a_large_one_add_up_to(tmp_path):
+    model = nn.Sequential(nn.Conv2d(4, 1, 3, bias=False), nn.Flatten())
+    model[0].weight.data.fill_(0.4 / 64)[0, 0, 0, 0] = 1  # the nearest level of each small one is zero
+    images = torch.linspace(0, 1, 8).view(8, 1, 1, 1).expand(8, 4, 3, 3).contiguous()
+    session = onnxruntime.InferenceSession(export(model, tmp_path, "onnx_int8", images[:3], [images]))
+    assert session.run(None, {"images": images[-1:].numpy()})[0].item() == pytest.approx(1 + 35 * 0.4 / 64, abs=0.01)
+
+
 def test_int8_needs_a_recent_opset_and_samples(tmp_path):
     with pytest.raises(UserError, match="13 or more"):
         ExportOptions(("onnx_int8",), opset=11)
@@ -206,7 +231,7 @@ def test_int8_needs_a_recent_opset_and_samples(tmp_path):
 def test_a_graph_names_no_file_on_this_machine(tmp_path, format_):
     images = torch.randn(3, 1, 8, 8)
     # From opset 18 torch uses its newer exporter, which records stack traces.
-    content = export(ConvNet(1, 2, 4, 1), tmp_path, format_, images, [images], opset=18).read_bytes()
+    content = all_bytes(export(ConvNet(1, 2, 4, 1), tmp_path, format_, images, [images], opset=18))
     for text in (str(ROOT), str(tmp_path), sys.prefix, "residual.py"):
         assert text.encode() not in content
 
