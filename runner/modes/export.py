@@ -50,4 +50,4 @@ def _about(weights: Described) -> dict[str, Any]:
             "These weights do not record how their images were prepared, so the export cannot say. To add that, name "
             "their dataset class with --config-dir FOLDER dataset=NAME."
         )
-    return {}
+    return {"inputs": weights.info.sample["inputs"]} if weights.info.sample else {}

@@ -62,7 +62,7 @@ def predict(experiment: Experiment, request: Request) -> None:
                 rows = [row for part in parts for row in part]
                 if table is not None:
                     table.add(rows)
-                tally.add(rows, aloud=bar.disable)
+                tally.add(rows, aloud=bool(bar.disable))
                 bar.update(len(rows))
                 if any(stops):
                     break
