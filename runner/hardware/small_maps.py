@@ -13,6 +13,8 @@ from torch import Tensor, nn
 
 Sizes = tuple[int, ...]
 
+_VECTOR = 16  # floats, with AVX-512
+
 
 def use_matrix_products(model: nn.Module) -> None:
     """Leaves classes, parameters and their names as they are."""
@@ -29,6 +31,10 @@ def use_matrix_products(model: nn.Module) -> None:
 def _convolve(layer: nn.Conv2d, images: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     layout = _layout(images.shape[2:], layer.kernel_size, layer.stride, layer.padding)
     if layout is None:
+        stride = layer.stride
+        if (layer.kernel_size, layer.padding) == ((1, 1), (0, 0)) and stride != (1, 1) and images.shape[-3] < _VECTOR:
+            # In channels_last, oneDNN's strided 1x1 kernel writes out of bounds when the inputs do not fill a vector.
+            return nn.functional.conv2d(images[..., :: stride[0], :: stride[1]], weight, bias)
         return nn.functional.conv2d(images, weight, bias, layer.stride, layer.padding)
     (rows, columns), (height, width), taps = layout
     batch, channels = len(images), len(weight)

@@ -35,3 +35,16 @@ def test_taps_that_meet_only_padding_cost_nothing():
         with FlopCounterMode(display=False) as counter:
             layer(torch.zeros(1, 8, side, side))
         assert counter.get_total_flops() == 2 * 8 * 8 * products
+
+
+def test_a_strided_shortcut_of_few_channels_has_the_right_gradients():
+    """oneDNN's own kernel corrupts the heap on these."""
+    torch.manual_seed(0)
+    for channels in range(1, 17):
+        exact = nn.Conv2d(channels, 14, 1, stride=2).double()
+        ours = copy.deepcopy(exact).to(torch.float32, memory_format=torch.channels_last)
+        use_matrix_products(ours)
+        images = torch.randn(8, 31, 32, channels).permute(0, 3, 1, 2)
+        for layer in (exact, ours):
+            layer(images.to(layer.weight.dtype)).sin().mean().backward()
+        torch.testing.assert_close(ours.weight.grad, exact.weight.grad.float())
