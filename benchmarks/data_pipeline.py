@@ -96,7 +96,7 @@ def worker_megabytes(tree: Path, scratch: Path, steps: int | None) -> list[float
     while process.poll() is None:
         pids = _workers(process.pid)
         first = first or next(iter(pids), None)
-        if first in pids and (size := max(map(_private_megabytes, pids))):  # validation has workers of its own
+        if first in pids and (size := max(map(_private_megabytes, pids))):
             samples.append(size)
         time.sleep(0.5)
     _finish(process)

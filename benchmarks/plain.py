@@ -85,6 +85,7 @@ def arguments() -> argparse.ArgumentParser:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--stages", type=int, nargs="+", help="msModelSlim's epochs_each_stage")
     parser.add_argument("--nesterov", action="store_true")
+    parser.add_argument("--autocast", action="store_true", help="bfloat16 and channels_last, as a tuned script has")
     for name, default in {"epochs": 1, "batch-size": 128, "samples": 64, "padding": 0, "workers": 0, "seed": 0}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     for name in ("lr", "weight-decay", "label-smoothing", "warmup-epochs", "val-fraction"):
@@ -96,15 +97,17 @@ def main() -> None:
     flags = arguments().parse_args()
     torch.manual_seed(flags.seed)
     device = torch.device(flags.device)
+    torch.backends.cudnn.benchmark = True
+    layout = torch.channels_last if flags.autocast and device.type != "npu" else torch.preserve_format
     train_set, held_out = datasets(flags)
-    loader = DataLoader(train_set, flags.batch_size, True, num_workers=flags.workers, pin_memory=device.type == "cuda")
+    loader = DataLoader(train_set, flags.batch_size, True, num_workers=flags.workers, pin_memory=device.type != "cpu")
     optimizer: torch.optim.Optimizer
     if flags.model == "lenet300":
         model = LeNet300().to(device)
         optimizer = torch.optim.Adam(model.parameters(), flags.lr)
     else:
         classes = 10 if flags.dataset == "cifar10" else 1000
-        model = torchvision.models.get_model(flags.model, num_classes=classes).to(device)
+        model = torchvision.models.get_model(flags.model, num_classes=classes).to(device, memory_format=layout)
         weights = [parameter for name, parameter in model.named_parameters() if parameter.ndim > 1 or "fc." in name]
         norms = [parameter for parameter in model.parameters() if parameter not in set(weights)]
         groups = [{"params": weights}, {"params": norms, "weight_decay": 0.0}]
@@ -120,8 +123,12 @@ def main() -> None:
         start = time.perf_counter()
         for step, (images, labels) in enumerate(loader):
             optimizer.zero_grad()
-            logits = model(images.to(device))
-            loss = nn.functional.cross_entropy(logits, labels.to(device), label_smoothing=flags.label_smoothing)
+            images, labels = (
+                images.to(device, non_blocking=True, memory_format=layout),
+                labels.to(device, non_blocking=True),
+            )
+            with torch.autocast(device.type, torch.bfloat16, enabled=flags.autocast):
+                loss = nn.functional.cross_entropy(model(images), labels, label_smoothing=flags.label_smoothing)
             loss.backward()
             # Set after the forward pass, in which msModelSlim resets the rate at each growth.
             for group in optimizer.param_groups:

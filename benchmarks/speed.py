@@ -28,6 +28,7 @@ def resnet50(bench: Bench) -> None:
     plain = ("synthetic", "resnet50", "--samples=32", "--batch-size=16", "--lr=0.001", "--epochs=4")
     contenders = {
         "plain": partial(bench.script, "plain", *plain),
+        "plain, autocast": partial(bench.script, "plain", *plain, "--autocast"),
         "runner": partial(bench.runner, *_RESNET50, "dataset.train_samples=32", "epochs=4"),
     }
     _compare("ResNet-50, a step at 224 px and batch 16", bench.alternate("resnet50", contenders), steps=2)

@@ -26,7 +26,7 @@ defaults:
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
-mode: train                # train, eval, predict, plan or export
+mode: train                # train, eval, predict, plan, export or check
 resume: null               # a run folder, a checkpoint or a sweep's folder
 weights: null              # a file to evaluate, export or start from
 inputs: null               # predict: an image, or a folder of them at any depth
@@ -49,10 +49,10 @@ ema:
 early_stopping:
   patience: null           # epochs without a better objective; null trains to the end
 
-workers: null              # data-loading processes per rank; null: the rank's cores, 8 at most
+workers: null              # data-loading processes per rank; null: the rank's cores, 64 at most
 devices: 1                 # processes on this machine
 sync_batchnorm: false
-compile: false
+compile: false             # true, or a mode of torch.compile such as max-autotune
 
 checkpoint_every: null     # also save within an epoch, every so many minutes
 log_every: 50              # steps between points of the loss curve, each a host sync

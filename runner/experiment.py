@@ -2,7 +2,6 @@
 
 import logging
 import math
-import os
 from collections.abc import Callable, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import replace
@@ -22,10 +21,11 @@ from runner.data.history import Trained
 from runner.data.samples import Samples
 from runner.data.source import Data, DataInfo, Feed
 from runner.data.splitting import Purpose
+from runner.data.workers import usable_cores
 from runner.errors import UserError, suggest
 from runner.flop_counting import PASSES_PER_STEP
 from runner.groups import GROUPS
-from runner.hardware.devices import Device
+from runner.hardware.base import Device, container_cores
 from runner.hardware.engine import Engine
 from runner.hardware.optimizers import OptimizerFactory
 from runner.hardware.precision import Precision
@@ -55,7 +55,7 @@ from runner.weights.read import WeightsFile, read_weights
 
 log = logging.getLogger(__name__)
 
-_MOST_AUTOMATIC_WORKERS = 8
+_MOST_AUTOMATIC_WORKERS = 64  # with more, handing out the parts of a batch costs more than they save
 _MOST_WORKERS = 4096
 _FITTING_SAMPLES = 2000  # for a model that sets itself up from training data
 
@@ -128,7 +128,7 @@ class Experiment:
             data = open_data(
                 config.dataset,
                 seed=config.seed,
-                workers=self._workers(),
+                workers=self.workers,
                 classes=classes,
                 train=train,
                 factory=factory,
@@ -150,7 +150,7 @@ class Experiment:
             if any(map(nn.parameter.is_lazy, model.parameters())):
                 measure_cost(model, self.task, info)  # its forward pass gives them their shapes
                 model.train()
-        if is_own and self.device.kind in ("cuda", "npu"):
+        if is_own and self.device.torch_device.type != "cpu":
             allow_cpu_inputs(model)
         return model.to("cpu", torch.float32)
 
@@ -274,11 +274,12 @@ class Experiment:
                 "has. Lower dataset.image_size or batch_size."
             )
 
-    def _workers(self) -> int:
-        visible = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        cores, asked = max(1, visible // self.ranks.local_world_size), self.config.workers
+    @cached_property
+    def workers(self) -> int:
+        cores, asked = max(1, len(usable_cores()) // self.ranks.local_world_size), self.config.workers
         if asked is None:
-            return min(self.config.device.threads or cores, cores, _MOST_AUTOMATIC_WORKERS)
+            granted = max(1, container_cores() // self.ranks.local_world_size)
+            return min(self.config.device.threads or cores, cores, granted, _MOST_AUTOMATIC_WORKERS)
         if asked > _MOST_WORKERS:
             raise UserError(f"workers={asked} is not valid: it must be at most {_MOST_WORKERS}, or null.")
         if asked > cores:

@@ -20,6 +20,10 @@ def pytest_configure(config):
     # The models here are tiny, and the tests run side by side.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     prepare_process([config.getoption("--device")])
+    if config.getoption("--device") == "npu":
+        from runner.hardware.ascend import load_torch_npu
+
+        load_torch_npu()  # torch does not know the name before this
 
 
 def pytest_collection_modifyitems(config, items):

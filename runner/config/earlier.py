@@ -6,9 +6,10 @@ from omegaconf import DictConfig, open_dict
 FORMER_DEFAULTS: dict[str, dict[str, str | bool | None]] = {
     "sparse": {"full_share": None, "grow_heads": False, "keep_stem": False},
     "dataset": {"labels_from": "folders", "split_by": "position", "pixels": "stored"},
+    "device": {"tf32": None},
 }
 # Keys that format 1 lacked, with the value that does what it did.
-_NEWER_KEYS = {"model.pretrained": False, "freeze": [], "early_stopping": {"patience": None}}
+_NEWER_KEYS = {"model.pretrained": False, "device.data_share": 0.1, "freeze": [], "early_stopping": {"patience": None}}
 # Recipes that have been retuned, each with the one that keeps its former settings.
 FORMER_RECIPES = {"cifar10_resnet18_fast": "cifar10_resnet18_fast_sgd"}
 # The epochs that such a recipe had. A list of stages on the command line still divides that many.

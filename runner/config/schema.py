@@ -28,7 +28,7 @@ class Config:
     ema: EmaOptions = field(default_factory=EmaOptions)
     export: ExportOptions = field(default_factory=ExportOptions)
 
-    mode: Literal["train", "eval", "plan", "export", "predict"] = "train"
+    mode: Literal["train", "eval", "plan", "export", "predict", "check"] = "train"
     resume: str | None = None
     weights: str | None = None
     epochs: Count = 6
@@ -42,7 +42,7 @@ class Config:
     workers: Count | None = None
     devices: Annotated[int, Interval(ge=1, le=256)] = 1
     sync_batchnorm: bool = False
-    compile: bool = False
+    compile: bool | Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] = False
     checkpoint_every: Positive | None = None
     log_every: PositiveInt = 50
     limit_train_batches: PositiveInt | None = None

@@ -15,6 +15,7 @@ from runner.data.framing import Framing, planes_of, size_of
 from runner.data.images import Picture, Size
 from runner.data.options import AugmentOptions
 from runner.data.sampling import derive, generator
+from runner.data.source import Feed
 
 _HUGE_BATCH = 2**21  # values
 _WIDEST = 4 / 3
@@ -96,24 +97,29 @@ class BatchAugment:
     def __init__(self, options: AugmentOptions, classes: int, samples: int, seed: int) -> None:
         from torchvision.transforms import v2
 
-        self._seed = seed
+        self._seed, self._classes = seed, classes
         self._erased = generator(seed, "erase").random(samples) < options.erasing
-        self._erase = v2.RandomErasing(p=1, inplace=True)
+        self._erase = v2.RandomErasing()
         alphas = ((v2.MixUp, options.mixup), (v2.CutMix, options.cutmix))
         self._mixers = [mixer(alpha=alpha, num_classes=classes) for mixer, alpha in alphas if alpha > 0]
 
     def __call__(self, images: Tensor, labels: Tensor, positions: np.ndarray, number: int) -> tuple[Tensor, Tensor]:
         for row in np.flatnonzero(self._erased[positions]).tolist():
             with seeded(derive(self._seed, "erase", int(positions[row]))):
-                self._erase(images[row])
+                torch.rand(1)  # the transform's coin, without which stored runs would erase other places
+                box = self._erase.make_params([images[row]])
+            if box["v"] is not None:  # the transform itself would copy its fill from the host, and wait
+                images[row, :, box["i"] : box["i"] + box["h"], box["j"] : box["j"] + box["w"]].zero_()
         if not self._mixers:
             return images, labels
+        # Some devices' `one_hot` reads the labels back to check them.
+        labels = images.new_zeros(len(labels), self._classes).scatter_(1, labels[:, None], 1)
         with seeded(derive(self._seed, "mix", number)):
             return self._mixers[int(torch.randint(len(self._mixers), ()))](images, labels)
 
 
 class Delivery:
-    """Turns pixels on the CPU into normalised float32 on the device, crossing over while they are still bytes."""
+    """Turns pixels into normalised float32 on the device, crossing over while they are still bytes."""
 
     def __init__(
         self,
@@ -121,29 +127,26 @@ class Delivery:
         full_scale: float,
         mean: np.ndarray,
         std: np.ndarray,
-        device: torch.device,
-        channels_last: bool,
+        feed: Feed,
     ) -> None:
-        self._device = device
-        self._kind = device.type
+        self._put = feed.put
         self._spare: list[np.ndarray] = []
-        self.layout = torch.channels_last if channels_last else torch.contiguous_format
+        self.layout = torch.channels_last if feed.channels_last else torch.contiguous_format
         # As whole images in the batch's layout: broadcasting over three interleaved channels does not vectorise.
         self._scale, self._offset = (
             torch.from_numpy(np.broadcast_to(values, (1, *framing.size, framing.channels)).astype(np.float32))
             .permute(0, 3, 1, 2)
             .contiguous(memory_format=self.layout)
-            .to(device)
+            .to(feed.device)
             for values in (1 / (full_scale * std), -mean / std)
         )
 
-    def __call__(self, pixels: np.ndarray, labels: np.ndarray) -> tuple[Tensor, Tensor]:
-        planes, targets = planes_of(pixels), torch.from_numpy(labels)
-        if self._kind == "cuda":
-            planes, targets = (part.pin_memory().to(self._device, non_blocking=True) for part in (planes, targets))
-        elif self._kind != "cpu":
-            planes, targets = planes.contiguous(memory_format=self.layout).to(self._device), targets.to(self._device)
-        if self._kind == "cpu" and pixels.size >= _HUGE_BATCH:
+    def __call__(self, pixels: np.ndarray | Tensor, labels: np.ndarray) -> tuple[Tensor, Tensor]:
+        """`pixels` is count x height x width x channels. A tensor is on the device already."""
+        if isinstance(pixels, np.ndarray):
+            pixels = self._put(torch.from_numpy(pixels.ravel())).view(pixels.shape)
+        planes, targets = pixels.permute(0, 3, 1, 2), self._put(torch.from_numpy(labels))
+        if pixels.is_cpu and pixels.numel() >= _HUGE_BATCH:
             images = self._recycled(pixels.shape).copy_(planes)
         else:
             images = planes.to(torch.float32, memory_format=self.layout, copy=True)

@@ -1,27 +1,30 @@
 """Serves a dataset's splits a batch at a time."""
 
 import math
-import weakref
 from collections.abc import Generator, Iterable
 from contextlib import closing
-from typing import Any
+from functools import partial
 
 import numpy as np
+from torch import Tensor
 
 from runner.data.augment import BatchAugment, Delivery, SampleAugment, mirror, shift
 from runner.data.framing import Framing
 from runner.data.images import ArrayImages, Images, Size, Split
 from runner.data.options import DatasetOptions
+from runner.data.rendering import Job, Renderer, RenderPool, render_here
+from runner.data.resident import Resident
 from runner.data.sampling import batch_positions, derive, epoch_order, generator, scored_shares, share
 from runner.data.source import Batch, DataInfo, Feed, HeldOut
-from runner.data.workers import Job, Rendered, Renderer, render_here, render_in_workers
+
+Pixels = Generator[tuple[np.ndarray | Tensor, np.ndarray], None, None]  # here or already on the device, and labels
 
 
 class Batches:
     """The `Data` protocol, for every kind of dataset.
 
-    Images in memory are framed once for each size and then indexed, cropped and flipped a batch at a time. Files, and
-    augmentations that differ in kind from image to image, go through workers.
+    Images in memory are framed once for each size and then indexed, cropped and flipped a batch at a time, on the
+    device if they fit there. Files, and augmentations that differ in kind from image to image, go through workers.
     """
 
     def __init__(self, info: DataInfo, splits: dict[str, Split], options: DatasetOptions, seed: int, workers: int):
@@ -31,7 +34,8 @@ class Batches:
         self._seed = seed
         self._workers = workers
         self._framed: dict[str, tuple[Framing, np.ndarray]] = {}
-        self._streams: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._on_device: dict[str, Resident] = {}
+        self._pool = RenderPool([split.images for split in splits.values()], workers)
 
     def train_batches(self, feed: Feed, epoch: int, start: int, stop: int) -> Generator[Batch, None, None]:
         split, augment = self._splits["train"], self._options.augment.in_epoch(epoch)
@@ -52,7 +56,7 @@ class Batches:
             return everyone[np.arange(own.start - borrowed, own.stop)]
 
         jobs = ((order[at], at) for at in map(positions, numbers))
-        rendered = self._augmented(jobs, framing, self._largest(feed, split) + borrowed, epoch)
+        rendered = self._augmented(feed, jobs, framing, self._largest(feed, split) + borrowed, epoch)
         deliver = self._delivery(feed, framing, split.images)
         finish = BatchAugment(augment, len(self.info.classes), count, seed) if mixes or augment.erasing else None
         with closing(rendered):
@@ -75,7 +79,8 @@ class Batches:
         if not shares:
             return
         if (held := self._held(split, framing)) is not None:
-            rendered: Rendered = ((held.take(own, axis=0), images.labels[own]) for own, _ in shares)
+            take = resident.take if (resident := self._resident(split, held, feed)) else partial(held.take, axis=0)
+            rendered: Pixels = ((take(own), images.labels[own]) for own, _ in shares)
         else:
             renderer = Renderer(images, framing.centre, (*framing.size, framing.channels), seed=0)
             rendered = self._stream(renderer, ((own, own) for own, _ in shares), len(shares[0][0]))
@@ -91,11 +96,11 @@ class Batches:
         return None if labels is None else np.bincount(labels[split.indices], minlength=len(self.info.classes))
 
     def close(self) -> None:
-        for stream in list(self._streams):
-            stream.close()
+        self._pool.close()
         self._framed.clear()
+        self._on_device.clear()
 
-    def _augmented(self, jobs: Iterable[Job], framing: Framing, largest: int, epoch: int) -> Rendered:
+    def _augmented(self, feed: Feed, jobs: Iterable[Job], framing: Framing, largest: int, epoch: int) -> Pixels:
         split, augment = self._splits["train"], self._options.augment.in_epoch(epoch)
         seed = derive(self._seed, epoch)
         padding = 0
@@ -112,21 +117,32 @@ class Batches:
         # An image is mirrored in every other epoch, so two epochs show both its sides. Repeats each toss a coin.
         alternates = augment.repeats == 1
         coins = generator(self._seed if alternates else seed, "flip").random(len(held)) < 0.5
-        flipped = coins ^ (epoch % 2 == 1)
+        flipped, resident = (coins ^ (epoch % 2 == 1)) & augment.flip, self._resident("train", held, feed)
         for indices, positions in jobs:
+            chosen, labels = flipped[indices if alternates else positions], split.images.labels[indices]
+            if resident:
+                yield resident.take_moved(indices, padding, offsets[positions], chosen), labels
+                continue
             pixels = held.take(indices, axis=0)
             if padding:
                 pixels = shift(pixels, padding, offsets[positions])
-            if augment.flip and (chosen := flipped[indices if alternates else positions]).any():
+            if chosen.any():
                 pixels[chosen] = mirror(pixels[chosen])
-            yield pixels, split.images.labels[indices]
+            yield pixels, labels
 
-    def _stream(self, renderer: Renderer, jobs: Iterable[Job], largest: int) -> Rendered:
-        if self._workers == 0:
-            return render_here(renderer, jobs, largest)
-        stream = render_in_workers(renderer, jobs, largest, self._workers)
-        self._streams.add(stream)
-        return stream
+    def _stream(self, renderer: Renderer, jobs: Iterable[Job], largest: int) -> Pixels:
+        return (self._pool.render if self._workers else render_here)(renderer, jobs, largest)
+
+    def _resident(self, name: str, held: np.ndarray, feed: Feed) -> Resident | None:
+        """`held` on the device, if there is room for it beside the other splits."""
+        if not feed.room:
+            return None
+        kept = {id(it.source): it for key, it in self._on_device.items() if key != name or it.source is held}
+        self._on_device.pop(name, None)  # an earlier stage's size
+        if id(held) not in kept and held.nbytes + sum(it.source.nbytes for it in kept.values()) > feed.room:
+            return None
+        self._on_device[name] = kept.get(id(held)) or Resident(held, feed)
+        return self._on_device[name]
 
     def _held(self, name: str, framing: Framing) -> np.ndarray | None:
         """All the images behind a split at this framing, or None when they are not to be kept in memory."""
@@ -163,7 +179,7 @@ class Batches:
     def _delivery(self, feed: Feed, framing: Framing, images: Images) -> Delivery:
         mean, std = np.array(self._options.mean), np.array(self._options.std)
         full_scale = 255 if images.dtype is np.uint8 else 1
-        return Delivery(framing, full_scale, mean, std, feed.device, feed.channels_last)
+        return Delivery(framing, full_scale, mean, std, feed)
 
     @staticmethod
     def _largest(feed: Feed, split: Split) -> int:

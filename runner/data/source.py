@@ -1,6 +1,6 @@
 """What the training loop needs from a dataset."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -85,6 +85,11 @@ class Feed:
     rank: int = 0
     world_size: int = 1
     window: int | None = None  # training batches are cut down to this height, at a random place
+    upload: Callable[[Tensor], Tensor] | None = None  # the device's own way to take a tensor without waiting
+    room: int = 0  # bytes of images that may stay on the device
+
+    def put(self, tensor: Tensor) -> Tensor:
+        return self.upload(tensor) if self.upload else tensor.to(self.device)
 
 
 class Data(Protocol):

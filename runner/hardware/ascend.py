@@ -23,7 +23,8 @@ def load_torch_npu() -> ModuleType:
     if not is_installed():
         raise UserError(
             "device=npu needs the torch_npu package, which is not installed. "
-            "Install CANN, then run `pip install -e '.[npu]'`; docs/precision-and-devices.md has the steps."
+            "Install CANN, then the torch and torch-npu that its release takes; docs/precision-and-devices.md has "
+            "the steps."
         )
     if problem := import_problem():
         raise UserError(problem)
@@ -36,13 +37,26 @@ def load_torch_npu() -> ModuleType:
     return module
 
 
+def start_failure(error: RuntimeError) -> UserError:
+    """torch_npu loaded, and CANN then failed to start the card."""
+    cause = str(error).strip().partition("\n")[0]
+    if "500001" in str(error):  # CANN's compiler, which is written in Python, did not come up
+        cure = (
+            "Run `source /usr/local/Ascend/cann/set_env.sh` and keep the PYTHONPATH that it sets, and install the "
+            "Python packages that CANN lists, with the NumPy that it takes (1.26 for most releases)."
+        )
+    else:
+        cure = "Check with `npu-smi info` that the card is healthy and free, and that the driver suits this CANN."
+    return UserError(f"CANN could not start the NPU ({cause}). {cure} Its own log is in ~/ascend/log.")
+
+
 @functools.cache  # a second attempt would trip over the half-imported package and hide the cause
 def import_problem() -> str | None:
     """Imports torch_npu. Returns None, or why it cannot be used."""
     ours, theirs = _release(torch.__version__), _release(_installed_version() or torch.__version__)
     mismatch = (
         f"torch_npu {theirs} is built for torch {theirs}, and torch {ours} is installed. "
-        f"Install a matching pair: `pip install torch=={theirs} 'torch-npu=={theirs}.*' torchvision`."
+        f"Put the CPU build of torch {theirs} back, with its torchvision; docs/precision-and-devices.md has the steps."
     )
     if ours.split(".")[:2] != theirs.split(".")[:2]:
         return mismatch
@@ -56,7 +70,7 @@ def import_problem() -> str | None:
                 "`source /usr/local/Ascend/cann/set_env.sh` in this shell (older releases: ascend-toolkit/set_env.sh)."
             )
         if "Two accelerators" in cause:
-            return f"torch_npu cannot load beside a CUDA build of torch. Install the CPU build of torch {theirs}."
+            return f"torch_npu cannot load where torch sees a GPU. Install the CPU build of torch {theirs}."
         if ours != theirs:
             return f"torch_npu failed to load ({cause}). {mismatch}"
         return f"torch_npu failed to load ({cause}). Reinstall it, with the CANN release that it names."

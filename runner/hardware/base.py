@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from runner.hardware.allocator import keep_freed_memory, return_freed_memory
 from runner.hardware.options import DeviceOptions
@@ -24,6 +24,8 @@ class Device:
     backend = "gloo"  # of torch.distributed
     has_fused_optimizers = True  # torch's own, `fused=True`
     flags_overflow = False  # an overflow sets a hardware flag instead of producing inf
+    multiplies_integers = True  # many tensors of them at once, which is the quickest way to apply masks
+    mixes_batchnorm_types = True  # BatchNorm takes half-precision inputs beside fp32 weights
 
     def __init__(self, options: DeviceOptions | None = None, *, local_rank: int = 0, local_world_size: int = 1) -> None:
         self.options = options or DeviceOptions()
@@ -93,6 +95,15 @@ class Device:
         np.random.set_state(tuple(state["numpy"]))
         torch.set_rng_state(state["cpu"])
 
+    def upload(self, tensor: Tensor) -> Tensor:
+        """A CPU tensor on the device, without waiting for queued work where the device allows that."""
+        return tensor.to(self.torch_device)
+
+    @property
+    def room_for_data(self) -> int:
+        """Bytes of a dataset that may stay on the device. None can where its memory is the host's."""
+        return 0
+
     def synchronize(self) -> None:
         """Waits for queued work, so that a clock read next is true."""
 
@@ -126,10 +137,10 @@ def _calls_view(kind: type) -> bool:
 def _share_of_cores(local_world_size: int) -> int:
     if "OMP_NUM_THREADS" in os.environ:
         return torch.get_num_threads()
-    return max(1, min(torch.get_num_threads(), _container_cores()) // local_world_size)
+    return max(1, min(torch.get_num_threads(), container_cores()) // local_world_size)
 
 
-def _container_cores() -> int:
+def container_cores() -> int:
     """torch counts the host's cores even in a container that may use few of them, and then runs slowly."""
     try:
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()

@@ -7,13 +7,14 @@ import platform
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from runner.errors import UserError
 from runner.hardware import ascend, startup
 from runner.hardware.base import Device
 from runner.hardware.options import DeviceOptions
 
-__all__ = ["Accelerator", "CudaDevice", "Device", "MpsDevice", "NpuDevice", "open_device"]
+__all__ = ["Accelerator", "Card", "CudaDevice", "Device", "MpsDevice", "NpuDevice", "open_device"]
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +71,39 @@ class Accelerator(Device):
         self.api.empty_cache()
 
 
-class CudaDevice(Accelerator):
+class Card(Accelerator):
+    """An accelerator with memory of its own, which is fed through streams."""
+
+    def __init__(self, options: DeviceOptions | None = None, **placement: int) -> None:
+        super().__init__(options, **placement)
+        self._copy_stream = self.api.Stream()
+        for owner, name in self._tf32_switches() if self.options.tf32 is not None else ():
+            self._undo.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, self.options.tf32)
+
+    def _tf32_switches(self) -> list[tuple[Any, str]]:
+        """For convolutions, and for matrix products."""
+        raise NotImplementedError
+
+    @property
+    def description(self) -> str:
+        return super().description + {None: "", True: ", TF32 allowed", False: ", no TF32"}[self.options.tf32]
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        """The host runs ahead of the card, so on a stream of its own the copy overlaps the step before."""
+        computing = self.api.current_stream()
+        with self.api.stream(self._copy_stream):
+            placed = tensor.pin_memory().to(self.torch_device, non_blocking=True)
+        computing.wait_stream(self._copy_stream)
+        placed.record_stream(computing)  # or its memory could go to the next copy while a kernel still reads it
+        return placed
+
+    @property
+    def room_for_data(self) -> int:
+        return int(self.options.data_share * self.api.get_device_properties(self.torch_device.index).total_memory)
+
+
+class CudaDevice(Card):
     kind = "cuda"
     backend = "nccl"
 
@@ -84,6 +117,9 @@ class CudaDevice(Accelerator):
         super().__init__(options, **placement)
         self._undo.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
         torch.backends.cudnn.benchmark = not self.options.deterministic
+
+    def _tf32_switches(self) -> list[tuple[Any, str]]:
+        return [(torch.backends.cudnn, "allow_tf32"), (torch.backends.cuda.matmul, "allow_tf32")]
 
     def runs(self, dtype: torch.dtype) -> bool:
         return dtype == torch.float16 or torch.cuda.is_bf16_supported()
@@ -100,23 +136,29 @@ class CudaDevice(Accelerator):
         return {**super().versions(), "cuda": str(torch.version.cuda), "cudnn": str(torch.backends.cudnn.version())}
 
 
-class NpuDevice(Accelerator):
+class NpuDevice(Card):
     kind = "npu"
     backend = "hccl"
-    has_fused_optimizers = False
+    has_fused_optimizers = multiplies_integers = False
 
     def __init__(self, options: DeviceOptions | None = None, **placement: int) -> None:
         self._torch_npu = ascend.load_torch_npu()
         if options and options.channels_last is True:
             raise UserError("An NPU has no channels_last layout. Leave device.channels_last at auto.")
-        super().__init__(options, **placement)
-        # Prebuilt kernels, so that a new stage's shapes compile nothing; and plain layouts, because the
-        # private ones break writes through slices.
-        self.api.set_compile_mode(jit_compile=False)
-        self.api.config.allow_internal_format = False
-        self.flags_overflow = not self.api.utils.is_support_inf_nan()
+        try:
+            super().__init__(options, **placement)
+            # Prebuilt kernels, so that a new stage's shapes compile nothing; and plain layouts, because the
+            # private ones break writes through slices.
+            self.api.set_compile_mode(jit_compile=False)
+            self.api.config.allow_internal_format = False
+            self.flags_overflow = not self.api.utils.is_support_inf_nan()
+        except RuntimeError as error:
+            raise ascend.start_failure(error) from error
         if self.options.transfer_to_npu:
             importlib.import_module("torch_npu.contrib.transfer_to_npu")
+
+    def _tf32_switches(self) -> list[tuple[Any, str]]:
+        return [(self.api.conv, "allow_hf32"), (self.api.matmul, "allow_hf32")]  # Ascend's counterpart
 
     def _first_index(self) -> int:
         if self.options.index is not None:
@@ -148,7 +190,8 @@ class NpuDevice(Accelerator):
 
 class MpsDevice(Accelerator):
     kind = "mps"
-    has_fused_optimizers = False
+    has_fused_optimizers = multiplies_integers = False
+    mixes_batchnorm_types = torch.__version__ >= "2.12"  # before that, Metal aborts the process
 
     def _claim(self, local_rank: int, local_world_size: int) -> torch.device:
         if not torch.backends.mps.is_available():

@@ -23,7 +23,7 @@ from runner.hardware.scaling import DynamicScaler, StaticScaler
 from runner.hardware.small_maps import use_matrix_products
 from runner.hardware.sync_batchnorm import synchronize_batchnorm
 from runner.model_calls import ModelInputs, call, each_tensor, logits_of
-from runner.torch_private import tree_map_only
+from runner.torch_private import RunningNorm, tree_map_only
 
 _NOT_SKIPPED = torch.tensor(False)
 
@@ -50,15 +50,16 @@ class Engine:
         scaler_state: dict[str, Any] | None = None,
         clip_norm: float | None = None,
         sync_batchnorm: bool = False,
-        compile: bool = False,
+        compile: bool | str = False,
+        may_leave_unused: bool = True,
         still_norms: Sequence[str] = (),
     ) -> None:
-        self.ranks, self._clip_norm = ranks, clip_norm
+        self.device, self.ranks, self._clip_norm = device, ranks, clip_norm
         self._is_last_micro_batch = True
-        self._is_compiled = compile and make_optimizer is not None
+        self._is_compiled = bool(compile) and make_optimizer is not None
         self.channels_last = device.wants_channels_last(model)
         if sync_batchnorm and ranks.world_size > 1:
-            model = synchronize_batchnorm(model, device.torch_device)
+            model = synchronize_batchnorm(model, device.torch_device, precision)
         self._model = _place(model, device.torch_device, self.channels_last)
         if self.channels_last and device.kind == "cpu" and not compile:
             use_matrix_products(model)
@@ -84,12 +85,11 @@ class Engine:
                 make_optimizer, self.parameters, groups, optimizer_state or {}, group_state or {}
             )
             if ranks.world_size > 1:
-                # The search lets a model leave a head unused. It also stops DDP from reordering its buckets after
-                # the first step, which would make a resumed run add gradients in another order.
-                self._parallel = DistributedDataParallel(self._forward, find_unused_parameters=True)
-                self._training_forward = self._parallel
+                self._training_forward = self._parallel = self._on_all_ranks(device, may_leave_unused)
             if compile:
-                self._training_forward = torch.compile(self._training_forward)
+                # An epoch's short last batch would otherwise make every later step use slower, general kernels.
+                mode = None if compile is True else compile
+                self._training_forward = torch.compile(self._training_forward, dynamic=False, mode=mode)
         self.state_tensors = self._state_tensors()
 
     def train(self, mode: bool = True) -> None:
@@ -172,6 +172,20 @@ class Engine:
         if vars(self).get("_is_compiled"):
             torch.compiler.reset()  # or each stage would count against the limit on recompilations
         vars(self).clear()
+
+    def _on_all_ranks(self, device: Device, may_leave_unused: bool) -> DistributedDataParallel:
+        # Without the search for unused parameters, DDP reorders its buckets after the first step. A resumed run
+        # would then add the gradients of three or more ranks in another order, which rounds differently.
+        must_repeat = self.ranks.world_size > 2 and (device.torch_device.type == "cpu" or device.options.deterministic)
+        parallel = DistributedDataParallel(
+            self._forward,
+            find_unused_parameters=may_leave_unused or must_repeat,
+            gradient_as_bucket_view=not self._optimizer.owns_gradients,
+        )
+        # A norm's statistics play no part in training, and `evaluating` shares them.
+        others = (module for module in self._model.modules() if not isinstance(module, RunningNorm))
+        parallel.broadcast_buffers = any(list(module.buffers(recurse=False)) for module in others)
+        return parallel
 
     def _state_tensors(self) -> dict[str, Tensor]:
         own = self._model.state_dict(keep_vars=True)

@@ -30,6 +30,10 @@ _GRACE_SECONDS = 5.0  # after one rank fails, for the others to notice and recor
 _POLL_SECONDS = 0.05
 
 
+class EchoedError(UserError):
+    """Another rank's error, on a rank that only lost its connection to it."""
+
+
 def run_on_ranks(work: Callable[[], T], count: int) -> T:
     """Rank 0's result of `work`, which must be picklable."""
     if count == 1:
@@ -123,7 +127,11 @@ def _outcome(folder: Path, codes: list[int | None], *, interrupted: bool) -> Any
             raise UserError(f"Rank {rank} {how}, so the other ranks were stopped.{hint}")
     # The first error is the cause, and later ones are the lost connection. A rank may drop its connection before it
     # reports, so a message for the user wins over an earlier error.
-    failures = [(not isinstance(error, UserError), when, rank) for rank, (when, error, _) in reports.items() if error]
+    failures = [
+        (isinstance(error, EchoedError), not isinstance(error, UserError), when, rank)
+        for rank, (when, error, _) in reports.items()
+        if error
+    ]
     if failures:
         raise reports[min(failures)[-1]][1]
     return reports[0][2]
@@ -142,7 +150,10 @@ def _serve(folder: Path) -> int:
     except Exception:
         error = RuntimeError(f"Rank {rank} failed:\n{traceback.format_exc()}")
     write_atomically(folder / f"{rank}.report", pickle.dumps((time.time(), error, result if rank == "0" else None)))
-    return 1 if error else 0
+    if error:  # a card's back end could hold the exit up, waiting for the other ranks
+        sys.stdout.flush()
+        os._exit(1)
+    return 0
 
 
 def _exit_with_parent() -> None:

@@ -118,6 +118,11 @@ class NamedOptimizer:
     def base_lr(self) -> float:
         return self._base_lrs[0]
 
+    @property
+    def owns_gradients(self) -> bool:
+        """Whether it needs each gradient to stay in the memory that it was first in."""
+        return self._flattens
+
     def step(self, lr_factor: float, overflowed: Tensor | None) -> None:
         """Updates the weights unless `overflowed` holds 1, then clears the gradients."""
         optimizer = self._optimizer

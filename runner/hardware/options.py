@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from annotated_types import Interval
 
-from runner.bounds import Count, NonNegative, Positive, Share
+from runner.bounds import Count, NonNegative, Positive, Probability, Share
 from runner.errors import UserError
 
 ADAM_KINDS = ("adam", "adamw", "npu_fused_adam")
@@ -20,6 +20,9 @@ class DeviceOptions:
     channels_last: Literal["auto"] | bool = "auto"
     threads: Annotated[int, Interval(ge=1, le=4096)] | None = None  # of each rank; unset: its share of the cores
     deterministic: bool = False
+    # Unset: the library's own choice, which a stored run without the key began with. conf/device has today's.
+    tf32: bool | None = None
+    data_share: Probability = 0.1  # of a card's memory: a dataset within it stays there
 
     def __post_init__(self) -> None:
         if self.transfer_to_npu and self.kind in ("cpu", "cuda", "mps"):

@@ -10,7 +10,7 @@ from torch import nn
 from runner.errors import UserError
 from runner.hardware.base import Device
 from runner.hardware.options import AmpOptions, half_dtypes_for, needs_masters
-from runner.torch_private import Convolution
+from runner.torch_private import BatchNorm, Convolution
 
 log = logging.getLogger(__name__)
 
@@ -48,10 +48,20 @@ def choose_precision(options: AmpOptions, device: Device, model: nn.Module, opti
         # bfloat16 has fp32's range and needs no scale. A level asked for by name keeps its Apex meaning anyway.
         scaled = level in ("O1", "O2") and not (options.kind == "auto" and dtype == torch.bfloat16)
         loss_scale = "dynamic" if scaled else 1.0
+    keeps_batchnorm = level == "O2" if options.keep_batchnorm_fp32 == "auto" else options.keep_batchnorm_fp32
+    if (
+        keeps_batchnorm
+        and not device.mixes_batchnorm_types
+        and any(isinstance(it, BatchNorm) for it in model.modules())
+    ):
+        raise UserError(
+            f"On {device.kind}, torch {torch.__version__} cannot run an fp32 BatchNorm in a half-precision model. "
+            "Upgrade to torch 2.12, or set amp.keep_batchnorm_fp32=false."
+        )
     return Precision(
         level=level,
         dtype=dtype,
-        keep_batchnorm_fp32=level == "O2" if options.keep_batchnorm_fp32 == "auto" else options.keep_batchnorm_fp32,
+        keep_batchnorm_fp32=keeps_batchnorm,
         master_weights=level == "O2" if options.master_weights == "auto" else options.master_weights,
         loss_scale=loss_scale,
         reason=reason,

@@ -1,9 +1,10 @@
 """The processes of one run, and what they tell each other. On one rank every method is free."""
 
+import contextlib
 import functools
 import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from runner.errors import UserError
 from runner.hardware.base import Device
+from runner.hardware.launch import EchoedError
 from runner.hardware.startup import under_torchrun
 
 T = TypeVar("T")
@@ -28,6 +30,7 @@ class Ranks:
     local_world_size: int = 1
     # Figures and objects travel between hosts over gloo: that never waits for the device, and has float64.
     _hosts: Any = field(default=None, repr=False, compare=False)
+    _board: Any = field(default=None, repr=False, compare=False)  # this run's part of the store
 
     @classmethod
     def from_environment(cls) -> "Ranks":
@@ -55,8 +58,10 @@ class Ranks:
             )
         # The store outlives a run, so a later job or a restart must not find the addresses of this one.
         prefix = f"runner/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_connections)}"
-        store = dist.PrefixStore(prefix, _store())
-        dist.init_process_group(device.backend, store=store, rank=self.rank, world_size=self.world_size)
+        self._board = dist.PrefixStore(prefix, _store())
+        if dist.is_initialized():  # left by a job that failed
+            dist.destroy_process_group()
+        dist.init_process_group(device.backend, store=self._board, rank=self.rank, world_size=self.world_size)
         self._hosts = dist.new_group(backend="gloo")
 
     def sum(self, values: Sequence[float]) -> list[float]:
@@ -68,6 +73,12 @@ class Ranks:
 
     def any(self, flag: bool) -> bool:
         return flag if self.world_size == 1 else self.sum([flag])[0] > 0
+
+    def start_any(self, flag: bool) -> Callable[[], bool]:
+        """`any`, to be read later. No rank then waits, unless it is that far ahead of another."""
+        votes = torch.tensor([float(flag)])
+        work = dist.all_reduce(votes, group=self._hosts, async_op=True)
+        return lambda: bool(work.wait()) and bool(votes)
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, in rank order, on every rank."""
@@ -94,10 +105,22 @@ class Ranks:
             for tensor, part in zip(alike, flat.split([tensor.numel() for tensor in alike]), strict=True):
                 tensor.copy_(part.view(tensor.shape))
 
-    def close(self) -> None:
-        if self._hosts is not None:
-            self._hosts = None
-            dist.destroy_process_group()
+    def first_failure(self, error: Exception) -> Exception:
+        """Tells the other ranks of this one's error. If another failed first, this is only its echo: returns that."""
+        own = (
+            str(error) if isinstance(error, UserError) else f"Rank {self.rank} failed: {type(error).__name__}: {error}"
+        )
+        if self._board is not None:
+            with contextlib.suppress(RuntimeError):  # the store has gone with its rank
+                if (first := self._board.compare_set("failure", "", own).decode()) != own:
+                    return error if isinstance(error, UserError) else EchoedError(first)
+        return error
+
+    def close(self, failed: bool = False) -> None:
+        hosts, self._hosts, self._board = self._hosts, None, None
+        if hosts is not None:
+            # A card's back end would wait for the other ranks. Dropping the hosts' connections wakes them.
+            dist.destroy_process_group(hosts if failed and dist.get_backend() != "gloo" else None)
 
 
 @functools.cache

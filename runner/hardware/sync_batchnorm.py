@@ -7,10 +7,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from runner.errors import UserError
+from runner.hardware.precision import Precision
 from runner.torch_private import BatchNorm
 
 
-def synchronize_batchnorm(model: nn.Module, device: torch.device) -> nn.Module:
+def synchronize_batchnorm(model: nn.Module, device: torch.device, precision: Precision) -> nn.Module:
     for name, module in model.named_modules():
         if isinstance(module, BatchNorm) and type(module).forward not in (
             BatchNorm.forward,
@@ -21,6 +22,12 @@ def synchronize_batchnorm(model: nn.Module, device: torch.device) -> nn.Module:
                 "Use plain BatchNorm layers, or sync_batchnorm=false."
             )
     if device.type != "cpu":
+        is_half = precision.casts_model and not precision.keep_batchnorm_fp32 and precision.dtype == torch.float16
+        if is_half and any(isinstance(module, BatchNorm) for module in model.modules()):
+            raise UserError(
+                "sync_batchnorm counts a batch's values in BatchNorm's own type, and float16 ends at 65,504. "
+                "Set amp.keep_batchnorm_fp32=true."
+            )
         return nn.SyncBatchNorm.convert_sync_batchnorm(model)
     for module in model.modules():
         if isinstance(module, BatchNorm):

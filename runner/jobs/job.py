@@ -76,6 +76,10 @@ def _run(request: Request, writes: bool) -> dict[str, Any]:
         if not (folder / LATEST).exists():
             record_config(folder, request.values, request.overrides)
         log.info("Run folder: %s", folder)
+    if request.config.mode == "check":  # it starts jobs of its own, so that no device can bring it down
+        from runner.jobs.check import run_check
+
+        return run_check(request)
     try:
         summary = run_on_ranks(partial(_run_rank, request), request.config.devices)
     except Exception as error:

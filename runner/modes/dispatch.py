@@ -38,7 +38,7 @@ def run_rank(request: Request) -> dict[str, Any]:
                 device = experiment.device
                 stack.callback(device.close)
                 ranks.connect(device)
-                stack.callback(ranks.close)
+                stack.callback(lambda: ranks.close(failed=summary["status"] == "failed"))
                 _check_one_run(ranks, summary["hparams"])
                 device.seed(request.config.seed)
                 summary.update(device=device.kind, versions=_versions() | device.versions())
@@ -46,7 +46,10 @@ def run_rank(request: Request) -> dict[str, Any]:
         except KeyboardInterrupt:
             summary["status"] = "interrupted"
         except Exception as error:
-            summary.update(status="failed", error=str(error) or type(error).__name__)
+            cause = ranks.first_failure(error)
+            summary.update(status="failed", error=str(cause) or type(cause).__name__)
+            if cause is not error:
+                raise cause from None
             raise
         finally:
             # A refused resume leaves the run's own summary as it was, and a full disk must not hide an error.

@@ -7,7 +7,7 @@ from typing import cast
 
 from torch import nn
 
-from runner.data.source import DataInfo, Feed, HeldOut
+from runner.data.source import DataInfo, HeldOut
 from runner.experiment import Experiment
 from runner.hardware.engine import Engine
 from runner.modes.class_report import confusion_picture
@@ -20,6 +20,7 @@ from runner.sparse.stages import Tensors
 from runner.sparse.structure.architecture import apply_architecture
 from runner.training.cost import measure_cost
 from runner.training.evaluation import Scores, prefixed, score_split
+from runner.training.live import feed_for
 from runner.weights.fit import load_weights
 from runner.weights.read import WeightsFile
 
@@ -37,7 +38,7 @@ def score(experiment: Experiment, request: Request) -> None:
         precision = experiment.precision(model)
         engine = Engine(model, device=device, precision=precision, ranks=ranks, select_outputs=task.outputs)
         batch_size, size = math.ceil(config.batch_size / config.accumulate), scored_size(request, source)
-        feed = Feed(batch_size, device.torch_device, size, engine.channels_last, ranks.rank, ranks.world_size)
+        feed = feed_for(engine, batch_size, size)
 
         def scores(split: HeldOut, weights: Tensors | None = None) -> Scores:
             return score_split(engine, task, data.eval_batches(feed, split, config.limit_val_batches), weights)

@@ -63,7 +63,7 @@ def epoch_columns(metrics: Sequence[Metric]) -> list[str]:
         "loss_scale",
     ]
     columns += ["skipped_steps", f"ema_{headline}", f"{headline}_before_change", f"{headline}_after_change"]
-    columns += others[1:]
+    columns += [*others[1:], "data_wait_seconds"]
     return list(dict.fromkeys(columns))
 
 

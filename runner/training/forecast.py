@@ -1,15 +1,17 @@
 """What later stages will need on this device, in time and in memory, from a few steps on random inputs."""
 
 import dataclasses
+import itertools
 import logging
 import math
 import time
+from collections.abc import Generator
 from contextlib import closing
 from dataclasses import dataclass
 
 import torch
 
-from runner.data.source import Batch
+from runner.data.source import Batch, Data, Feed
 from runner.model_calls import each_tensor
 from runner.reporting.tables import format_table
 from runner.sparse.stages import ModelState, Stage, Strategy
@@ -25,6 +27,7 @@ log = logging.getLogger(__name__)
 _FIRST_PROBE = 4
 _LONGEST_PROBE_SECONDS = 0.8
 _SECONDS_PER_PROBE = 0.25
+_LOADED_BATCHES = 3
 
 
 @dataclass(frozen=True)
@@ -35,34 +38,42 @@ class Forecast:
     samples: int
     step_seconds: float
     timed_batch: int  # below the stage's batch size where the step time is extrapolated
+    load_seconds: float | None  # for a batch, where the data is at hand
 
     @property
     def seconds(self) -> float:
-        return self.step_seconds * self.samples / self.span.stage.batch_size
+        """Workers load the next batch during a step, so the slower of the two sets the pace."""
+        return max(self.step_seconds, self.load_seconds or 0) * self.samples / self.span.stage.batch_size
 
     @property
     def flops(self) -> float:
         return self.cost.train_flops * self.samples
 
-    def figures(self) -> dict[str, str | float]:
+    def figures(self) -> dict[str, str | float | None]:
         return {
             "name": self.span.stage.name,
             "epochs": self.span.epochs,
             "params": self.cost.params,
             "train_flops": self.flops,
             "step_seconds": self.step_seconds,
+            "load_seconds": self.load_seconds,
             "train_seconds": self.seconds,
         }
 
 
-def forecast(bench: Workbench, spans: list[Span]) -> list[Forecast]:
-    timings: dict[str, tuple[float, int]] = {}
+def forecast(bench: Workbench, spans: list[Span], data: Data | None = None) -> list[Forecast]:
+    timings: dict[str, tuple[float, int, float | None]] = {}
     forecasts = []
     for span in spans:
         stage, cost = span.stage, bench.cost(span.stage.architecture, span.stage)
         shape = repr((stage.architecture, stage.image_size, stage.batch_size))
         if shape not in timings:
-            timings[shape] = _time_step(bench, stage)
+            live = _spare_stage(bench, stage)
+            with closing(live.engine):
+                timings[shape] = (
+                    *_time_step(bench, live, stage),
+                    _time_loading(bench, data, live.feed) if data else None,
+                )
         samples = stage_samples(span, bench.info.train_samples)
         forecasts.append(Forecast(span, cost, bench.image_size(stage), samples, *timings[shape]))
     return forecasts
@@ -78,19 +89,23 @@ def forecast_table(stages: list[Forecast], dense: Forecast) -> str:
             *(f"{size:,}" if size else "-" for size in sizes),
             f"{item.flops:.3g}",
             step,
+            "-" if item.load_seconds is None else f"{1000 * item.load_seconds:,.1f} ms",
             _duration(item.seconds),
         ]
 
     seconds, flops = sum(item.seconds for item in stages), sum(item.flops for item in stages)
     epochs = sum(item.span.epochs for item in stages)
     rows = [row(f"{index} {item.span.stage.name}", item) for index, item in enumerate(stages)]
-    rows += [["total", f"{epochs:,}", "", "", "", f"{flops:.3g}", "", _duration(seconds)], row("dense run", dense)]
+    rows += [["total", f"{epochs:,}", "", "", "", f"{flops:.3g}", "", "", _duration(seconds)], row("dense run", dense)]
+    left_out = "Data loading and validation come" if dense.load_seconds is None else "Validation comes"
     lines = [
-        format_table(["stage", "epochs", "image", "batch", "parameters", "FLOPs", "step", "time"], rows),
+        format_table(["stage", "epochs", "image", "batch", "parameters", "FLOPs", "step", "loading", "time"], rows),
         f"This schedule takes {seconds / dense.seconds:.0%} of the dense run's time and "
         f"{flops / max(dense.flops, 1):.0%} of its FLOPs: as long as {dense.span.epochs * seconds / dense.seconds:.1f} "
-        "dense epochs. Data loading and validation come on top.",
+        f"dense epochs. {left_out} on top.",
     ]
+    if slow := [str(index) for index, item in enumerate(stages) if (item.load_seconds or 0) > item.step_seconds]:
+        lines.append(f"In stage {', '.join(slow)} the loader is the slower, and sets the pace.")
     if any(item.timed_batch < item.span.stage.batch_size for item in (*stages, dense)):
         lines.append("~ extrapolated from smaller batches, since a whole one is slow here.")
     return "\n".join(lines)
@@ -124,16 +139,31 @@ def _spare_stage(bench: Workbench, stage: Stage) -> LiveStage:
     return live
 
 
-def _time_step(bench: Workbench, stage: Stage) -> tuple[float, int]:
+def _time_loading(bench: Workbench, data: Data, feed: Feed) -> float:
+    """Seconds for a whole batch, with nothing else to do. The first batch, which starts the loader, is left out."""
+
+    def epochs() -> Generator[Batch, None, None]:
+        for epoch in itertools.count():
+            yield from data.train_batches(feed, epoch, 0, data.info.train_samples)
+
+    with closing(epochs()) as batches:
+        next(batches)
+        start, samples = time.perf_counter(), 0
+        while samples < _LOADED_BATCHES * feed.batch_size or time.perf_counter() - start < _SECONDS_PER_PROBE:
+            samples += next(batches).global_size
+        bench.device.synchronize()
+        seconds = time.perf_counter() - start
+    return max(bench.ranks.gather(seconds / samples * feed.batch_size))
+
+
+def _time_step(bench: Workbench, live: LiveStage, stage: Stage) -> tuple[float, int]:
     """Doubles the batch while steps stay quick, then extends the line through the last two timings."""
-    live = _spare_stage(bench, stage)
     size = min(stage.batch_size, _FIRST_PROBE * bench.ranks.world_size)
     timings = [(size, _time_batch(bench, live, stage, size))]
     while size < stage.batch_size and (len(timings) == 1 or timings[-1][1] < _LONGEST_PROBE_SECONDS / 2):
         fits = timings[-1][1] * stage.batch_size / size < _LONGEST_PROBE_SECONDS
         size = stage.batch_size if fits else min(stage.batch_size, 2 * size)
         timings.append((size, _time_batch(bench, live, stage, size)))
-    live.engine.close()
     seconds = timings[-1][1]
     if size < stage.batch_size:
         smaller, quicker = timings[-2]

@@ -13,7 +13,14 @@ from runner.sparse.stages import LiveWeights, Stage
 from runner.training.ema import MovingAverage
 from runner.training.freezing import freeze
 from runner.training.state import RunState
+from runner.training.unused import may_leave_parameters_unused
 from runner.training.workbench import Workbench
+
+
+def feed_for(engine: Engine, batch_size: int, image_size: int | None, window: int | None = None) -> Feed:
+    device, ranks = engine.device, engine.ranks
+    place = device.torch_device, image_size, engine.channels_last, ranks.rank, ranks.world_size
+    return Feed(batch_size, *place, window, device.upload, device.room_for_data)
 
 
 class LiveStage:
@@ -38,6 +45,8 @@ class LiveStage:
             clip_norm=config.clip_grad_norm,
             sync_batchnorm=config.sync_batchnorm,
             compile=config.compile,
+            may_leave_unused=bench.ranks.world_size > 1
+            and may_leave_parameters_unused(bench, saved.architecture, bench.image_size(stage)),
             still_norms=freeze(model, config.frozen),
         )
         self.ema = None
@@ -92,10 +101,8 @@ class LiveStage:
         model.weights, model.optimizer, model.ema = {}, {}, None
 
     def _feed(self, batch_size: int, size: int | None) -> Feed:
-        device, ranks = self._bench.device.torch_device, self._bench.ranks
-        stage = self._stage
-        window = stage.image_size if stage.is_cropped else None
-        return Feed(batch_size, device, size, self.engine.channels_last, ranks.rank, ranks.world_size, window)
+        window = self._stage.image_size if self._stage.is_cropped else None
+        return feed_for(self.engine, batch_size, size, window)
 
     def _micro_batches(self, batch: Batch) -> list[Batch]:
         count = self._bench.config.accumulate

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from runner.data.source import Data, HeldOut
+from runner.data.source import Batch, Data, HeldOut
 from runner.reporting.figures import Figures, epoch_columns
 from runner.reporting.run import RunReporter
 from runner.signals import on_stop_signal
@@ -22,6 +22,7 @@ from runner.training.schedule import Schedule
 from runner.training.state import EpochTally, RunState
 from runner.training.stop import StopRequest
 from runner.training.timeline import Span, result_stage
+from runner.training.waiting import DataWait, cure_for_waiting
 from runner.training.workbench import Workbench
 
 
@@ -39,6 +40,7 @@ class Trainer:
         self.progress, self._config, self._headline = self.state.progress, self.bench.config, self.bench.task.metrics[0]
         self._stop = StopRequest()
         self._losses = LossBuffer(self.progress, self.bench.ranks)
+        self._data_wait = DataWait(cure_for_waiting(self._config))
         self._saved_at = self._clock = time.perf_counter()
 
     def run(self) -> bool:
@@ -106,38 +108,44 @@ class Trainer:
         self._clock = time.perf_counter()
         live.engine.train()
         with closing(self.data.train_batches(live.feed, progress.epoch, tally.batches, batches)) as loader:
-            for batch in loader:
-                position = span.schedule_position(progress.stage_step)
-                factor = self.schedule.at(span, progress.stage_step)
-                self._losses.add(live.train_step(batch, factor, progress.stage_step + 1), batch.global_size)
-                progress.step += 1
-                progress.stage_step += 1
-                tally.batches += 1
-                tally.samples += batch.global_size
-                if live.ema:
-                    with torch.no_grad():
-                        live.ema.update(progress.step, position)
-                if not self._after_step(batch.global_size):
+            for batch in self._data_wait.timed(loader, tally):
+                if self._step(batch) and not self._pause():
                     return False
         self._log_losses()
         self._charge_time()
         return True
 
-    def _after_step(self, samples: int) -> bool:
-        """Reports, and saves if one is due. False when the run should stop."""
+    def _step(self, batch: Batch) -> bool:
+        """Trains and reports. Returns whether a save or a stop is due."""
+        progress, span, live, ranks = self.progress, self._span, self._live, self.bench.ranks
+        # Ranks vote before the step and count after it, so that none has to wait for the others.
+        is_due = ranks.start_any(self._wants_pause()) if ranks.world_size > 1 else self._wants_pause
+        position, factor = span.schedule_position(progress.stage_step), self.schedule.at(span, progress.stage_step)
+        self._losses.add(live.train_step(batch, factor, progress.stage_step + 1), batch.global_size)
+        progress.step += 1
+        progress.stage_step += 1
+        progress.tally.batches += 1
+        progress.tally.samples += batch.global_size
+        if live.ema:
+            with torch.no_grad():
+                live.ema.update(progress.step, position)
         if self.reporter:
-            self.reporter.console.advance(samples)
-        if self.progress.step % self._config.log_every == 0:
+            self.reporter.console.advance(batch.global_size)
+        if progress.step % self._config.log_every == 0:
             self._log_losses()
-        minutes, ranks = self._config.checkpoint_every, self.bench.ranks
-        due = minutes is not None and time.perf_counter() - self._saved_at >= 60 * minutes
-        if not ranks.any(due or self._stop.requested):
-            return True
+        return is_due()
+
+    def _wants_pause(self) -> bool:
+        minutes = self._config.checkpoint_every or math.inf
+        return self._stop.requested or time.perf_counter() - self._saved_at >= 60 * minutes
+
+    def _pause(self) -> bool:
+        """Saves. False when the run should stop."""
         self._log_losses()
         self._charge_time()
         self._save()
         self._clock = time.perf_counter()
-        return not ranks.any(self._stop.requested)
+        return not self.bench.ranks.any(self._stop.requested)
 
     def _finish_epoch(self) -> None:
         progress, live, tally, stage = self.progress, self._live, self.progress.tally, self._span.stage
@@ -189,6 +197,7 @@ class Trainer:
             "params": live.cost.params,
             "train_seconds": tally.seconds,
             "images_per_second": tally.samples / tally.seconds,
+            "data_wait_seconds": tally.data_wait_seconds,
             "train_flops": live.cost.train_flops * tally.samples,
             "image_size": self.bench.image_size(stage),
             "batch_size": stage.batch_size,

@@ -52,6 +52,7 @@ def results(progress: Progress, spans: list[Span], headline: Metric, completed: 
         "steps": progress.step,
         "train_seconds": progress.train_seconds,
         "train_flops": sum(row["train_flops"] for row in progress.history),
+        "data_wait_seconds": sum(row.get("data_wait_seconds", 0) for row in progress.history),
         f"best_{headline.name}": progress.best,
         "best_epoch": progress.best_row.get("epoch"),
         "stopped_early": completed and is_short,

@@ -19,6 +19,7 @@ class EpochTally:
     loss_sum: float = 0.0  # over steps with a finite loss, weighted by their samples
     loss_samples: int = 0
     figures: Figures = field(default_factory=dict)  # those of its row that are known at its start
+    data_wait_seconds: float = 0.0  # a part of `seconds`
 
 
 @dataclass

@@ -9,10 +9,10 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torchvision.transforms import RandomResizedCrop
+from torchvision.transforms import RandomResizedCrop, v2
 
 from runner.data.augment import random_region, seeded
-from runner.data.sampling import hold_out, share
+from runner.data.sampling import derive, hold_out, share
 from runner.data.source import Feed
 from runner.errors import UserError
 from tests.data.kit import CPU, as_bytes, class_folders, encoded, epoch, held_out, joined, load, texture, write
@@ -166,6 +166,31 @@ def test_a_stage_scales_the_training_and_evaluation_sizes(augment):
     data = synthetic(size=16, train_size=12, augment=augment)
     assert [epoch(data, image_size=size)[0].shape[2:] for size in (8, None)] == [(8, 8), (12, 12)]
     assert [held_out(data, image_size=size)[0].shape[2:] for size in (8, None)] == [(8, 8), (16, 16)]
+
+
+def test_one_pool_serves_every_epoch_split_and_size_and_leaves_no_file(photos, tmp_path, monkeypatch):
+    monkeypatch.setattr("runner.data.rendering._SHARED_MEMORY", tmp_path)
+    others, pools = set(multiprocessing.active_children()), []
+    alone = load(photos, hold_mb=0, augment=AUGMENTS["resized"])
+    with closing(load(photos, hold_mb=0, workers=2, augment=AUGMENTS["resized"])) as data:
+        for number, size in enumerate((4, 8, 12)):
+            abandoned = data.train_batches(Feed(3, CPU), 9, 0, 99)
+            next(abandoned)
+            assert not list(tmp_path.iterdir())
+            assert same(*(epoch(each, number, batch_size=2 + size, image_size=size) for each in (data, alone)))
+            abandoned.close()
+            assert same(*(held_out(each, image_size=size) for each in (data, alone)))
+            pools.append(set(multiprocessing.active_children()) - others)
+    assert len(pools[0]) == 2 and pools[0] == pools[1] == pools[2]
+
+
+def test_erasing_blanks_the_boxes_that_torchvision_would():
+    plain, labels = epoch(synthetic(), batch_size=23)
+    erased, same_labels = epoch(synthetic(augment={"erasing": 1.0}), batch_size=23)
+    for position, image in enumerate(plain):
+        with seeded(derive(derive(0, 0), "erase", position)):
+            assert torch.equal(erased[position], v2.RandomErasing(p=1)(image))
+    assert torch.equal(labels, same_labels) and not torch.equal(plain, erased)
 
 
 def test_workers_end_with_the_data_and_a_dead_one_is_reported(photos):

@@ -11,7 +11,8 @@ import pytest
 import torch
 
 from runner.data.images import ArrayImages
-from runner.data.workers import Renderer, in_workers, render_in_workers
+from runner.data.rendering import Renderer, RenderPool
+from runner.data.workers import in_workers
 from runner.errors import UserError
 from runner.signals import STOP_SIGNALS
 
@@ -61,7 +62,18 @@ def test_a_batch_stays_as_it_is_until_the_next_is_asked_for():
     numbers = np.arange(31)
     images = ArrayImages(numbers.astype(np.uint8).reshape(-1, 1, 1, 1), numbers)
     batches = np.split(numbers, range(3, 31, 3))
-    rendered = render_in_workers(Renderer(images, np.asarray, (1, 1, 1), 0), zip(batches, batches, strict=True), 3, 2)
+    pool = RenderPool([images], 2)
+    rendered = pool.render(Renderer(images, np.asarray, (1, 1, 1), 0), zip(batches, batches, strict=True), 3)
     for batch, (pixels, labels) in zip(batches, rendered, strict=True):
         time.sleep(0.02)  # the workers run as far ahead as they may
         assert pixels.ravel().tolist() == labels.tolist() == batch.tolist()
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="needs processor affinity")
+def test_workers_get_back_the_cores_that_a_device_took_from_the_main_thread():
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})
+    try:
+        assert list(in_workers(os.sched_getaffinity, [0], 1)) == [cores]
+    finally:
+        os.sched_setaffinity(0, cores)

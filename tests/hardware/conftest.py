@@ -40,3 +40,14 @@ def assert_repeats(opened, is_simulated):
 def needs_npu(device):
     if device != "npu":
         pytest.skip("needs --device npu")
+
+
+@pytest.fixture
+def chip(is_simulated):
+    if not is_simulated:
+        pytest.skip("needs the simulated NPU")
+    from torch_npu.chip import chip
+
+    before = dict(vars(chip))
+    yield chip
+    vars(chip).update(before)

@@ -7,7 +7,7 @@ from unittest import mock
 
 import torch
 
-from runner.training.live import LiveStage
+from runner.training.loop import Trainer
 from tests.support import TINY
 
 # Three stages (or epochs) of two steps each.
@@ -30,15 +30,15 @@ MIDDLE_STEP = 3  # inside the second stage, and halfway up the pruning ramp
 
 @contextlib.contextmanager
 def stopping_at(step):
-    """Sends this process SIGTERM during that step."""
-    train_step = LiveStage.train_step
+    """Sends this process SIGTERM as that step begins."""
+    train_step = Trainer._step
 
     def signalling(self, *arguments):
-        if self._state.progress.step + 1 == step:
+        if self.progress.step + 1 == step:
             signal.raise_signal(signal.SIGTERM)
         return train_step(self, *arguments)
 
-    with mock.patch.object(LiveStage, "train_step", signalling):
+    with mock.patch.object(Trainer, "_step", signalling):
         yield
 
 

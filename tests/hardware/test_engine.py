@@ -229,3 +229,11 @@ def test_channels_last_is_chosen_only_where_it_helps_and_works():
     forced = engine_for(viewing, Device(DeviceOptions(channels_last=True)))
     with pytest.raises(UserError, match=r"device\.channels_last=false"):
         forced.forward(batch(0)[0])
+
+
+@pytest.mark.parametrize(("asked", "mode"), [(True, None), ("max-autotune", "max-autotune")])
+def test_compiling_keeps_shapes_fixed(opened, monkeypatch, asked, mode):
+    calls = []
+    monkeypatch.setattr(torch, "compile", lambda model, **settings: calls.append(settings) or model)
+    engine_for(conv_net(), opened, compile=asked)
+    assert calls == [{"dynamic": False, "mode": mode}]

@@ -3,9 +3,11 @@
 import pytest
 import torch
 
+from runner.data.source import Feed
 from runner.errors import UserError
 from runner.hardware.devices import open_device
 from runner.hardware.options import DeviceOptions
+from tests.data.kit import CPU, joined, load
 from tests.hardware.kit import Dot, engine_for, step_with_gradient
 from tests.hardware.runs import (
     ANY_MODEL,
@@ -18,16 +20,7 @@ from tests.hardware.runs import (
     stopping_at,
 )
 
-
-@pytest.fixture(autouse=True)
-def chip(is_simulated):
-    if not is_simulated:
-        pytest.skip("needs the simulated NPU")
-    from torch_npu.chip import chip
-
-    before = dict(vars(chip))
-    yield chip
-    vars(chip).update(before)
+pytestmark = pytest.mark.usefixtures("chip")
 
 
 def test_the_simulation_refuses_what_the_hardware_does():
@@ -82,3 +75,37 @@ def test_dropout_on_the_npu_resumes_exactly(run_cli, assert_repeats):
     with stopping_at(MIDDLE_STEP):
         stopped = interrupted(run_cli(*overrides), MIDDLE_STEP)
     assert_repeats(completed(run_cli(f"resume={stopped.folder}")), completed(run_cli(*overrides)))
+
+
+@pytest.mark.parametrize(("asked", "expected"), [(True, [True, True]), (False, [False, False]), (None, [True, False])])
+def test_one_setting_governs_reduced_fp32_until_the_device_closes(asked, expected):
+    device = open_device(DeviceOptions(kind="npu", tf32=asked))
+    assert [torch.npu.conv.allow_hf32, torch.npu.matmul.allow_hf32] == expected
+    device.close()
+    assert [torch.npu.conv.allow_hf32, torch.npu.matmul.allow_hf32] == [True, False]
+
+
+@pytest.mark.parametrize(("code", "cure"), [(500001, "keep the PYTHONPATH"), (507033, "npu-smi info")])
+def test_a_card_that_does_not_start_gets_its_cure(chip, run_cli, code, cure):
+    chip.start_error = f"NPU function error: error code is {code}\n[ERROR] and pages more"
+    run = run_cli(*SHORT, "device=npu")
+    assert run.code == 1 and str(code) in run.output and cure in run.output
+    assert "Traceback" not in run.output and "pages more" not in run.output
+
+
+@pytest.mark.parametrize("padding", [0, 3])
+def test_a_dataset_that_fits_stays_on_the_card_and_gives_the_same_batches(opened, padding):
+    augment = {"crop": "padded", "padding": padding, "flip": True}
+    data = load(kind="synthetic", image_size=(6, 9), train_samples=20, val_samples=7, val_fraction=0.2, augment=augment)
+    sent = []
+
+    def upload(tensor):
+        sent.append(tensor.dtype)
+        return opened.upload(tensor)
+
+    for room, size, is_resident in ((20 * 6 * 9 * 3, None, True), (20 * 6 * 9 * 3, 4, False), (10**6, 4, True)):
+        sent.clear()
+        on_card, on_host = Feed(8, opened.torch_device, size, upload=upload, room=room), Feed(8, CPU, size)
+        for read in (lambda feed: data.train_batches(feed, 1, 0, 9), lambda feed: data.eval_batches(feed, "val", None)):
+            assert all(map(torch.equal, (it.cpu() for it in joined(read(on_card))), joined(read(on_host))))
+        assert (torch.uint8 not in sent) == is_resident

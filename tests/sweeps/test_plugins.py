@@ -109,7 +109,7 @@ def test_parallel_jobs_share_the_cores_save_on_ctrl_c_and_continue(run_cli, tmp_
 )
 def test_cards_and_sixteen_cores_are_shared_out(cards, ranks, workers, fill, shares, tmp_path, monkeypatch):
     monkeypatch.setattr(pytest.importorskip("joblib"), "cpu_count", lambda **_: 16)
-    monkeypatch.setattr(parallel, "_card_count", lambda kind: cards)
+    monkeypatch.setattr(parallel, "card_count", lambda kind: cards)
     mailbox = Mailbox(tmp_path)
     mailbox.reset()
     mailbox.post_launch(Launch(workers=workers))
@@ -162,3 +162,42 @@ def test_slurm_without_sbatch_is_refused(run_cli, tmp_path, monkeypatch):
     sweep = run_cli("-m", "seed=0,1", "hydra/launcher=slurm")
     assert sweep.code == 1 and "sbatch" in sweep.output and "submitit_local" in sweep.output
     assert not sweep.folder.exists()
+
+
+def fitted_launcher(tmp_path, launcher, *overrides, devices=1, kind="auto"):
+    hydra = {"sweep": {"dir": str(tmp_path)}, "sweeper": {"_target_": "Basic"}, "launcher": launcher}
+    settings = {"devices": devices, "device": {"kind": kind, "index": None}}
+    config = OmegaConf.create({"hydra": hydra | {"overrides": {"task": ["seed=range(32)", *overrides]}}, **settings})
+    Mailbox(tmp_path).reset()
+    plugins.FitPlugins().on_multirun_start(config)
+    return config.hydra.launcher
+
+
+@pytest.mark.parametrize(
+    ("own", "overrides", "settings", "gpus"),
+    [
+        ({}, [], {}, 1),
+        ({}, [], {"devices": 4, "kind": "cuda"}, 4),
+        ({}, ["devices=1,8"], {}, 8),
+        ({}, ["device=cpu,npu"], {}, None),
+        ({}, [], {"kind": "cpu"}, None),
+        ({"gres": "npu:1"}, [], {}, None),
+        ({"gpus_per_node": 0}, [], {}, 0),
+    ],
+)
+def test_slurm_is_asked_for_the_gpus_that_the_jobs_use(tmp_path, own, overrides, settings, gpus):
+    launcher = {"_target_": "hydra_submitit_launcher.SlurmLauncher", "gpus_per_node": None} | own
+    assert fitted_launcher(tmp_path, launcher, *overrides, **settings).gpus_per_node == gpus
+
+
+@pytest.mark.parametrize(
+    ("n_jobs", "overrides", "devices", "processes"),
+    [(-1, [], 1, 4), (-1, [], 2, 2), (6, [], 1, 6), (-1, ["device=cpu,cuda"], 1, 16)],
+)
+def test_four_cards_get_no_more_processes_than_they_have_places(
+    tmp_path, monkeypatch, n_jobs, overrides, devices, processes
+):
+    monkeypatch.setattr(pytest.importorskip("joblib"), "effective_n_jobs", lambda asked: 16 if asked < 0 else asked)
+    monkeypatch.setattr(plugins, "card_count", lambda kind: 0 if kind == "cpu" else 4)
+    launcher = {"_target_": "hydra_joblib_launcher", "n_jobs": n_jobs}
+    assert fitted_launcher(tmp_path, launcher, *overrides, devices=devices).n_jobs == processes

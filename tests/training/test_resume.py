@@ -19,7 +19,7 @@ from tests.support import ROOT, TINY, assert_same_tensors, start_process
 AUGMENTED = (*TINY, "dataset.augment.crop=padded", "dataset.augment.padding=1", "dataset.augment.flip=true")
 GROWING = (*AUGMENTED, "sparse=width", "sparse.epochs_each_stage=[1,1,-1]", "ema.decay=0.9")
 WITH_DROPOUT = (*(override for override in GROWING if not override.startswith("model.")), "model=swishnet")
-TIMINGS = ("train_seconds", "images_per_second")
+TIMINGS = ("train_seconds", "images_per_second", "data_wait_seconds")
 
 
 @pytest.fixture

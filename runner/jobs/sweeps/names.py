@@ -27,6 +27,14 @@ def grid_size(sweep_overrides: Sequence[str]) -> float:
     return math.prod(_choice_counts(sweep_overrides).values())
 
 
+def swept_values(sweep_overrides: Sequence[str], key: str) -> list[str]:
+    """Those that the command lists for `key`: none where it is not swept, or only Hydra can tell."""
+    if not 1 < _choice_counts(sweep_overrides).get(key, 0) < math.inf:
+        return []
+    last = next(override for override in reversed(sweep_overrides) if key_of(override) == key)
+    return list(OverridesParser.create().parse_override(last).sweep_string_iterator())
+
+
 def job_name(number: int, swept: Sequence[str]) -> str:
     """The number alone makes it unique; the rest is for people."""
     settings = settings_of(swept)

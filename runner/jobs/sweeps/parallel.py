@@ -26,7 +26,7 @@ def share_of_machine(cfg: DictConfig, mailbox: Mailbox, fill_machine: bool) -> I
 
     workers = mailbox.launch().workers
     ranks = cfg.devices if isinstance(cfg.devices, int) and cfg.devices > 0 else 1  # the job refuses a bad value
-    places = _card_count(cfg.device.kind) // ranks if cfg.device.index is None else 0
+    places = card_count(cfg.device.kind) // ranks if cfg.device.index is None else 0
     if fill_machine and places:
         workers = min(workers, places)
     with take_slot(mailbox, workers) as slot:
@@ -104,7 +104,7 @@ class _Marked(io.TextIOBase):
         return self._stream.fileno()
 
 
-def _card_count(kind: str) -> int:
+def card_count(kind: str) -> int:
     import torch
 
     from runner.hardware import ascend

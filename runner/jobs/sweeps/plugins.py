@@ -15,7 +15,8 @@ from runner.config.overrides import key_of, value_of
 from runner.errors import UserError
 from runner.extras import install_command
 from runner.jobs.sweeps.mailbox import Launch, Mailbox
-from runner.jobs.sweeps.names import grid_size
+from runner.jobs.sweeps.names import grid_size, swept_values
+from runner.jobs.sweeps.parallel import card_count
 from runner.reporting.figures import objectives
 from runner.reporting.results import find_runs
 from runner.reporting.summary import read_summary
@@ -84,11 +85,37 @@ class FitPlugins(Callback):
                 from joblib import effective_n_jobs
 
                 workers = int(max(1, min(effective_n_jobs(hydra.launcher.n_jobs), at_once)))
+                if hydra.launcher.n_jobs < 0:
+                    # A process beyond the cards would only wait, and keep a context on each card that it had used.
+                    workers = min(workers, _places_on_cards(config) or workers)
                 # A worker that never gets a job dies of Ctrl-C, and joblib then kills the others before they save.
                 done = sum((read_summary(run) or {}).get("status") == "completed" for run in find_runs([folder]))
                 hydra.launcher.n_jobs = int(max(1, min(workers, jobs - done)))
                 hydra.launcher.batch_size = "1"  # skipped jobs are quick, and `auto` would hand out the rest in heaps
+            if hydra.launcher._target_.endswith("SlurmLauncher"):
+                _ask_for_cards(hydra.launcher, config)
         Mailbox(folder).post_launch(Launch(int(jobs) if math.isfinite(jobs) else None, workers, os.getpid()))
+
+
+def _cards_wanted(config: DictConfig) -> tuple[list[str], list[int]]:
+    """The kinds of device, and the numbers of them, that the sweep's jobs use."""
+    overrides = config.hydra.overrides.task
+    counts = [int(it) for it in swept_values(overrides, "devices") or [str(config.devices)] if it.isdecimal()]
+    return swept_values(overrides, "device") or [config.device.get("kind")], counts or [1]
+
+
+def _places_on_cards(config: DictConfig) -> int:
+    """How many jobs fit on this machine's cards at once; 0 where any job needs none."""
+    kinds, counts = _cards_wanted(config)
+    return 0 if config.device.index is not None else min(map(card_count, kinds)) // max(1, min(counts))
+
+
+def _ask_for_cards(launcher: DictConfig, config: DictConfig) -> None:
+    """Given no GPU, `device=auto` would train on the node's CPU."""
+    kinds, counts = _cards_wanted(config)
+    is_chosen = any(launcher.get(key) is not None for key in ("gpus_per_node", "gpus_per_task", "gres"))
+    if not is_chosen and {"auto", "cuda"} & set(kinds):
+        launcher.gpus_per_node = max(counts)
 
 
 def _fit_search(sweeper: DictConfig, objective: str) -> None:

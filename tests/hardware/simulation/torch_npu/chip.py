@@ -12,6 +12,12 @@ class Chip:
     overflowed: bool = False
     current: int = 0
     jit_compile: bool = True
+    like_cuda: bool = False  # it then has channels_last
+    start_error: str | None = None
+    memory: int = 2**30
+    # Each time that the host would wait for the card's queue to drain: what waited, and the line that caused it.
+    syncs: list = field(default_factory=list)
+    blocking_copies: list = field(default_factory=list)
     generator: torch.Generator = field(default_factory=torch.Generator)
 
 

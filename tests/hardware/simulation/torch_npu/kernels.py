@@ -1,10 +1,11 @@
 """Registers a device named npu whose bytes live in host memory and whose kernels are the CPU's.
 
-Like the hardware, it refuses float64, channels_last, and CPU tensors mixed with its own. It relies on private torch
-interfaces.
+Like the hardware, it refuses float64, channels_last, and CPU tensors mixed with its own. It notes each call that
+would make the host wait. It relies on private torch interfaces.
 """
 
 import functools
+import sys
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
@@ -17,6 +18,8 @@ CPU = torch.device("cpu")
 CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 TAKE_CPU_INDICES = {"aten::index", "aten::index_put_", "aten::_index_put_impl_"}
 LACK_BFLOAT16 = {"aten::sort", "aten::kthvalue"}
+# Their answer, or its shape, has to reach the host.
+READ_BACK = {f"aten::{name}" for name in ("_local_scalar_dense", "equal", "nonzero", "masked_select", "_unique2")}
 METADATA_ONLY = (
     "as_strided",
     "view",
@@ -58,6 +61,13 @@ def _to_host(tensor):
     return _point(torch.empty(0, dtype=tensor.dtype), tensor)
 
 
+def note_wait(waits, what):
+    frame = sys._getframe(1)
+    while frame.f_back and not frame.f_globals["__name__"].startswith(("runner", "tests")):
+        frame = frame.f_back
+    waits.append(f"{what} at {frame.f_globals['__name__']}:{frame.f_lineno}")
+
+
 def _saturate(host):
     if chip.is_old and host.is_floating_point() and not host.isfinite().all():
         chip.overflowed = True
@@ -71,6 +81,8 @@ def _run(op, *args, **kwargs):
         raise RuntimeError(f"Expected all tensors to be on the same device, found npu and cpu in {op}")
     if name in LACK_BFLOAT16 and tensors[0].dtype == torch.bfloat16:
         raise RuntimeError(f"{op} has no bfloat16 kernel on the NPU")
+    if name in READ_BACK:
+        note_wait(chip.syncs, name)
     originals = {}
 
     def down(value):
@@ -101,19 +113,24 @@ def _run(op, *args, **kwargs):
 
 
 def _empty(size, dtype=None, memory_format=None, **_):
-    if memory_format == torch.channels_last:
+    if memory_format == torch.channels_last and not chip.like_cuda:
         raise RuntimeError("the NPU has no channels_last layout")
-    return _to_device(torch.empty(size, dtype=dtype))
+    return _to_device(torch.empty(size, dtype=dtype, memory_format=memory_format))
 
 
 def _empty_strided(size, stride, dtype=None, **_):
     host = torch.empty_strided(size, stride, dtype=dtype)
-    if not host.is_contiguous() and host.dim() == 4 and host.is_contiguous(memory_format=torch.channels_last):
+    is_channels_last = host.dim() == 4 and host.is_contiguous(memory_format=torch.channels_last)
+    if is_channels_last and not host.is_contiguous() and not chip.like_cuda:
         raise RuntimeError("the NPU has no channels_last layout")
     return _to_device(host)
 
 
 def _copy(source, target, non_blocking=False):
+    if target.is_cpu:
+        note_wait(chip.syncs, "a copy to the host")
+    elif source.is_cpu and not (non_blocking and getattr(source.untyped_storage(), "is_page_locked", False)):
+        note_wait(chip.blocking_copies, "a copy from the host")
     host = _to_host(target).copy_(_to_host(source))
     if source.device == target.device and source.dtype != target.dtype:
         _saturate(host)
@@ -148,6 +165,27 @@ def _serve_storages_from_the_host():
     torch.UntypedStorage.clone = clone_on_host
 
 
+def _pinned(tensor):
+    copy = tensor.clone()
+    copy.untyped_storage().is_page_locked = True
+    return copy
+
+
+def _linear_backward(inputs, gradient, weight, wanted):
+    rows = gradient.reshape(-1, gradient.shape[-1])
+    gradients = gradient @ weight, rows.T @ inputs.reshape(-1, inputs.shape[-1]), rows.sum(0)
+    return tuple(each if is_wanted else None for each, is_wanted in zip(gradients, wanted, strict=True))
+
+
+def _matmul_backward(gradient, left, right, wanted):
+    gradient, left, right = map(_to_host, (gradient, left, right))
+    rows, columns = left if left.dim() > 1 else left[None], right if right.dim() > 1 else right[:, None]
+    gradient = gradient.reshape((rows @ columns).shape)
+    gradients = (gradient @ columns.mT).sum_to_size(rows.shape), (rows.mT @ gradient).sum_to_size(columns.shape)
+    parts = zip(gradients, (left, right), wanted, strict=True)
+    return tuple(_to_device(each.reshape(of.shape)) if is_wanted else None for each, of, is_wanted in parts)
+
+
 def install(backend_module):
     _setup_privateuseone_for_python_backend("npu", backend_module=backend_module)
     every, ops = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
@@ -157,6 +195,10 @@ def install(backend_module):
     own |= {name: functools.partial(_find(name).redispatch, CPU_KEYS) for name in METADATA_ONLY}
     # A composite kernel would win over the fallback for these.
     own |= {name: functools.partial(_run, _find(name)) for name in ("convolution", "convolution_backward")}
+    # The NPU has its own matmul and MPS its own linear, so a trace on the device sees those whole.
+    own |= {name: functools.partial(_run, _find(name)) for name in ("linear", "matmul")}
+    own |= {"linear_backward": _linear_backward, "matmul_backward": _matmul_backward}
+    torch.Tensor.pin_memory, torch.Tensor.record_stream = _pinned, lambda tensor, stream: None
     for name, kernel in own.items():
         ops.impl(name, kernel, "PrivateUse1")
     every.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")

@@ -1,12 +1,15 @@
 """`torch.npu`: the names that the runner calls, and those that torch asks of a back end."""
 
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import torch
 
 from .chip import chip
+from .kernels import note_wait
 
 config = SimpleNamespace(allow_internal_format=True)
+conv, matmul = SimpleNamespace(allow_hf32=True), SimpleNamespace(allow_hf32=False)
 utils = SimpleNamespace(is_support_inf_nan=lambda: not chip.is_old)
 
 
@@ -80,11 +83,24 @@ def max_memory_allocated(device=None):
 
 
 def init():
-    """There is no driver to start."""
+    if chip.start_error:
+        raise RuntimeError(chip.start_error)
+
+
+def get_device_properties(device_name=None):
+    return SimpleNamespace(total_memory=chip.memory)
+
+
+class Stream:
+    def wait_stream(self, stream):
+        """Work is never queued."""
+
+
+current_stream, stream = Stream, nullcontext
 
 
 def synchronize(device=None):
-    """Work is never queued."""
+    note_wait(chip.syncs, "synchronize")
 
 
 def reset_peak_memory_stats(device=None):
