@@ -43,7 +43,10 @@ class _Contender:
                 name: torch.ones(engine.parameters[name].shape, dtype=torch.bool) for name in prunable_names(model)
             }
             masks = prune_smallest(engine.parameters, masks, round(sparsity * sum(map(torch.numel, masks.values()))))
-            self._hook = HoldMasks(masks, LiveWeights(engine.parameters, None, engine.weights))
+            self._hook = HoldMasks(
+                masks,
+                LiveWeights(engine.parameters, None, engine.weights, engine.moments, engine.device.multiplies_integers),
+            )
 
     def seconds_for_step(self, images: torch.Tensor, labels: torch.Tensor) -> float:
         engine = self._engine

@@ -10,7 +10,7 @@ from typing import Any
 from hydra.errors import HydraException
 from hydra.utils import instantiate
 
-from runner.errors import UserError, suggest
+from runner.errors import UserError, first_line, suggest
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ def bind(group: str, user_class: UserClass, config_dir: str | None) -> partial[A
         while cause.__cause__ is not None:
             cause = cause.__cause__
         raise UserError(
-            f"Cannot load {group}._target_={user_class.target}: {str(cause).splitlines()[0].rstrip('.')}. "
+            f"Cannot load {group}._target_={user_class.target}: {first_line(cause)}. "
             "Its module must be installed, or lie in the folder given with --config-dir."
         ) from error
     parameters = inspect.signature(bound.func).parameters

@@ -9,7 +9,7 @@ import torch
 import torchvision
 from torch import Tensor
 
-from runner.errors import UserError, suggest
+from runner.errors import UserError, first_line, suggest
 from runner.weights.read import read_torch_file, read_weights
 
 Key = TypeVar("Key")
@@ -79,7 +79,7 @@ def save_pretrained(arch: str, folder: Path) -> tuple[Path, bool]:
         model = torchvision.models.get_model(arch, weights=weights)
     except Exception as error:  # from the network, the disk or a damaged file in the cache
         cached = Path(torch.hub.get_dir(), "checkpoints", weights.url.rpartition("/")[2])
-        reason = str(error).partition("\n")[0][:200]
+        reason = first_line(error)
         raise UserError(f"Cannot get the pretrained weights ({reason}). Save {weights.url} as {cached}.") from error
     tensors = {name: tensor for name, tensor in model.state_dict().items() if not name.startswith(_AUXILIARY_HEADS)}
     return _save(tensors, folder), getattr(model, "transform_input", False)

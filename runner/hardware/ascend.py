@@ -9,7 +9,7 @@ from types import ModuleType
 
 import torch
 
-from runner.errors import UserError
+from runner.errors import UserError, first_line
 
 _CANN_SIGNS = ("libhccl", "libascend", "libacl", "libge_", "libgraph", "set_env.sh", "cann ")
 
@@ -39,7 +39,7 @@ def load_torch_npu() -> ModuleType:
 
 def start_failure(error: RuntimeError) -> UserError:
     """torch_npu loaded, and CANN then failed to start the card."""
-    cause = str(error).strip().partition("\n")[0]
+    cause = first_line(error)
     if "500001" in str(error):  # CANN's compiler, which is written in Python, did not come up
         cure = (
             "Run `source /usr/local/Ascend/cann/set_env.sh` and keep the PYTHONPATH that it sets, and install the "
@@ -63,7 +63,7 @@ def import_problem() -> str | None:
     try:
         importlib.import_module("torch_npu")
     except Exception as error:  # torch_npu raises a bare Exception for some of these
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+        cause = first_line(error)
         if any(sign in str(error).lower() for sign in _CANN_SIGNS):
             return (
                 f"torch_npu cannot find CANN ({cause}). Install the CANN toolkit and run "

@@ -20,7 +20,7 @@ from runner.config.earlier import FORMER_EPOCHS
 from runner.config.load import load_config, with_absolute_paths
 from runner.config.overrides import key_of, value_of
 from runner.config.record import has_gone_back, hydra_path, record_config, recorded_config
-from runner.errors import UserError
+from runner.errors import UserError, first_line
 from runner.files import has_same_content
 from runner.groups import with_newer_groups
 from runner.hardware.launch import run_on_ranks
@@ -119,7 +119,7 @@ def _plain_values(cfg: DictConfig) -> dict[str, Any]:
     try:
         values: Any = OmegaConf.to_container(cfg, resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
-        raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
+        raise UserError(f"{error.full_key}: {first_line(error)}") from None
     if HydraConfig.initialized():
         for source in HydraConfig.get().runtime.config_sources:
             if source.provider == "command-line":

@@ -10,7 +10,7 @@ import torch
 import torchvision
 from torch import Tensor, nn
 
-from runner.errors import UserError, suggest
+from runner.errors import UserError, first_line, suggest
 from runner.models.zoo import first_convolution, timm_arguments, timm_settings, torchvision_architecture
 
 log = logging.getLogger(__name__)
@@ -54,7 +54,7 @@ def published_weights(library: str, name: str, input_shape: tuple[int, ...]) -> 
     except (UserError, MemoryError):
         raise
     except Exception as error:  # the libraries' clients raise many types
-        cause = str(error).partition("\n")[0].rstrip(".") or type(error).__name__
+        cause = first_line(error)
         raise UserError(
             f"Could not get the published weights of {name}: {cause}. Check the network, or fetch their file on "
             "another machine and add weights=FILE."

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import os
 import sys
 from collections import Counter
 from collections.abc import Callable, Generator
@@ -31,12 +30,12 @@ from runner.reporting.progress import SECONDS_BETWEEN_LINES
 from runner.reporting.tables import format_table, printable
 from runner.signals import on_stop_signal
 from runner.torch_private import tree_leaves
+from runner.training.live import feed_for
 from runner.training.stop import StopRequest
 
 log = logging.getLogger(__name__)
 
 _LABELS_SHOWN, _FAULTS_SHOWN = 10, 5
-_MOST_AUTOMATIC_WORKERS = 8
 
 
 def predict(experiment: Experiment, request: Request) -> None:
@@ -49,7 +48,7 @@ def predict(experiment: Experiment, request: Request) -> None:
     precision, size = experiment.precision(model), preprocessing.stage_height
     engine = Engine(model, device=device, precision=precision, ranks=ranks, select_outputs=task.outputs)
     batch_size = math.ceil(config.batch_size / config.accumulate)
-    feed = Feed(batch_size, device.torch_device, size, engine.channels_last, ranks.rank, ranks.world_size)
+    feed = feed_for(engine, batch_size, size)
     stop, tally = StopRequest(), _Tally(len(files))
 
     with closing(engine), engine.evaluating() as forward, on_stop_signal(stop):
@@ -102,7 +101,7 @@ def _rows(
 ) -> Generator[list[Cells], None, None]:
     """This rank's rows of each batch, which may be none."""
     images = UnlabelledImages(files, preprocessing)
-    with closing(images.batches(feed, _workers(experiment))) as batches:
+    with closing(images.batches(feed, experiment.workers)) as batches:
         for first in range(0, len(files), feed.batch_size):
             everyone = range(first, min(first + feed.batch_size, len(files)))
             numbers, rows = everyone[share(len(everyone), feed.rank, feed.world_size)], []
@@ -124,13 +123,6 @@ def _has_nan(outputs: Any, samples: int) -> list[bool]:
     """For each sample. Plus infinity counts, since softmax makes NaN of it; minus infinity only rules a class out."""
     tensors = [it for it in tree_leaves(outputs) if isinstance(it, Tensor) and it.shape[:1] == (samples,)]
     return torch.stack([~(it.reshape(samples, -1) < math.inf).all(1) for it in tensors]).any(0).tolist()
-
-
-def _workers(experiment: Experiment) -> int:
-    visible = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    config, cores = experiment.config, max(1, visible // experiment.ranks.local_world_size)
-    automatic = min(config.device.threads or cores, _MOST_AUTOMATIC_WORKERS)
-    return min(automatic if config.workers is None else config.workers, cores)
 
 
 def _bar(total: int, is_main: bool) -> Bar:

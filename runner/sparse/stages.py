@@ -94,6 +94,7 @@ class LiveWeights:
     ema: Tensors | None
     snapshot: Callable[[], Tensors]  # an fp32 CPU copy of the state_dict
     moments: Callable[[str], list[Tensor]] = lambda name: []  # a parameter's per-element optimizer state
+    multiplies_integers: bool = True  # the device's capability of that name
 
 
 class StepHook:

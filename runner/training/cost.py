@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from runner.data.source import DataInfo
-from runner.errors import UserError
+from runner.errors import UserError, first_line
 from runner.flop_counting import PASSES_PER_STEP, counting_flops
 from runner.model_calls import ModelInputs, call
 from runner.tasks.base import Task
@@ -47,7 +47,7 @@ def _forward(model: nn.Module, inputs: ModelInputs, image_shape: tuple[int, ...]
     try:
         return call(model, inputs)
     except (TypeError, RuntimeError, ValueError, AssertionError, IndexError) as error:
-        cause = str(error).partition("\n")[0].rstrip(".")
+        cause = first_line(error)
         if not image_shape:
             given = f"the keyword arguments {', '.join(inputs)}" if isinstance(inputs, dict) else "one tensor"
             raise UserError(f"The model cannot take the dataset's inputs, which come as {given}: {cause}.") from error

@@ -52,7 +52,8 @@ class LiveStage:
         self.ema = None
         if config.ema.decay is not None:
             self.ema = MovingAverage(config.ema, saved.ema or saved.weights, engine.state_tensors)
-        live = LiveWeights(engine.parameters, self.ema.tensors if self.ema else None, engine.weights, engine.moments)
+        averages, capability = self.ema.tensors if self.ema else None, bench.device.multiplies_integers
+        live = LiveWeights(engine.parameters, averages, engine.weights, engine.moments, capability)
         self.hook = bench.strategy.attach(saved, state.progress.stage, live)
         engine.publish()
         self.feed = self._feed(stage.batch_size, None if stage.is_cropped else stage.image_size)

@@ -1,5 +1,7 @@
 """Whether DDP must search every step's graph for parameters that got no gradient."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -8,7 +10,7 @@ from runner.torch_private import tree_leaves
 from runner.training.workbench import Workbench
 
 
-def may_leave_parameters_unused(bench: Workbench, architecture: dict | None, image_size: int | None) -> bool:
+def may_leave_parameters_unused(bench: Workbench, architecture: dict[str, Any] | None, image_size: int | None) -> bool:
     """The library models take one path for every batch, so one pass tells. A user's own code may not."""
     if bench.config.user_classes.keys() & {"model", "task"}:
         return True

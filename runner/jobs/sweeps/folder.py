@@ -13,7 +13,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from runner.config.overrides import key_of, quote_literal, split_arguments, value_of
-from runner.errors import UserError
+from runner.errors import UserError, first_line
 from runner.files import locked, write_atomically
 from runner.jobs import slurm
 from runner.reporting.results import SWEEP_FILE, find_runs, is_run
@@ -85,7 +85,7 @@ def choose_folder(arguments: list[str]) -> Path:
                 attempt += 1
                 folder = folder.with_name(f"{name}_{attempt}{suffix}")
     except (OSError, OmegaConfBaseException) as error:
-        reason = str(error).partition("\n")[0]
+        reason = first_line(error)
         raise UserError(f"Cannot make the sweep's folder: {reason}. Name another with hydra.sweep.dir=.") from None
 
 

@@ -4,7 +4,7 @@ import logging
 
 from torch import nn
 
-from runner.errors import UserError
+from runner.errors import UserError, first_line
 from runner.sparse.growth.plan import FoundSize, GrowthPlan, Size
 from runner.sparse.growth.recognition import recognise
 from runner.sparse.stages import ModelState, Tensors
@@ -47,7 +47,7 @@ def _require_that_it_runs(plan: GrowthPlan, weights: Tensors, size: FoundSize) -
     try:
         plan.outputs(weights, size)
     except Exception as error:
-        cause = str(error).partition("\n")[0].rstrip(".")
+        cause = first_line(error)
         raise UserError(
             f"The code of {plan.model_name} fails at the size of the weights: {cause}. Choose a model of their family."
         ) from error

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from runner.errors import UserError
+from runner.errors import UserError, first_line
 from runner.model_calls import as_arguments
 from runner.sparse.growth.adoption import adopted
 from runner.sparse.growth.cohorts import Cohorts, births, newest_weights
@@ -199,7 +199,7 @@ class Growth(Strategy):
         trials = (record(spare_copy(model), self._probe(side), training=False, operators=False) for side in sides)
         if error := next((trial.error for trial in trials if trial.error), None):
             if options.kind == "resolution":
-                cause = str(error).partition("\n")[0].rstrip(".") or type(error).__name__
+                cause = first_line(error)
                 raise UserError(
                     f"The model takes no smaller images of the usual sizes: {cause}. If it takes "
                     "certain sizes, give them as sparse.image_sizes. Otherwise use sparse=none, width or depth."

@@ -24,7 +24,9 @@ class HoldMasks(StepHook):
         self.masks = masks
         parameters = self.live.parameters
         self._held = [
-            (parameters[name], _stencil(parameters[name], mask)) for name, mask in masks.items() if not mask.all()
+            (parameters[name], _stencil(parameters[name], mask, self.live.multiplies_integers))
+            for name, mask in masks.items()
+            if not mask.all()
         ]
 
     def before_step(self, step: int) -> None:
@@ -37,9 +39,9 @@ class HoldMasks(StepHook):
         state.masks = dict(self.masks)
 
 
-def _stencil(parameter: nn.Parameter, mask: Tensor) -> Tensor:
+def _stencil(parameter: nn.Parameter, mask: Tensor, as_integers: bool) -> Tensor:
     """The mask in the form that `_erase` applies fastest on the parameter's device."""
-    if parameter.device.type in ("cpu", "cuda"):
+    if as_integers:
         return torch.empty_like(parameter, dtype=_INTEGERS[parameter.element_size()]).copy_(mask)
     return (~mask).to(parameter.device)
 

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from runner.errors import UserError
+from runner.errors import UserError, first_line
 from runner.sparse.structure.architecture import saved_tensors
 from runner.torch_private import TorchDispatchMode, tree_leaves, tree_map_only
 
@@ -81,7 +81,7 @@ def both_traces(model: nn.Module, inputs: Inputs) -> list[Trace]:
     traces = [record(model, inputs, training=training) for training in (False, True)]
     for mode, trace in zip(("evaluation", "training"), traces, strict=True):
         if trace.error is not None:
-            cause = str(trace.error).partition("\n")[0].rstrip(".")
+            cause = first_line(trace.error)
             raise UserError(f"The model fails on its input in {mode} mode, at full size: {cause}.") from trace.error
         if not trace.events[-1].values:
             raise UserError(
