@@ -41,6 +41,7 @@ _USUAL = {
     "imagenet": DataInfo((3, 224, 224), _numbered(1000), 1_281_167, 50_000),
     "synthetic": DataInfo((3, 32, 32), _numbered(10), 1_280, 256),
     "folder": DataInfo((3, 224, 224), (), 0, 0),
+    "huggingface": DataInfo((3, 224, 224), (), 0, 0),
 }
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
+from torch.utils.data import Dataset, IterableDataset
 
 from runner.data.augment import seeded
 from runner.data.decoding import eight_bit, pixels_of
@@ -142,6 +143,15 @@ def make_datasets(factory: Callable[..., Any] | None, options: DatasetOptions, n
         # One seed for both calls and every run, so that a random split inside the factory stays one split.
         with explained("dataset._target_ failed"), seeded_everywhere(0):
             dataset = factory(train=train, **arguments)
+        # torch's base class has a __getitem__ that only raises.
+        has_items = getattr(type(dataset), "__getitem__", None) is not Dataset.__getitem__
+        if isinstance(dataset, IterableDataset) and not (has_items and hasattr(dataset, "__len__")):
+            raise UserError(
+                f"dataset._target_ gave an IterableDataset ({type(dataset).__name__}), which can be read only in "
+                "its own order. Shuffling, dividing batches among ranks and exact resume all need any sample by its "
+                "number. Give it __len__ and __getitem__ as a map-style Dataset. For WebDataset shards use "
+                "dataset=folder, and for a Hugging Face dataset use dataset=huggingface."
+            )
         if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
             raise UserError(f"dataset._target_ gave a {type(dataset).__name__}; it must have __len__ and __getitem__.")
         if len(dataset) == 0:

@@ -1,10 +1,12 @@
 """Image files to 8-bit pixels."""
 
+import io
 import re
 import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import IO, cast
 
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
@@ -41,10 +43,13 @@ class UnreadableImageError(UserError):
 
 
 @contextmanager
-def opened(path: str) -> Iterator[Image.Image]:
-    """The image with only its header read. Any failure to decode it inside the block names the file."""
+def opened(path: str, content: bytes | None = None) -> Iterator[Image.Image]:
+    """The image with only its header read. Any failure to decode it inside the block names the file.
+
+    Given its `content`, `path` is only that name.
+    """
     try:
-        with Image.open(path, formats=_FORMATS) as image:
+        with Image.open(path if content is None else io.BytesIO(content), formats=_FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             yield image
@@ -85,7 +90,7 @@ def deep_levels(image: Image.Image) -> np.ndarray | None:
         return None
     # Of colour, Pillow keeps only the high bytes. Told the other byte order, it gives the low ones.
     is_big = raw[2] == "B" or (raw[2] == "N" and sys.byteorder == "big")
-    with Image.open(image.filename, formats=_FORMATS) as low:
+    with Image.open(image.filename or cast(IO[bytes], image.fp), formats=_FORMATS) as low:
         low.tile = [
             tile._replace(args=(raw[1] + "BL"[is_big], *rest))
             for tile, (_, *rest) in zip(low.tile, settings, strict=True)

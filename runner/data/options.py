@@ -1,6 +1,7 @@
 """The `dataset` group's options."""
 
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Annotated, Literal
 
 from annotated_types import Interval
@@ -12,6 +13,7 @@ Interpolation = Literal["bilinear", "bicubic", "nearest"]
 MOST_CLASSES = 1_000_000
 # A user's own dataset may have arguments of these names.
 FOLDER_KEYS = ("train_labels", "label_column", "labels_from", "split_by", "pixels", "white_level")
+_HUGGINGFACE_KEYS = ("label_column", "split_by", "pixels", "white_level")
 Side = Annotated[int, Interval(ge=1, le=8192)]
 Alpha = Annotated[float, Interval(ge=0, le=1000)]
 SampleCount = Annotated[int, Interval(ge=1, le=100_000_000)]
@@ -89,8 +91,9 @@ class DatasetOptions:
                 "Choose the dataset that is in that folder, such as dataset=folder."
             )
         for key in (*FOLDER_KEYS, "val_labels"):
-            if getattr(self, key) != getattr(DatasetOptions, key) and self.kind not in ("folder", "imagenet"):
-                raise UserError(f"dataset.{key} applies to dataset=folder and dataset=imagenet only.")
+            kinds = ("folder", "imagenet") + ("huggingface",) * (key in _HUGGINGFACE_KEYS)
+            if getattr(self, key) != getattr(DatasetOptions, key) and self.kind not in kinds:
+                raise UserError(f"dataset.{key} applies to {' and '.join(f'dataset={kind}' for kind in kinds)} only.")
         if self.train_labels is not None and self.labels_from == "file_names":
             raise UserError("dataset.train_labels and dataset.labels_from=file_names both give the classes. Keep one.")
         if self.white_level is not None and self.pixels == "stored":
@@ -121,3 +124,30 @@ class DatasetOptions:
         """The path-valued fields that are set."""
         names = ("root", "train_labels", "val_labels")
         return {name: path for name in names if (path := getattr(self, name)) is not None}
+
+
+@dataclass(frozen=True)
+class HuggingFaceOptions(DatasetOptions):
+    name: str | None = None  # on the hub, or a folder
+    subset: str | None = None
+    train_split: str | None = None  # unset: looked for, like the next two and label_column
+    val_split: str | None = None
+    image_column: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.root is not None:
+            raise UserError("dataset=huggingface takes its folder as dataset.name=FOLDER. Leave dataset.root out.")
+        if self.train_split is not None and self.train_split == self.val_split:
+            raise UserError(
+                f"dataset.train_split and dataset.val_split are both {self.train_split}. To validate on a part of it, "
+                "leave dataset.val_split out and set dataset.val_fraction."
+            )
+
+    @property
+    def local(self) -> Path | None:
+        """What `name` names on this machine. A folder goes before a dataset of that name on the hub."""
+        return path if self.name and (path := Path(self.name).expanduser()).exists() else None
+
+    def paths(self) -> dict[str, str]:
+        return {"name": str(self.local)} if self.local else {}

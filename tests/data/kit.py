@@ -161,3 +161,15 @@ class Touch:
 
     def __reduce__(self):
         return open, (self.path, "w")
+
+
+def tar(members, form=tarfile.PAX_FORMAT):
+    """`members` are pairs of a name and its content, and may repeat a name."""
+    file = io.BytesIO()
+    with tarfile.open(fileobj=file, mode="w", format=form, encoding="utf-8") as packed:
+        for name, content in members.items() if isinstance(members, dict) else members:
+            content = content.encode() if isinstance(content, str) else content
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            packed.addfile(member, io.BytesIO(content))
+    return file.getvalue()

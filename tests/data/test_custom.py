@@ -58,11 +58,31 @@ def test_validation_labels_follow_the_training_classes(tmp_path):
 IMAGE = torch.zeros(3, 4, 4)
 
 
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        yield IMAGE, 0
+
+
+class CountedStream(Stream):
+    def __len__(self):
+        return 2
+
+
+def test_a_stream_that_can_also_be_indexed_is_read_by_index():
+    class Both(CountedStream):
+        def __getitem__(self, index):
+            return IMAGE, index
+
+    assert held_out(custom(Both()))[1].tolist() == [0, 1]
+
+
 @pytest.mark.parametrize(
     ("samples", "message"),
     [
         ([], "no samples"),
         (iter([]), "__len__ and __getitem__"),
+        (Stream(), r"an IterableDataset \(Stream\).* exact resume .* dataset=folder"),
+        (CountedStream(), "an IterableDataset"),
         ([IMAGE], "not a pair"),
         ([(IMAGE, "cat")], "it must be an integer"),
         ([(IMAGE, 1), (IMAGE, -1)], "Sample 1 of list has the label -1"),

@@ -56,6 +56,11 @@ def image(path):
     assert pixels.shape == (8, 8, 3)
 
 
+def shards(path):
+    assert all(0 <= label < 3 for label in kit.held_out(kit.load(path, train=False, classes=tuple("abc")))[1])
+
+
+SHARD = {"é.png": kit.flat(0), "é.cls": "0", "é.json": '{"filename": "a/1.png"}', "2.png": kit.flat(0), "2.cls": "1"}
 TRUTH = {"truth.txt": b"1\n2\n3\n1\n"}
 CLSLOC = b"n03000003 1 third\nn01000001 2 first\nn02000002 3 second\n"
 CASES = {
@@ -75,6 +80,8 @@ CASES = {
     "MAT compressed": (labels, {**TRUTH, "meta.mat": kit.META_MAT}, "meta.mat"),
     "tar": (labels, {"devkit.tar": kit.archive(DEVKIT, "w")}, "devkit.tar"),
     "tar gzipped": (labels, {"devkit.tgz": kit.archive(DEVKIT)}, "devkit.tgz"),
+    "shard": (shards, {"val.tar": kit.tar(SHARD).rstrip(b"\0") + bytes(1536)}, "val.tar"),
+    "nested tar": (shards, {"val.tar": kit.tar({"a.tar": kit.tar({"1.png": kit.flat(0)})})}, "val.tar"),
     "JPEG": (image, {"a.jpg": kit.encoded(kit.texture(40, 24), "JPEG")}, "a.jpg"),
     "PNG": (image, {"a.png": kit.encoded(kit.texture(40, 24))}, "a.png"),
 }

@@ -1,19 +1,20 @@
 """Image files as a split: checked, and decoded once if they are few enough."""
 
+import io
 import logging
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from runner.data.cache import Arrays, cached_from_files, pack, unpack
+from runner.data.cache import Arrays, pack, unpack
 from runner.data.decoding import UnreadableImageError, as_seen, deep_levels, eight_bit, opened, pixels_of
-from runner.data.folders.index import FileIndex
+from runner.data.folders.index import ImageIndex
 from runner.data.history import keys_of
 from runner.data.images import ArrayImages, Images, PackedImages, Picture
 from runner.data.options import DatasetOptions
@@ -33,7 +34,7 @@ _MARKED_BYTES = 2**14
 class FileImages(Images):
     """The files at `rows` of an index."""
 
-    def __init__(self, index: FileIndex, rows: np.ndarray, labels: np.ndarray, channels: int, part: str = "") -> None:
+    def __init__(self, index: ImageIndex, rows: np.ndarray, labels: np.ndarray, channels: int, part: str = "") -> None:
         self.index = index
         self.rows = rows
         self.labels = labels
@@ -44,15 +45,15 @@ class FileImages(Images):
     def path(self, index: int) -> str:
         return self.index.path(self.rows[index])
 
-    def paths(self) -> Iterator[str]:
-        return map(self.path, range(len(self)))
+    def opened(self, index: int) -> AbstractContextManager[Image.Image]:
+        return opened(self.path(index), self.index.content(self.rows[index]))
 
-    def cached(self, purpose: str, build: Callable[[], Arrays], paths: list[str] | None = None) -> Arrays:
-        return cached_from_files(purpose + self.part, self.index.root, paths or self.paths(), build)
+    def cached(self, purpose: str, build: Callable[[], Arrays], chosen: np.ndarray | None = None) -> Arrays:
+        return self.index.cached(purpose + self.part, self.rows if chosen is None else self.rows[chosen], build)
 
     @contextmanager
     def open(self, index: int, seed: int) -> Iterator[tuple[Picture, int]]:
-        with opened(self.path(index)) as image:
+        with self.opened(index) as image:
             yield self.shown(image), int(self.labels[index])
 
     def shown(self, image: Image.Image) -> Image.Image:
@@ -88,33 +89,34 @@ def white_level(splits: list[FileImages], options: DatasetOptions) -> int | None
 
 
 def _brightest(files: FileImages) -> int:
-    paths = [files.path(index) for index in np.unique(np.linspace(0, len(files) - 1, _MEASURED).astype(int))]
+    chosen = np.unique(np.linspace(0, len(files) - 1, _MEASURED).astype(int))
 
     def measure() -> Arrays:
         levels = [0]
-        for path in paths:
+        for index in chosen.tolist():
             # Reading it for its pixels reports a broken file, or skips it.
-            with suppress(UnreadableImageError), opened(path) as image:
+            with suppress(UnreadableImageError), files.opened(index) as image:
                 if (deep := deep_levels(image)) is not None:
                     levels.append(int(np.atleast_3d(deep)[..., :3].max()))
         return {"brightest": np.array([max(levels)])}
 
-    return int(files.cached("range", measure, paths)["brightest"][0])
+    return int(files.cached("range", measure, chosen)["brightest"][0])
 
 
 def _marks(files: FileImages) -> np.ndarray:
     def read() -> Arrays:
         if len(files) > _MARKED_UNANNOUNCED:
             log.info("Looking for copies among the images in %s; later starts reuse the result.", files.index.root)
-        return {"marks": keys_of(map(_excerpt, files.paths()))}
+        return {"marks": keys_of(_excerpt(files, index) for index in range(len(files)))}
 
     return files.cached("marks", read)["marks"]
 
 
-def _excerpt(path: str) -> bytes:
+def _excerpt(files: FileImages, index: int) -> bytes:
     """A file's size and its middle, which tell it from others without reading all of it."""
+    path, content = files.path(index), files.index.content(files.rows[index])
     try:
-        with Path(path).open("rb") as file:
+        with Path(path).open("rb") if content is None else io.BytesIO(content) as file:
             if path.lower().endswith(_UNCOMPRESSED):  # these are all one size, and the middle of a page may be blank
                 return file.read()
             size = file.seek(0, os.SEEK_END)
@@ -141,7 +143,7 @@ def _in_memory_if_small(files: FileImages, options: DatasetOptions) -> Images:
 def _estimated_bytes(files: FileImages) -> float:
     areas = []
     for index in np.unique(np.linspace(0, len(files) - 1, _PROBES).astype(int)):
-        with opened(files.path(index)) as image:
+        with files.opened(index) as image:
             areas.append(image.width * image.height)
     return float(np.mean(areas)) * files.channels * len(files)
 
@@ -150,8 +152,8 @@ def _decode(files: FileImages, budget: int) -> Arrays:
     """Nothing, if the estimate was wrong and they do not fit after all."""
     log.info("Decoding the %s images in %s; later starts reuse the result.", f"{len(files):,}", files.index.root)
     pixels, shapes = bytearray(), []
-    for path in files.paths():
-        with opened(path) as image:
+    for index in range(len(files)):
+        with files.opened(index) as image:
             decoded = pixels_of(eight_bit(files.shown(image), files.channels))
         pixels += decoded.data
         shapes.append(decoded.shape)
@@ -168,7 +170,7 @@ def _readable(files: FileImages, workers: int) -> FileImages:
         faults: list[str] = []
         with ThreadPoolExecutor(max(1, workers)) as pool:
             for first in range(0, len(files), _CHECKED_AT_ONCE):
-                faults += pool.map(_fault, map(files.path, range(first, min(first + _CHECKED_AT_ONCE, len(files)))))
+                faults += pool.map(partial(_fault, files), range(first, min(first + _CHECKED_AT_ONCE, len(files))))
         return {"indices": np.flatnonzero([bool(fault) for fault in faults]), "faults": pack(filter(None, faults))}
 
     arrays = files.cached("unreadable", check)
@@ -185,9 +187,9 @@ def _readable(files: FileImages, workers: int) -> FileImages:
     return FileImages(files.index, rows, labels, files.channels, files.part)
 
 
-def _fault(path: str) -> str:
+def _fault(files: FileImages, index: int) -> str:
     try:
-        with opened(path) as image:
+        with files.opened(index) as image:
             image.draft(None, (1, 1))  # a JPEG is still read to its end
             eight_bit(image, 3).load()
     except UnreadableImageError as error:

@@ -3,12 +3,13 @@
 import logging
 import os
 import time
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
 
-from runner.data.cache import Arrays, cached, pack, stamp, unpack
+from runner.data.cache import Arrays, cached, cached_from_files, pack, stamp, unpack
 from runner.data.decoding import EXTENSIONS, UNSUPPORTED_EXTENSIONS
 from runner.data.history import keys_of
 
@@ -48,7 +49,43 @@ def _entries(folder: str | Path, extensions: tuple[str, ...]) -> Iterator[tuple[
                 yield name, False
 
 
-class FileIndex:
+def is_litter(name: str) -> bool:
+    """Whether a folder or a file is hidden, or is what a tool left behind."""
+    return name.startswith(".") or name.lower() in _LITTER
+
+
+class ImageIndex(ABC):
+    """The images of a tree of folders, in the order of a sorted walk."""
+
+    root: Path
+    keys: np.ndarray  # of the paths from the root
+    unsupported: list[str]  # paths from the root
+    tops: list[str]  # the folders directly under the root that hold images at any depth
+    empty_tops: list[str]
+    top_of: np.ndarray  # for each image; -1 for the root's own
+
+    def __len__(self) -> int:
+        return len(self.top_of)
+
+    @abstractmethod
+    def name(self, index: int) -> str: ...
+
+    @abstractmethod
+    def path(self, index: int) -> str: ...
+
+    @abstractmethod
+    def relative_paths(self) -> list[str]: ...
+
+    @abstractmethod
+    def content(self, index: int) -> bytes | None:
+        """None for an image that is a file of its own, at its `path`."""
+
+    @abstractmethod
+    def cached(self, purpose: str, rows: np.ndarray, build: Callable[[], Arrays]) -> Arrays:
+        """An entry that stands until one of the images at `rows` changes."""
+
+
+class FileIndex(ImageIndex):
     """Paths and their top folders, in a few flat arrays.
 
     A list of a million strings would be copied page by page into every worker, as reading changes reference counts.
@@ -60,19 +97,15 @@ class FileIndex:
         arrays = cached("index", root, self._is_fresh, self._scan)
         self._names = arrays["names"]
         self._starts = arrays["starts"]
-        self.keys = arrays["keys"]  # of the paths from the root
-        self.unsupported = unpack(arrays["unsupported"])  # paths from the root
+        self.keys = arrays["keys"]
+        self.unsupported = unpack(arrays["unsupported"])
         self._folders = unpack(arrays["folders"])
         self._folder_of = np.repeat(np.arange(len(self._folders), dtype=np.int32), arrays["counts"])
         tops = [folder.partition(os.sep)[0] for folder in self._folders]
-        # The folders directly under the root that hold images at any depth; -1 in `top_of` for the root's own.
         self.tops = sorted({top for top, count in zip(tops, arrays["counts"], strict=True) if top and count})
         self.empty_tops = sorted(set(tops) - {"", *self.tops})
         numbers = {top: number for number, top in enumerate(self.tops)}
         self.top_of = np.array([numbers.get(top, -1) for top in tops], np.int64)[self._folder_of]
-
-    def __len__(self) -> int:
-        return len(self._folder_of)
 
     def name(self, index: int) -> str:
         return os.fsdecode(self._names[self._starts[index] : self._starts[index + 1] - 1].tobytes())
@@ -83,6 +116,12 @@ class FileIndex:
     def relative_paths(self) -> list[str]:
         folders = [folder.replace(os.sep, "/") for folder in self._folders]
         return [folders[at] + name for at, name in zip(self._folder_of.tolist(), unpack(self._names), strict=True)]
+
+    def content(self, index: int) -> None:
+        return None
+
+    def cached(self, purpose: str, rows: np.ndarray, build: Callable[[], Arrays]) -> Arrays:
+        return cached_from_files(purpose, self.root, map(self.path, rows), build)
 
     def _is_fresh(self, arrays: Arrays) -> bool:
         stamps = [stamp(self._prefix + folder) for folder in unpack(arrays["folders"])]

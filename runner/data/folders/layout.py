@@ -15,6 +15,7 @@ _WORDS = {
 # A split's name may carry these, as in ILSVRC2012_img_val or train_set. Any other word may belong to a class, such as
 # test_tube, so such a folder counts as a split only if it has folders inside.
 _FILLERS = {"ilsvrc", "imagenet", "img", "imgs", "image", "images", "set", "data", "split"}
+TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
 _KAGGLE = ("ILSVRC", "Data", "CLS-LOC")
 
 
@@ -41,8 +42,20 @@ def role_of(folder: Path) -> str | None:
     return next((role for role, names in _WORDS.items() if len(words) == 1 and words <= names), None)
 
 
+def roles_in(path: Path) -> list[str]:
+    """Those that any word of the name stands for."""
+    return [role for role, names in _WORDS.items() if _words(path) & names]
+
+
+def is_filler(folder: Path) -> bool:
+    """Whether the name, such as `images`, says nothing of a class or a split."""
+    return bool(_words(folder)) and _words(folder) <= _FILLERS
+
+
 def find_layout(root: Path) -> Layout:
     base = root
+    if listing(root, TAR_SUFFIXES)[1] and not has_images(root):  # any val folder then holds labels, or nothing yet
+        return Layout(base)
     for _ in range(8):
         kaggle = [base.joinpath(*_KAGGLE[skipped:]) for skipped in range(3)]
         base = next((folder for folder in kaggle if folder.is_dir()), base)
@@ -67,7 +80,7 @@ def unwrapped(split: Path) -> Path:
     folders, images = listing(split)
     if len(folders) == 1 and not images:
         inner = split / folders[0]
-        if inner.name.casefold() == split.name.casefold() or (_words(inner) and _words(inner) <= _FILLERS):
+        if inner.name.casefold() == split.name.casefold() or is_filler(inner):
             return inner
     return split
 
@@ -97,9 +110,6 @@ def _split_folder(folders: list[Path], role: str) -> Path | None:
             )
         if found:
             return next(iter(found.values()))
-    if empty := exact and role != "test" and exact[0]:
-        if any(empty.glob("*.tar")):
-            raise UserError(f"{empty} holds .tar archives and no images. Unpack each into a folder of its own name.")
-        if role == "val":
-            raise UserError(f"{empty} holds no images. Fill it, or remove it to validate on other images.")
+    if exact and role == "val" and not listing(exact[0], TAR_SUFFIXES)[1]:
+        raise UserError(f"{exact[0]} holds no images. Fill it, or remove it to validate on other images.")
     return None

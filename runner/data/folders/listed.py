@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from runner.data.folders.columns import SIDE_OF, split_column
-from runner.data.folders.index import FileIndex, listing
+from runner.data.folders.index import ImageIndex, listing
 from runner.data.folders.labels import from_table
 from runner.data.folders.selection import Classes, Found, folder_labels, indexed, labelled_files, warn_of_unused
 from runner.data.folders.tables import Names, fold, lines_of, match_table, read_bytes
@@ -76,8 +76,27 @@ def training_table(folder: Path, base: Path, options: DatasetOptions) -> Path | 
     return find_text(places, _TRAIN_LISTS + _TABLES)
 
 
+def table_for_tars(index: ImageIndex, places: list[Path], options: DatasetOptions) -> Path | None:
+    """For training images that their tars do not label."""
+    if options.train_labels is not None:
+        return Path(options.train_labels).expanduser()
+    if index.tops or options.labels_from == "file_names":
+        return None
+    if options.labels_from == "auto" and (table := find_text(places, _TRAIN_LISTS + _TABLES)):
+        return table
+    raise UserError(
+        f"Nothing labels the images in {index.root}, such as {index.name(0)}. Each needs a class folder, or a .cls "
+        "file beside it. Or set dataset.label_column (a field of its .json file), dataset.train_labels=FILE (a table "
+        "of images and classes) or dataset.labels_from=file_names."
+    )
+
+
 def labelled_by(
-    index: FileIndex, train_list: Path | None, val_list: Path | None, options: DatasetOptions, reads_sides: bool = False
+    index: ImageIndex,
+    train_list: Path | None,
+    val_list: Path | None,
+    options: DatasetOptions,
+    reads_sides: bool = False,
 ) -> Found:
     """Without `train_list`, the files' names give their classes. With `reads_sides`, a column of it may split them."""
     labels, classes, strays = _read_list(index, train_list, (), options) if train_list else by_file_name(index)
@@ -109,7 +128,7 @@ def labelled_by(
     return classes, labelled_files(index, labels, options), held_out
 
 
-def _sides(index: FileIndex, source: Path) -> np.ndarray | None:
+def _sides(index: ImageIndex, source: Path) -> np.ndarray | None:
     """For each file, `train`, `val`, `test` or nothing, if the table has a column that says so."""
     lines = lines_of(read_bytes(source), source)
     table = match_table(lines, index.relative_paths(), source, bare_names=True)
@@ -122,7 +141,7 @@ def _sides(index: FileIndex, source: Path) -> np.ndarray | None:
     return sides
 
 
-def _account_for_rest(index: FileIndex, labels: np.ndarray, strays: tuple[str, ...], reason: str) -> None:
+def _account_for_rest(index: ImageIndex, labels: np.ndarray, strays: tuple[str, ...], reason: str) -> None:
     """A row without an image and an image without a row, both at once, are what a misspelt name leaves."""
     if strays and labels.min() < 0:
         raise UserError(
@@ -161,7 +180,7 @@ def _find_lists(images: Path) -> tuple[Path | None, Path | None]:
     return find_text(places, _TRAIN_LISTS), find_text(places, VAL_LISTS + _TEST_LISTS)
 
 
-def _numbered_split(index: FileIndex) -> np.ndarray | None:
+def _numbered_split(index: ImageIndex) -> np.ndarray | None:
     """CUB-200's form: images.txt numbers the files, and a flag for each number marks it for training (1) or not (0)."""
     sources = [index.root.with_name(name) for name in ("images.txt", "train_test_split.txt")]
     if not all(source.is_file() for source in sources):
@@ -183,7 +202,7 @@ def _numbered_split(index: FileIndex) -> np.ndarray | None:
     return np.array(sides, bool)
 
 
-def _read_list(index: FileIndex, source: Path, classes: tuple[str, ...], options: DatasetOptions) -> Listed:
+def _read_list(index: ImageIndex, source: Path, classes: tuple[str, ...], options: DatasetOptions) -> Listed:
     """The images that a table or a list names. Without `classes`, they are the ones that it has."""
     if not source.is_file():
         raise UserError(f"The label file {source} does not exist. Check dataset.train_labels and dataset.val_labels.")
@@ -199,7 +218,7 @@ def _read_list(index: FileIndex, source: Path, classes: tuple[str, ...], options
     return Listed(np.array(labels, np.int64), classes, tuple(f"{stray[:80]!r} in {source}" for stray in strays))
 
 
-def by_file_name(index: FileIndex) -> Listed:
+def by_file_name(index: ImageIndex) -> Listed:
     """As in great_pyrenees_12.jpg or cat.0.jpg."""
     found = [re.fullmatch(r"(.*[^\W\d_])[\W_]*\d+\)?\.\w+", index.name(row)) for row in range(len(index))]
     if None in found:
@@ -211,7 +230,7 @@ def by_file_name(index: FileIndex) -> Listed:
     return Listed(labels, tuple(classes.tolist()))
 
 
-def refuse_parts_as_classes(index: FileIndex) -> None:
+def refuse_parts_as_classes(index: ImageIndex) -> None:
     """Pictures beside their masks would train to 100%, at telling the two apart."""
     names = [name.casefold() for name in index.tops]
     pictures = [name for name in names if re.search("image|img", name)]

@@ -3,15 +3,16 @@
 import logging
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from runner.data.folders import listed
 from runner.data.folders.image_files import FileImages, prepare, white_level
-from runner.data.folders.index import has_images, listing
+from runner.data.folders.index import ImageIndex, has_images, listing
 from runner.data.folders.labels import GENERAL_TABLES, find_source, read_labels
-from runner.data.folders.layout import Layout, find_layout, role_of, unwrapped
-from runner.data.folders.outputs import as_outputs
+from runner.data.folders.layout import TAR_SUFFIXES, Layout, find_layout, role_of, unwrapped
+from runner.data.folders.outputs import as_outputs, imagenet_ids
 from runner.data.folders.selection import (
     Classes,
     Found,
@@ -19,13 +20,33 @@ from runner.data.folders.selection import (
     folder_labels,
     indexed,
     labelled_files,
+    packed_training,
+    require_images,
     warn_of_unused,
 )
+from runner.data.folders.tar_index import TarIndex
+from runner.data.folders.tar_layout import TarLayout, Tars, find_tars
 from runner.data.images import Corpus, Images
 from runner.data.options import DatasetOptions
 from runner.errors import UserError, suggest
 
 log = logging.getLogger(__name__)
+
+_Tabled = tuple[Path, FileImages]  # the table of the training images, with them
+
+
+class _Side(NamedTuple):
+    """Where the held-out images are."""
+
+    name: str
+    places: list[Path]  # where label files may lie, nearest first
+    base: Path
+    has_training: bool
+
+    @property
+    def is_spare(self) -> bool:
+        """A competition's test images have no labels, and a part of the training images can take their place."""
+        return self.has_training and role_of(Path(self.name)) == "test"
 
 
 def read_folders(
@@ -38,12 +59,22 @@ def read_folders(
 ) -> Corpus:
     """`classes`, if given, takes the place of the training folders' names. `imagenet_head` is as for `open_data`."""
     root = _existing(root.absolute())
-    layout = find_layout(root)
-    found = None if layout.has_splits else listed.from_lists(root, options)
+    layout = Layout(root.parent) if root.is_file() else find_layout(root)
+    if (tars := find_tars(root, layout, need_train)) is not None:
+        found: Found | None = _from_tars(tars, layout, options, need_train, classes, workers)
+    else:
+        found = None if layout.has_splits else listed.from_lists(root, options)
     if not layout.has_splits:
         scored_whole = not need_train and role_of(root) in ("val", "test")
         layout = Layout(root.parent, held_out=layout.base) if scored_whole else Layout(layout.base, train=layout.base)
-    names, train, held_out = found or _from_folders(root, layout, options, need_train, classes)
+    found = found or _from_folders(root, layout, options, need_train, classes)
+    return corpus_of(found, options, need_train, workers, imagenet_head)
+
+
+def corpus_of(
+    found: Found, options: DatasetOptions, need_train: bool, workers: int, imagenet_head: bool | None
+) -> Corpus:
+    names, train, held_out = found
     from_training = train is not None and held_out is not None
     if held_out is not None and not need_train:
         train = None
@@ -72,10 +103,7 @@ def _from_folders(
         _warn_of_unused_column(options)
     if folder is not None and (need_train or classes is None or table):
         train, classes = _training_files(folder, table, classes, options)
-    if layout.held_out is not None and options.labels_from == "file_names":
-        held_out, classes = _named_files(layout, classes, options)
-    elif layout.held_out is not None:
-        classes = classes or _class_names(unwrapped(layout.held_out))
+    if layout.held_out is not None:
         held_out, classes = _held_out_files(layout, root, classes, options, (table, train) if table and train else None)
     if held_out is None:
         if options.val_labels is not None:
@@ -86,12 +114,56 @@ def _from_folders(
     return classes, train, held_out
 
 
+def _from_tars(
+    tars: TarLayout, layout: Layout, options: DatasetOptions, need_train: bool, classes: Classes | None, workers: int
+) -> Found:
+    """A split without tars is read from its folder in `layout`, if it has one."""
+    if need_train and tars.train is None and layout.train is None:
+        raise UserError(f"{tars.root} has no images to train on. Training needs tars with `train` in their names.")
+
+    def index_of(split: Tars) -> TarIndex:
+        require_images(index := TarIndex(split, options, workers))
+        return index
+
+    scored = index_of(tars.held_out) if tars.held_out else None
+    # Only the training images say what a number stands for, unless it is one of ImageNet's.
+    lacks_names = classes is None or bool(scored and scored.numbers and not scored.listed and classes != imagenet_ids())
+    train = held_out = training = table = None
+    if tars.train is not None and (need_train or lacks_names or not (scored or layout.held_out)):
+        training = index_of(tars.train)
+        table = listed.table_for_tars(training, tars.train.places, options)
+        if table or options.labels_from == "file_names":
+            classes, train, _ = listed.labelled_by(training, table, None, options)
+        else:
+            train, classes = packed_training(training, classes, options)
+    elif layout.train is not None and (need_train or classes is None):
+        table = listed.training_table(unwrapped(layout.train), layout.base, options)
+        train, classes = _training_files(unwrapped(layout.train), table, classes, options)
+    tabled = (table, train) if table and train else None
+    if tars.held_out is not None and scored is not None:
+        classes = classes or tuple(scored.listed or scored.tops)
+        scored.name_numbers(classes, training)
+        side = _Side(tars.held_out.name, tars.held_out.places, tars.root, train is not None)
+        if options.labels_from == "file_names":
+            held_out, classes = _named_files(scored, side, classes, options)
+        else:
+            held_out, classes = _labelled(scored, side, classes, options, tabled)
+    elif layout.held_out is not None:
+        held_out, classes = _held_out_files(replace(layout, train=tars.root), tars.root, classes, options, tabled)
+    elif options.val_labels is not None:
+        raise UserError(f"dataset.val_labels is set, but {tars.root} has no validation images for it to label.")
+    assert classes is not None
+    return classes, train, held_out
+
+
 def _warn_of_unused_column(options: DatasetOptions) -> None:
     if options.label_column is not None:
         log.warning("dataset.label_column has no effect, since no table labels these images. Set dataset.train_labels.")
 
 
 def _existing(root: Path) -> Path:
+    if root.is_file() and root.name.lower().endswith(TAR_SUFFIXES):
+        return root
     if root.is_file():
         raise UserError(f"dataset.root is the file {root}. Unpack it if it is an archive, and name the folder.")
     if not root.is_dir():
@@ -132,10 +204,10 @@ def _class_names(folder: Path) -> Classes:
     return tuple(names)
 
 
-def _named_files(layout: Layout, classes: Classes | None, options: DatasetOptions) -> tuple[FileImages | None, Classes]:
-    assert layout.held_out is not None
-    index = indexed(unwrapped(layout.held_out))
-    if classes and layout.train and role_of(layout.held_out) == "test" and index.name(0).partition(".")[0].isdigit():
+def _named_files(
+    index: ImageIndex, side: _Side, classes: Classes | None, options: DatasetOptions
+) -> tuple[FileImages | None, Classes]:
+    if classes and side.is_spare and index.name(0).partition(".")[0].isdigit():
         log.info("The images in %s have no labels and are not used.", index.root)
         return None, classes
     labels, own, _ = listed.by_file_name(index)
@@ -144,25 +216,33 @@ def _named_files(layout: Layout, classes: Classes | None, options: DatasetOption
 
 
 def _held_out_files(
-    layout: Layout, root: Path, classes: Classes, options: DatasetOptions, tabled: tuple[Path, FileImages] | None
+    layout: Layout, root: Path, classes: Classes | None, options: DatasetOptions, tabled: _Tabled | None
 ) -> tuple[FileImages | None, Classes]:
-    """`tabled` is the table of the training images, with them, if they have one."""
     assert layout.held_out is not None
     folder = layout.held_out
+    side = _Side(folder.name, layout.surroundings(root), layout.base, layout.train is not None)
+    if options.labels_from == "file_names":
+        return _named_files(indexed(unwrapped(folder)), side, classes, options)
+    classes = classes or _class_names(unwrapped(folder))
     if not any(name in classes for name in listing(folder)[0]):
         folder = unwrapped(folder)
-    index = indexed(folder)
-    labels = folder_labels(index, classes)
+    return _labelled(indexed(folder), side, classes, options, tabled)
+
+
+def _labelled(
+    index: ImageIndex, side: _Side, classes: Classes, options: DatasetOptions, tabled: _Tabled | None
+) -> tuple[FileImages | None, Classes]:
+    folder, labels = index.root, folder_labels(index, classes)
     loose = np.flatnonzero(labels < 0)
     names = [index.name(row) for row in loose.tolist()]
     source = None if options.val_labels is None else Path(options.val_labels).expanduser()
     if source is not None and len(loose) == 0:
         raise UserError(f"dataset.val_labels is set, but the images in {folder} are labelled by their folders.")
-    may_lack = options.kind == "folder" and layout.train is not None and role_of(layout.held_out) == "test"
+    may_lack = options.kind == "folder" and side.is_spare
     if len(loose) and source is None:
-        source = find_source(layout.surroundings(root), layout.held_out.name, options.labels_from == "auto")
+        source = find_source(side.places, side.name, options.labels_from == "auto")
         if source is None and tabled and not may_lack:
-            source = listed.find_text(layout.surroundings(root), listed.VAL_LISTS)
+            source = listed.find_text(side.places, listed.VAL_LISTS)
         # A row for train/1.jpg says nothing of test/1.jpg.
         if source and tabled and source.samefile(tabled[0]) and {*names} & {*tabled[1].index.relative_paths()}:
             source = None
@@ -183,10 +263,10 @@ def _held_out_files(
             return None, classes
         needed = "LOC_val_solution.csv or ILSVRC2012_devkit_t12.tar.gz"
         if options.kind != "imagenet":
-            needed = f"{layout.held_out.name}.csv (an image and its class on each row) or, for ImageNet, {needed}"
+            needed = f"{side.name}.csv (an image and its class on each row) or, for ImageNet, {needed}"
         raise UserError(
             f"{len(loose):,} images in {folder} are not in class folders, and nothing labels them. "
-            f"Put {needed} in {layout.base}, or set dataset.val_labels=FILE."
+            f"Put {needed} in {side.base}, or set dataset.val_labels=FILE."
         )
     warn_of_unused(index, labels, "outside the class folders")
     return labelled_files(index, labels, options), classes

@@ -1,0 +1,217 @@
+"""Whatever Hugging Face's `datasets` library loads, with the images left to our own decoder."""
+
+import logging
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from runner.data.cache import Arrays, cached_from_files, stamp
+from runner.data.decoding import UnreadableImageError
+from runner.data.folders.layout import role_of
+from runner.data.folders.packed import PackedIndex, arranged
+from runner.data.folders.reader import corpus_of
+from runner.data.folders.selection import Classes, folder_labels, labelled_files, packed_training, warn_of_unused
+from runner.data.images import Corpus
+from runner.data.options import HuggingFaceOptions
+from runner.errors import UserError, suggest
+from runner.extras import require_extra
+
+log = logging.getLogger(__name__)
+
+_IMAGE_COLUMNS = ("image", "img", "jpg", "jpeg", "png", "webp")
+_LABEL_COLUMNS = ("label", "labels", "fine_label", "cls", "class", "target", "category")
+_SAVED_MARKERS = ("dataset_dict.json", "state.json")  # of save_to_disk
+
+
+class RowIndex(PackedIndex):
+    """The images in one split. Its table is mapped from disk, so workers share it and reopen it if they are spawned."""
+
+    def __init__(self, dataset: Any, where: Path, options: HuggingFaceOptions) -> None:
+        image, label = _image_column(dataset, where, options), _label_column(dataset, where, options)
+        self._images = dataset.select_columns([image]).with_format("arrow")
+        self._folder = options.local or Path()
+        files = [file["filename"] for file in dataset.cache_files]
+        listed = getattr(dataset.features[label], "names", [])
+
+        def build() -> Arrays:
+            cells = dataset.select_columns([label]).with_format("arrow")[:][label].to_pylist()
+            labels = [None if cell is None else str(cell) for cell in cells]
+            return arranged([path.replace("\\", "/") for path in self._file_names()], labels, listed, where)
+
+        super().__init__(where, Path(files[0]), [files, list(map(stamp, files)), image, label, listed], build)
+
+    def path(self, index: int) -> str:
+        name = self.name(index)
+        return f"{self.root}, row {self._arrays['order'][index]}" + f" ({name})" * bool(name)
+
+    def content(self, index: int) -> bytes:
+        cell = self._cell(int(self._arrays["order"][index]))
+        try:
+            return (self._folder / cell).read_bytes() if isinstance(cell, str) else cell
+        except OSError as error:
+            raise UnreadableImageError(self.path(index), f"{error.strerror}: {error.filename}") from None
+
+    def cached(self, purpose: str, rows: np.ndarray, build: Callable[[], Arrays]) -> Arrays:
+        if not isinstance(self._cell(0), str):
+            return super().cached(purpose, rows, build)
+        # The table only names the files, and stays the same when one of them changes.
+        names = self._file_names()
+        files = [str(self._folder / names[row]) for row in self._arrays["order"][rows].tolist()]
+        return cached_from_files(purpose, self._home, files, build)
+
+    def _cell(self, row: int) -> bytes | str:
+        """The file's content, or else its path."""
+        cell = self._images[row].column(0)[0].as_py()
+        return (cell["bytes"] or cell.get("path") if isinstance(cell, dict) else cell) or b""
+
+    def _file_names(self) -> list[str]:
+        table = self._images[:].flatten()
+        paths = (column for column in table.columns if str(column.type) in ("string", "large_string"))
+        names = next((column.to_pylist() for column in paths), [None] * len(table))
+        return [name or "" for name in names]
+
+
+def huggingface_corpus(
+    options: HuggingFaceOptions, need_train: bool, classes: Classes | None, workers: int, imagenet_head: bool | None
+) -> Corpus:
+    if options.name is None:
+        raise UserError("dataset=huggingface needs dataset.name=NAME, a dataset on the hub or a folder that holds one.")
+    splits = _load(options.name, options)
+
+    def index_of(split: str) -> RowIndex | None:
+        return RowIndex(splits[split], Path(f"{options.name} [{split}]"), options) if len(splits[split]) else None
+
+    scored = None
+    candidates = _splits_for(("val", "test"), "val_split", options.val_split, options.train_split, list(splits))
+    for split in candidates:
+        # A competition's test split may lack the column of labels.
+        is_whole = options.val_split or {*splits[split].features} >= {*splits.get("train", splits[split]).features}
+        if (is_whole or role_of(Path(split)) != "test") and (index := index_of(split)) is not None and index.tops:
+            scored = index
+            break
+        if options.val_split is not None:
+            raise UserError(f"The {split} split of {options.name} has no labels. Choose another dataset.val_split.")
+        log.info("The images in the %s split have no labels and are not used.", split)
+    train = held_out = training = None
+    if need_train or scored is None or classes is None or (scored.numbers and not scored.listed):
+        found = _splits_for(("train",), "train_split", options.train_split, options.val_split, list(splits))
+        if (training := index_of(found[0]) if found else None) is not None:
+            train, classes = packed_training(training, classes, options)
+        elif need_train or scored is None:
+            raise UserError(
+                f"{options.name} has no training split with images, among: {', '.join(splits)}. "
+                "Name the splits with dataset.train_split and dataset.val_split."
+            )
+    if scored is not None:
+        classes = classes or tuple(scored.listed or scored.tops)
+        scored.name_numbers(classes, training)
+        labels = folder_labels(scored, classes)
+        warn_of_unused(scored, labels, "without a class")
+        held_out = labelled_files(scored, labels, options)
+    assert classes is not None
+    return corpus_of((classes, train, held_out), options, need_train, workers, imagenet_head)
+
+
+def _load(name: str, options: HuggingFaceOptions) -> dict[str, Any]:
+    """The splits by name."""
+    require_extra("datasets", "dataset=huggingface")
+    local = options.local
+    if local is None and (name.startswith((".", "~")) or Path(name).is_absolute() or name.count("/") > 1):
+        raise UserError(f"dataset.name: {name} does not exist. Give a folder, or a name on the hub as OWNER/NAME.")
+    if local is not None and local.is_file() and local.suffix.lower() != ".parquet":
+        raise UserError(f"dataset.name is the file {local}. Name the dataset's folder, or a .parquet file.")
+    is_saved = local is not None and any((local / marker).is_file() for marker in _SAVED_MARKERS)
+    if local is not None and not is_saved and re.search(r"[*?[]", str(local.resolve())):
+        raise UserError(f"The datasets library would take the [, * or ? in {local.resolve()} for a pattern. Rename it.")
+    import datasets
+
+    try:
+        with _offline(datasets.config, local is not None or not options.download):
+            if local is None:
+                loaded = datasets.load_dataset(name, options.subset)
+            elif local.is_file():
+                loaded = datasets.load_dataset("parquet", data_files=str(local))
+            elif is_saved:
+                loaded = datasets.load_from_disk(str(local), keep_in_memory=False)
+            else:
+                loaded = datasets.load_dataset(str(local), options.subset)
+    except Exception as error:  # from the network, the disk, or the reader of any format
+        reason = " ".join(str(error.__cause__ or error).split())[:400].rstrip(".") or type(error).__name__
+        if local is not None:
+            cure = "Check that its files are complete; dataset.subset chooses among several configurations."
+        elif options.download:
+            cure = "No folder has that name. Check it and the network, and run `hf auth login` for a gated dataset."
+        else:
+            cure = "No folder has that name, it is not in the library's cache, and dataset.download is false."
+        raise UserError(f"Cannot load the dataset {name} ({reason}). {cure}") from None
+    return {str(split): rows for split, rows in loaded.items()} if isinstance(loaded, dict) else {"train": loaded}
+
+
+@contextmanager
+def _offline(config: Any, wanted: bool) -> Iterator[None]:
+    """The library has no argument for it, and reads its environment variable only once."""
+    before, config.HF_HUB_OFFLINE = config.HF_HUB_OFFLINE, config.HF_HUB_OFFLINE or wanted
+    try:
+        yield
+    finally:
+        config.HF_HUB_OFFLINE = before
+
+
+def _splits_for(roles: Sequence[str], key: str, chosen: str | None, taken: str | None, splits: list[str]) -> list[str]:
+    """In order of preference."""
+    if chosen is not None and chosen not in splits:
+        raise UserError(f"dataset.{key}={chosen} is not one of the dataset's splits. {suggest(chosen, splits)}")
+    found = [split for role in roles for split in splits if role_of(Path(split)) == role and split != taken]
+    return found if chosen is None else [chosen]
+
+
+def _image_column(dataset: Any, where: Path, options: HuggingFaceOptions) -> str:
+    from datasets import Image
+
+    def holds_files(feature: Any) -> bool:
+        is_pair = isinstance(feature, dict) and "bytes" in feature  # an Image, in parquet that another tool wrote
+        return isinstance(feature, Image) or is_pair or "binary" in str(getattr(feature, "dtype", ""))
+
+    typed = [name for name, feature in dataset.features.items() if holds_files(feature)]
+    column = _column(dataset, where, "image_column", options.image_column, typed, _IMAGE_COLUMNS)
+    if column is None or not (column in typed or "string" in str(getattr(dataset.features[column], "dtype", ""))):
+        raise UserError(
+            f"{where} has no image files in {column or 'any of its columns'}. Set dataset.image_column to a column of "
+            f"images, their bytes or their paths. It has: {', '.join(dataset.features)}."
+        )
+    return column
+
+
+def _label_column(dataset: Any, where: Path, options: HuggingFaceOptions) -> str:
+    from datasets import ClassLabel, Value
+
+    typed = [name for name, feature in dataset.features.items() if isinstance(feature, ClassLabel)]
+    column = _column(dataset, where, "label_column", options.label_column, typed, _LABEL_COLUMNS)
+    feature = dataset.features.get(column)
+    is_plain = isinstance(feature, Value) and re.search("int|string|bool|null", feature.dtype)
+    if column is None or not (column in typed or is_plain):
+        raise UserError(
+            f"{where} has no single class for each image in {column or 'any of its columns'}. Set dataset.label_column "
+            f"to a column of class names or whole numbers. It has: {', '.join(dataset.features)}."
+        )
+    return column
+
+
+def _column(
+    dataset: Any, where: Path, key: str, chosen: str | int | None, typed: list[str], usual: Sequence[str]
+) -> str | None:
+    """The chosen one, or else the only one of the right type, or else the one with a usual name."""
+    columns = list(dataset.features)
+    if chosen is not None:
+        column = dict(enumerate(columns, start=1)).get(chosen) if isinstance(chosen, int) else chosen
+        if column not in columns:
+            raise UserError(f"dataset.{key}={chosen} is no column of {where}. {suggest(chosen, columns)}")
+        return column
+    named = [column for name in usual for column in typed or columns if column.casefold() == name]
+    if len(typed) > 1 and not named:
+        raise UserError(f"{where} has the columns {', '.join(typed)}. Choose one with dataset.{key}.")
+    return next(iter(named or typed), None)
