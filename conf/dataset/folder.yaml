@@ -1,4 +1,4 @@
-# A folder of images for each class, under root/train and root/val or directly under root.
+# A folder of images for each class, under root/train and root/val or directly under root; or tar files.
 kind: folder
 labels_from: auto  # class folders, a table or split lists. Or: folders, file_names
 split_by: name

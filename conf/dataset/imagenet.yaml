@@ -1,4 +1,4 @@
-# ILSVRC-2012 as it is on your disk: val in class folders, or flat with a label file or the devkit.
+# ILSVRC-2012 as it is on your disk: folders, the original tars with the devkit, or WebDataset shards.
 kind: imagenet
 labels_from: auto
 split_by: name

@@ -75,7 +75,7 @@ def _beside_folders(root: Path, layout: Layout, need_train: bool) -> TarLayout |
     if layout.held_out is not None:
         train = _split(files, "train", top)
         val = None if role_of(layout.held_out) == "val" else _split(files, "val", top)
-        return train and _checked(TarLayout(top, train, val))
+        return _checked(TarLayout(top, train, val)) if train else None
     if val := _split([file for file in files if file.parent != layout.base], "val", top):
         return _checked(TarLayout(top, None, val))
     # Runs on such a root have always validated on a part of the training images, and must resume on the same part.
