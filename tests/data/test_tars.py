@@ -132,12 +132,24 @@ def test_imagenets_numbers_are_its_wordnet_ids(tmp_path):
     assert held_out(opened(tmp_path, "imagenet", train=False, classes=imagenet_ids()))[1].tolist() == [10, 999]
 
 
-def test_another_field_can_label(tmp_path):
+@pytest.mark.parametrize(
+    "test", [{"test.tar": tar({"1.png": flat(0)})}, {"test/1.png": flat(0)}], ids=["tar", "folder"]
+)
+def test_beside_unlabelled_test_images_scoring_reads_the_part_that_training_held_out(tmp_path, test):
+    write_all(tmp_path, {"train.tar": NAMED, **test})
+    scored = opened(tmp_path, train=False, classes=("a", "b", "c"))
+    assert checked_labels(held_out(scored)) == checked_labels(held_out(opened(tmp_path)))
+
+
+def test_another_field_can_label(tmp_path, notices):
     records = [json.dumps({"label": 0, "kind": name}) for name in "abc"]
     write_all(tmp_path, both(shard(names=records, extension="json")))
     assert checked_labels(held_out(opened(tmp_path, label_column="kind"))) == [0, 0, 1, 1, 2, 2]
     with pytest.raises(UserError, match="Did you mean kind"):
         opened(tmp_path, label_column="kinds")
+    assert not any("has no effect" in line for line in notices)
+    opened(write_all(tmp_path, both(tar(TREE))), label_column="kind")
+    assert any("label_column has no effect" in line for line in notices)
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -118,32 +118,39 @@ def _from_tars(
     tars: TarLayout, layout: Layout, options: DatasetOptions, need_train: bool, classes: Classes | None, workers: int
 ) -> Found:
     """A split without tars is read from its folder in `layout`, if it has one."""
-    if need_train and tars.train is None and layout.train is None:
+    has_training = tars.train is not None or layout.train is not None
+    if need_train and not has_training:
         raise UserError(f"{tars.root} has no images to train on. Training needs tars with `train` in their names.")
 
     def index_of(split: Tars) -> TarIndex:
         require_images(index := TarIndex(split, options, workers))
         return index
 
+    def read_training(classes: Classes | None) -> tuple[FileImages | None, Classes, Path | None]:
+        if tars.train is None:
+            assert layout.train is not None
+            table = listed.training_table(unwrapped(layout.train), layout.base, options)
+            return *_training_files(unwrapped(layout.train), table, classes, options), table
+        index = index_of(tars.train)
+        if (table := listed.table_for_tars(index, tars.train.places, options)) is None and not index.has_labels:
+            _warn_of_unused_column(options)
+        if table or options.labels_from == "file_names":
+            classes, train, _ = listed.labelled_by(index, table, None, options)
+            return train, classes, table
+        return *packed_training(index, classes, options), None
+
     scored = index_of(tars.held_out) if tars.held_out else None
     # Only the training images say what a number stands for, unless it is one of ImageNet's.
-    lacks_names = classes is None or bool(scored and scored.numbers and not scored.listed and classes != imagenet_ids())
-    train = held_out = training = table = None
-    if tars.train is not None and (need_train or lacks_names or not (scored or layout.held_out)):
-        training = index_of(tars.train)
-        table = listed.table_for_tars(training, tars.train.places, options)
-        if table or options.labels_from == "file_names":
-            classes, train, _ = listed.labelled_by(training, table, None, options)
-        else:
-            train, classes = packed_training(training, classes, options)
-    elif layout.train is not None and (need_train or classes is None):
-        table = listed.training_table(unwrapped(layout.train), layout.base, options)
-        train, classes = _training_files(unwrapped(layout.train), table, classes, options)
+    is_numbered = scored is not None and scored.numbers and not scored.listed and classes != imagenet_ids()
+    lacks_names = scored is not None and (classes is None or (is_numbered and tars.train is not None))
+    train = held_out = table = None
+    if has_training and (need_train or lacks_names):
+        train, classes, table = read_training(classes)
     tabled = (table, train) if table and train else None
     if tars.held_out is not None and scored is not None:
         classes = classes or tuple(scored.listed or scored.tops)
-        scored.name_numbers(classes, training)
-        side = _Side(tars.held_out.name, tars.held_out.places, tars.root, train is not None)
+        scored.name_numbers(classes, train.index if train and isinstance(train.index, TarIndex) else None)
+        side = _Side(tars.held_out.name, tars.held_out.places, tars.root, has_training)
         if options.labels_from == "file_names":
             held_out, classes = _named_files(scored, side, classes, options)
         else:
@@ -152,6 +159,8 @@ def _from_tars(
         held_out, classes = _held_out_files(replace(layout, train=tars.root), tars.root, classes, options, tabled)
     elif options.val_labels is not None:
         raise UserError(f"dataset.val_labels is set, but {tars.root} has no validation images for it to label.")
+    if held_out is None and train is None:
+        train, classes, _ = read_training(classes)
     assert classes is not None
     return classes, train, held_out
 
@@ -246,7 +255,7 @@ def _labelled(
         # A row for train/1.jpg says nothing of test/1.jpg.
         if source and tabled and source.samefile(tabled[0]) and {*names} & {*tabled[1].index.relative_paths()}:
             source = None
-    if source is None and not tabled:
+    if source is None and not tabled and not isinstance(index, TarIndex):
         _warn_of_unused_column(options)
     if source is not None:
         try:

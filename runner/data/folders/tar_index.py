@@ -35,6 +35,7 @@ class TarIndex(PackedIndex):
         super().__init__(
             tars.pattern, tars.files[0], version, partial(_scan, tars, field, listed, is_imagenet, workers)
         )
+        self.has_labels = bool(self._arrays["has_labels"][0])  # in .cls or .json files
         self._members = Texts(self._arrays["members"])
         self.unsupported = list(Texts(self._arrays["unsupported"]))
 
@@ -86,6 +87,7 @@ def _scan(tars: Tars, field: str | None, listed: list[str], is_imagenet: bool, w
     arrays = arranged(_unwrapped(paths, tars), labels if has_labels else None, listed, tars.pattern)
     order = arrays.pop("order")
     return arrays | {
+        "has_labels": np.array([has_labels]),
         "tars": tar_of[order],
         "offsets": np.array([image.offset for image in images], np.int64)[order],
         "sizes": np.array([image.size for image in images], np.int64)[order],

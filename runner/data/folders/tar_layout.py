@@ -68,14 +68,14 @@ def find_tars(root: Path, layout: Layout, need_train: bool) -> TarLayout | None:
 
 
 def _beside_folders(root: Path, layout: Layout, need_train: bool) -> TarLayout | None:
-    if layout.held_out is not None and (layout.train is not None or not need_train):
+    # A test folder may have no labels, and a part of the training images is then scored.
+    if layout.held_out and (layout.train or not (need_train or role_of(layout.held_out) == "test")):
         return None
     top = root if layout.base.is_relative_to(root) else layout.base
     files = list(_tars_under(layout.base, 0, (layout.train, layout.held_out)))
     if layout.held_out is not None:
         train = _split(files, "train", top)
-        val = None if role_of(layout.held_out) == "val" else _split(files, "val", top)
-        return _checked(TarLayout(top, train, val)) if train else None
+        return _checked(TarLayout(top, train, None)) if train else None
     if val := _split([file for file in files if file.parent != layout.base], "val", top):
         return _checked(TarLayout(top, None, val))
     # Runs on such a root have always validated on a part of the training images, and must resume on the same part.
