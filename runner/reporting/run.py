@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from runner.reporting.figures import Figures
 from runner.reporting.logger import Logger, RunInfo
 from runner.reporting.metrics import MetricsFile
 from runner.reporting.progress import Console
+from runner.reporting.trackers.redaction import redacted_error
 
 log = logging.getLogger(__name__)
 
@@ -45,14 +47,17 @@ class RunReporter(Logger):
         self._tell(lambda logger: logger.finish(dict(summary)))
 
     def close(self) -> None:
-        self._tell(lambda logger: logger.close())
+        tracker, self._tracker = self._tracker, Logger()
+        with ExitStack() as stack:
+            stack.callback(_succeeds, tracker, lambda logger: logger.close())  # last, because it may have to wait
+            for logger in self._loggers:
+                stack.callback(logger.close)
 
     def _tell(self, call: Callable[[Logger], None]) -> None:
-        try:
-            call(self._tracker)
-        except Exception as error:  # a tracker is not worth a run
-            log.warning("The run goes on without its logger %s, which failed: %r", type(self._tracker).__name__, error)
-            self._tracker = Logger()
+        if not _succeeds(self._tracker, call):
+            failed, self._tracker = self._tracker, Logger()
+            with suppress(Exception, SystemExit):
+                failed.close()
         for logger in self._loggers:
             call(logger)
 
@@ -73,3 +78,13 @@ class RunReporter(Logger):
         except Exception as error:  # nor is a picture
             log.warning("Could not draw the run's pictures: %s", error)
         self._drawn_at = time.monotonic()
+
+
+def _succeeds(tracker: Logger, call: Callable[[Logger], None]) -> bool:
+    try:
+        call(tracker)
+    except (Exception, SystemExit) as error:  # a tracker is not worth a run
+        name = type(tracker).__name__
+        log.warning("The run goes on without its logger %s, which failed: %s", name, redacted_error(error))
+        return False
+    return True

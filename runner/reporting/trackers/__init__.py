@@ -1,0 +1,1 @@
+"""`logger=wandb` and `logger=mlflow`."""
