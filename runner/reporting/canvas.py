@@ -34,7 +34,7 @@ _STYLE: dict[Any, Any] = {
 @contextmanager
 def picture(path: Path, width: float, height: float, fonts: Sequence[str] = ()) -> Iterator[Figure]:
     """A figure, sized in inches, that is saved to `path` when the block ends."""
-    style = _STYLE | {"font.family": [*matplotlib.rcParams["font.family"], *fonts]}
+    style: Any = _STYLE | {"font.family": [*matplotlib.rcParams["font.family"], *fonts]}
     with matplotlib.rc_context(style), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure = Figure(figsize=(width, height), dpi=_DPI)

@@ -31,8 +31,8 @@ def report_classes(folder: Path, classes: Sequence[str], confusion: np.ndarray, 
     for index, name in enumerate(tally.names):
         right, samples, predicted = (int(counts[index]) for counts in (tally.right, tally.samples, tally.predicted))
         scores = _percent(right, samples), _percent(right, predicted), _percent(2 * right, samples + predicted)
-        taken_for = [as_text(tally.names[other]) for other, _ in tally.mistakes(index, 1)]
-        rows.append([as_text(name), samples, *scores, *(taken_for or [None])])
+        taken_for = next((tally.names[other] for other, _ in tally.mistakes(index, 1)), None)
+        rows.append([as_text(name), samples, *scores, as_text(taken_for)])
     write_atomically(folder / CLASSES_FILE, csv_text(rows))
     if tally.samples.any():
         log.info("%s", _closing_line(tally, split))

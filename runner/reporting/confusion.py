@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -59,7 +60,7 @@ def _draw_matrix(path: Path, tally: Tally, split: str) -> None:
         for true, predicted, count in tally.pairs:
             ink = "white" if shares[true, predicted] > 0.65 else "black"
             axes.text(predicted, true, str(count), ha="center", va="center", color=ink)
-        slant = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if slanted else {}
+        slant: Any = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if slanted else {}
         axes.set_xticks(every, list(labels.values()), **slant)
         axes.set_yticks(every, list(labels.values()))
         axes.set(xlabel="predicted class", ylabel="true class")
