@@ -13,7 +13,7 @@ from runner.groups import GROUPS
 
 _PATH_KEYS = (
     *("resume", "weights", "config_dir", "dataset.root", "dataset.val_labels"),
-    *("inputs", "task.teacher", "dataset.train_labels", "hydra.run.dir", "hydra.sweep.dir"),
+    *("inputs", "task.teacher", "dataset.train_labels", "dataset.name", "hydra.run.dir", "hydra.sweep.dir"),
 )
 _VALUE_FLAGS = ("--cfg", "-c", "--package", "-p", "--config-path", "-cp", "--config-name", "-cn", "--config-dir", "-cd")
 _PLAIN_FLAGS = (

@@ -22,7 +22,7 @@ _MAY_CHANGE = (
     *("accumulate", "clip_grad_norm", "label_smoothing", "sync_batchnorm", "compile", "checkpoint_every"),
     *("log_every", "limit_val_batches", "config_dir", "objective", "export", "dataset.skip_unreadable"),
     *("logger", "dataset.train_labels", "dataset.val_labels", "task.teacher", "task.temperature", "task.weight"),
-    *("task.class_weights", "freeze", "early_stopping"),
+    *("task.class_weights", "freeze", "early_stopping", "dataset.name"),
 )
 _SAME_STATE = ({"sgd", "npu_fused_sgd"}, {"adam", "npu_fused_adam"})
 _IDENTITY = ("kind", "name", "_target_")

@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 
-from runner.errors import UserError
+from runner.errors import UserError, first_line
 
 MAX_MEMBER_BYTES = 2**28
 
@@ -22,6 +22,6 @@ def read_members(archive: Path, names: Collection[str]) -> dict[str, bytes]:
                         raise tarfile.TarError(f"{name} is larger than 256 MiB")
                     found[name] = file.read()
     except (OSError, EOFError, tarfile.TarError, zlib.error) as error:
-        reason = str(error).partition("\n")[0].rstrip(":")
+        reason = first_line(error)
         raise UserError(f"Cannot read {archive}: {reason}. Replace it with a complete copy.") from None
     return found

@@ -56,12 +56,12 @@ class Samples:
             everyone = order[first : first + feed.batch_size]
             own = everyone[share(len(everyone), feed.rank, feed.world_size)].tolist()
             seeds = [derive(self._seed, epoch, index) for index in own]
-            yield Batch(*_collated(dataset, own, seeds), len(everyone)).to(feed.device)
+            yield Batch(*_collated(dataset, own, seeds), len(everyone)).map(feed.put)
 
     def eval_batches(self, feed: Feed, split: HeldOut, limit: int | None) -> Generator[Batch, None, None]:
         dataset, indices = self._splits[split]
         for own, global_size in scored_shares(indices, feed.batch_size, feed.rank, feed.world_size, limit):
-            yield Batch(*_collated(dataset, own.tolist(), own.tolist()), global_size).to(feed.device)
+            yield Batch(*_collated(dataset, own.tolist(), own.tolist()), global_size).map(feed.put)
 
     def close(self) -> None:
         pass

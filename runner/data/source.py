@@ -28,12 +28,13 @@ class Batch(NamedTuple):
         return len(next(iter(self.inputs.values())) if isinstance(self.inputs, dict) else self.inputs)
 
     def to(self, device: torch.device) -> "Batch":
-        inputs, targets = (each_tensor(lambda tensor: tensor.to(device), part) for part in self[:2])
-        return Batch(inputs, targets, self.global_size)
+        return self.map(lambda tensor: tensor.to(device))
 
     def part(self, index: int, count: int) -> "Batch":
-        inputs, targets = (each_tensor(lambda tensor: tensor.tensor_split(count)[index], part) for part in self[:2])
-        return Batch(inputs, targets, self.global_size)
+        return self.map(lambda tensor: tensor.tensor_split(count)[index])
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+        return Batch(each_tensor(change, self.inputs), each_tensor(change, self.targets), self.global_size)
 
 
 @dataclass(frozen=True)

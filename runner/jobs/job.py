@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 
 _BUDGET = ("epochs", "steps")
 # Of a resume's other settings, only these hold where nothing is left to train: the rest never shaped the result.
-_PLACEMENT = ("device", "workers", "dataset.root", "config_dir")
+_PLACEMENT = ("device", "workers", "dataset.root", "dataset.name", "config_dir", "logger")
 
 
 def run_job(cfg: DictConfig, folder: Path, overrides: list[str], *, continue_existing: bool) -> dict[str, Any]:

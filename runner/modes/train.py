@@ -12,7 +12,7 @@ from runner.config.record import record_config, record_going_back
 from runner.config.typed import checked
 from runner.data.catalog import stored_description
 from runner.data.source import Data
-from runner.errors import UserError
+from runner.errors import UserError, first_line
 from runner.experiment import Experiment
 from runner.modes.class_report import confusion_picture
 from runner.modes.request import Request
@@ -103,6 +103,9 @@ def train(experiment: Experiment, request: Request) -> None:
             summary["status"] = "completed" if completed else "interrupted"
         except KeyboardInterrupt:
             summary["status"] = "interrupted"
+        except Exception as error:
+            summary["error"] = first_line(error)  # for the loggers, which finish before the job's own record
+            raise
         finally:
             summary.update(results(progress, spans, metrics[0], summary["status"] == "completed"))
             summary["peak_memory_bytes"] = bench.device.peak_memory()
