@@ -162,5 +162,5 @@ def _help(config_dir: Path | None) -> str:
         default = default_option(group)
         options = sorted(option_files(group, config_dir), key=lambda name: name != default)
         names = " ".join(options if default else ["(none)", *options])
-        lines.append(textwrap.fill(names, 100, initial_indent=f"  {group:<11}", subsequent_indent=" " * 13))
+        lines.append(textwrap.fill(names, 110, initial_indent=f"  {group:<11}", subsequent_indent=" " * 13))
     return Path(__file__).with_name("help.txt").read_text(encoding="utf-8").format(groups="\n".join(lines))

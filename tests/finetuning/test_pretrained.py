@@ -1,7 +1,12 @@
 """Models by name. The published weights are stand-ins, handed over where each library would download them."""
 
+import csv
+import re
+import runpy
+import shlex
 import shutil
 
+import onnxruntime
 import pytest
 import timm
 import torch
@@ -9,9 +14,11 @@ import torchvision
 from PIL import Image
 
 import runner
+from runner.cli import main
 from runner.errors import UserError
 from runner.models.published import published_preprocessing, published_weights
 from tests.hardware.runs import completed, interrupted, stopping_at
+from tests.support import ROOT, without_pictures
 
 NAME = "test_resnet.r160_in1k"
 TIMM = ("model=timm", f"model.name={NAME}", "model.pretrained=true")
@@ -135,3 +142,22 @@ def test_the_missing_extra_is_named(run_cli, data, monkeypatch):
     monkeypatch.setattr("runner.extras.find_spec", lambda module: None)
     run = run_cli(*data, *TIMM[:2])
     assert run.code == 1 and "pip install '.[timm]'" in run.output
+
+
+def test_the_tutorials_commands_end_in_a_smaller_int8_file(hub, tmp_path, monkeypatch):
+    """As they are written, but on a tiny ResNet and for two steps each."""
+    monkeypatch.chdir(tmp_path)
+    page = (ROOT / "docs/tutorial.md").read_text().replace("\\\n", " ").replace("resnet18.a1_in1k", NAME)
+    make, *commands = map(shlex.split, re.findall(r"^python (.*)", page, re.MULTILINE))
+    monkeypatch.setattr("sys.argv", make)
+    runpy.run_path(str(ROOT / make[0]), run_name="__main__")
+    brief = ("epochs=1", "limit_train_batches=2", "limit_val_batches=1", "export.calibration_samples=8", "workers=0")
+    for _, _, *arguments in commands:
+        with without_pictures():
+            assert main([*arguments, *brief, "device=cpu"]) == 0
+    with (tmp_path / "runs/labels/predictions.csv").open() as file:
+        assert len([row["label"] for row in csv.DictReader(file) if row["label"]]) == 20
+    whole, cut = (sum(map(torch.numel, runner.load_model(f"runs/{it}").parameters())) for it in ("balanced", "small"))
+    assert cut < whole / 2
+    about = onnxruntime.InferenceSession("runs/shipped/model.int8.onnx").get_modelmeta().custom_metadata_map
+    assert about["classes"] == '["coat", "pullover", "shirt", "t-shirt"]'
