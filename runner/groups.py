@@ -42,7 +42,7 @@ MODELS = {
     "resnet20": ("runner.models.options:ResNet20Options", "runner.models.residual:CifarResNet"),
     "quicknet": ("runner.models.options:QuickNetOptions", "runner.models.quicknet:QuickNet"),
     "toy": (_NONE, "runner.models.small:Toy"),
-    "lenet300": (_NONE, "runner.models.small:LeNet300"),
+    "lenet300": ("runner.models.options:LeNetOptions", "runner.models.small:LeNet300"),
     "mlp_bn": (_NONE, "runner.models.small:BatchNormMlp"),
     "swishnet": (_NONE, "runner.models.small:SwishNet"),
     "torchvision": ("runner.models.options:TorchvisionOptions", "runner.models.zoo:torchvision_model"),

@@ -13,7 +13,7 @@ class Resident:
 
     def __init__(self, pixels: np.ndarray, feed: Feed) -> None:
         self.source, self._put = pixels, feed.put
-        self._pixels = torch.from_numpy(np.require(pixels, requirements="CW")).to(feed.device)
+        self._pixels = torch.from_numpy(np.require(pixels, requirements=["C", "W"])).to(feed.device)
 
     def take(self, indices: np.ndarray) -> Tensor:
         return self._pixels.index_select(0, self._put(torch.from_numpy(indices.astype(np.int64))))

@@ -30,8 +30,12 @@ def with_published_preprocessing(values: dict[str, Any], overrides: list[str]) -
     theirs = published_preprocessing(config.model.kind, config.model.name)
     height, width = theirs.size if is_free("image_size") or options.size is None else options.size
     channels = info.input_shape[0] if (info := describe(options)) else options.channels or 3
-    wanted = {"image_size": height if height == width else [height, width], "resize": theirs.resize_for(height)}
-    wanted |= {"interpolation": theirs.interpolation, **theirs.scaling_for(channels)}
+    wanted: dict[str, Any] = {"image_size": height if height == width else [height, width]}
+    wanted |= {
+        "resize": theirs.resize_for(height),
+        "interpolation": theirs.interpolation,
+        **theirs.scaling_for(channels),
+    }
     taken = {key: value for key, value in wanted.items() if is_free(key)}
     log.info("Preparing the images as published: %s", " ".join(f"{key}={shown(taken[key])}" for key in taken))
     return values | {"dataset": values["dataset"] | taken | {"channels": channels}}

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from annotated_types import Interval
 
-from runner.bounds import PositiveInt
+from runner.bounds import PositiveInt, Share
 from runner.errors import UserError
 
 
@@ -21,6 +21,12 @@ class QuickNetOptions:
     kind: Literal["quicknet"] = "quicknet"
     width: PositiveInt = 32
     blocks: Annotated[int, Interval(ge=0, le=1000)] = 1
+
+
+@dataclass(frozen=True)
+class LeNetOptions:
+    kind: Literal["lenet300"] = "lenet300"
+    leak: Share = 0.01
 
 
 @dataclass(frozen=True)

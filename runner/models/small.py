@@ -26,8 +26,11 @@ class Toy(nn.Module):
 class LeNet300(nn.Module):
     """LeNet-300-100, with the Gaussian Glorot initialisation of the lottery-ticket paper."""
 
-    def __init__(self, input_shape: tuple[int, int, int] = (1, 28, 28), num_classes: int = 10) -> None:
+    def __init__(
+        self, input_shape: tuple[int, int, int] = (1, 28, 28), num_classes: int = 10, leak: float = 0.01
+    ) -> None:
         super().__init__()
+        self.leak = leak
         self.fc1 = nn.Linear(math.prod(input_shape), 300)
         self.fc2 = nn.Linear(300, 100)
         self.fc3 = nn.Linear(100, num_classes)
@@ -36,8 +39,8 @@ class LeNet300(nn.Module):
             nn.init.zeros_(layer.bias)
 
     def forward(self, images: Tensor) -> Tensor:
-        hidden = nn.functional.leaky_relu(self.fc1(images.flatten(1)))
-        return self.fc3(nn.functional.leaky_relu(self.fc2(hidden)))
+        hidden = nn.functional.leaky_relu(self.fc1(images.flatten(1)), self.leak)
+        return self.fc3(nn.functional.leaky_relu(self.fc2(hidden), self.leak))
 
 
 class BatchNormMlp(nn.Module):

@@ -126,13 +126,8 @@ def _finish(
         averages = summary["val_balanced_acc1"], summary["val_f1"]
         log.info("The last model has a balanced top-1 of %.2f%% and a macro F1 of %.2f%%.", *averages)
         report_classes(folder, classes, confusion.numpy())
-    if (value := progress.best_row.get(progress.best_by or "")) is not None and summary[progress.best_by] != value:
-        log.info(
-            "weights= takes this folder's best model, of epoch %d: %s %.4g.",
-            summary["best_epoch"],
-            progress.best_by,
-            value,
-        )
+    if (key := progress.best_by) and (value := progress.best_row.get(key)) not in (None, summary.get(key)):
+        log.info("weights= takes this folder's best model, of epoch %d: %s %.4g.", summary["best_epoch"], key, value)
 
 
 def _plan(bench: Workbench, facts: RunFacts, data: Data) -> list[Stage]:

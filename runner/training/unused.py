@@ -17,7 +17,7 @@ def may_leave_parameters_unused(bench: Workbench, architecture: dict[str, Any] |
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         model = bench.model_of(architecture).train()
         outputs = bench.task.outputs(call(model, bench.task.example(bench.info, 2, image_size).inputs))
-    nodes = [leaf.grad_fn for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor)]
+    nodes: list[Any] = [leaf.grad_fn for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor)]
     reached = set(nodes)
     while nodes:
         earlier = {node for node, _ in getattr(nodes.pop(), "next_functions", ())} - reached
