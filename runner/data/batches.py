@@ -28,7 +28,7 @@ class Batches:
     """
 
     def __init__(self, info: DataInfo, splits: dict[str, Split], options: DatasetOptions, seed: int, workers: int):
-        self.info = info
+        self.info, self.needs_workers = info, False
         self._splits = splits
         self._options = options
         self._seed = seed
@@ -107,6 +107,7 @@ class Batches:
         if augment.crop == "padded" and augment.padding:
             padding = max(1, round(augment.padding * framing.size[0] / self.info.input_shape[1]))
         held = None if augment.crop == "resized" or augment.trivial_augment else self._held("train", framing)
+        self.needs_workers = held is None
         if held is None:
             height, width = self._options.size or (1, 1)
             transform = SampleAugment(augment, framing, padding, width / height)

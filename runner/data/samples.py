@@ -21,6 +21,8 @@ from runner.model_calls import each_tensor
 class Samples:
     """The `Data` protocol. Samples are read in this process."""
 
+    needs_workers = False
+
     def __init__(
         self,
         factory: Callable[..., Any],

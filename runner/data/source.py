@@ -95,6 +95,7 @@ class Feed:
 
 class Data(Protocol):
     info: DataInfo
+    needs_workers: bool  # whether the latest training batches were made an image at a time
 
     def train_batches(self, feed: Feed, epoch: int, start: int, stop: int) -> Generator[Batch, None, None]:
         """Batches `start` to `stop - 1` of an epoch (from 0). The epoch's last batch may be short.

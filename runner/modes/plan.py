@@ -28,8 +28,8 @@ def plan(experiment: Experiment, request: Request) -> None:
         experiment.schedule().warn_of_waste(spans)
         *planned, dense = forecast(bench, spans + dense_spans, data)
     log.info("%s", forecast_table(planned, dense))
-    if any((item.load_seconds or 0) > item.step_seconds for item in planned):
-        log.info("%s", cure_for_waiting(config))
+    if data and any((item.load_seconds or 0) > item.step_seconds for item in planned):
+        log.info("%s", cure_for_waiting(data, config.workers))
     figures = {"plan": [item.figures() for item in planned], "dense_plan": dense.figures()}
     experiment.summary.update(figures, status="completed", params=planned[-1].cost.params)
 

@@ -121,7 +121,7 @@ def _finish(
         reporter.log_picture(picture)
     reporter.finish(summary)
     if summary["stopped_early"]:
-        log.info("Stopped early: no better %s after epoch %s.", progress.best_by or "score", summary["best_epoch"])
+        log.info("Stopped early, since %s had stopped improving.", progress.best_by or "the score")
     if confusion is not None:
         averages = summary["val_balanced_acc1"], summary["val_f1"]
         log.info("The last model has a balanced top-1 of %.2f%% and a macro F1 of %.2f%%.", *averages)

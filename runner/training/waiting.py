@@ -4,8 +4,8 @@ import logging
 import time
 from collections.abc import Iterator
 
-from runner.config.schema import Config
-from runner.data.source import Batch
+from runner.data.source import Batch, Data
+from runner.data.workers import usable_cores
 from runner.training.state import EpochTally
 
 log = logging.getLogger(__name__)
@@ -14,9 +14,11 @@ _TOO_MUCH = 1 / 5
 _LEAST_SECONDS = 2.0  # of waiting, so that a hiccup in a short run says nothing
 
 
-def cure_for_waiting(config: Config) -> str:
-    if config.workers is not None:
-        return f"Raise workers={config.workers}, or leave it unset to use every core."
+def cure_for_waiting(data: Data, workers: int | None) -> str:
+    if not data.needs_workers:
+        return "Its batches are put together in the training process: raise batch_size, or speed up your own dataset."
+    if workers is not None and workers < len(usable_cores()):
+        return f"Raise workers={workers}, or leave it unset to use every core."
     return (
         "Give the job more cores, move the images to a faster disk, store them nearer the size that they are used at, "
         "or raise dataset.hold_mb until they fit in memory."
@@ -26,8 +28,8 @@ def cure_for_waiting(config: Config) -> str:
 class DataWait:
     """Adds it to each epoch's tally, and warns once when it is a large share of the time."""
 
-    def __init__(self, cure: str) -> None:
-        self._cure: str | None = cure
+    def __init__(self, data: Data, workers: int | None) -> None:
+        self._data, self._workers, self._has_warned = data, workers, False
         self._waited = self._worked = 0.0
 
     def timed(self, batches: Iterator[Batch], tally: EpochTally) -> Iterator[Batch]:
@@ -40,7 +42,7 @@ class DataWait:
             yield batch
             asked = time.perf_counter()
             self._worked += asked - given
-            if self._cure and self._waited > max(_LEAST_SECONDS, _TOO_MUCH * (self._waited + self._worked)):
-                share = 100 * self._waited / (self._waited + self._worked)
-                log.warning("Training waits for its data %.0f%% of the time. %s", share, self._cure)
-                self._cure = None
+            share = self._waited / (self._waited + self._worked) if self._waited > _LEAST_SECONDS else 0
+            if share > _TOO_MUCH and not self._has_warned:
+                cure, self._has_warned = cure_for_waiting(self._data, self._workers), True
+                log.warning("Training waits for its data %.0f%% of the time. %s", 100 * share, cure)

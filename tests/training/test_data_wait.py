@@ -35,7 +35,7 @@ def pace(monkeypatch):
 @pytest.mark.parametrize(("stepping", "warnings"), [(3, 1), (5, 0)])
 def test_the_wait_is_logged_and_named_once_when_it_passes_a_fifth(run_cli, pace, stepping, warnings):
     pace(1, stepping)
-    run = completed(run_cli(*TINY))
+    run = completed(run_cli(*TINY, "dataset.augment.crop=resized"))
     assert [float(row["data_wait_seconds"]) for row in run.metrics] == [4, 4, 4]
     assert (run.summary["data_wait_seconds"], run.summary["train_seconds"]) == (12, 12 + 12 * stepping)
     assert run.output.count("waits for its data") == run.output.count("Raise workers=0") == warnings
@@ -47,4 +47,4 @@ def test_a_plan_goes_by_the_slower_of_the_loader_and_the_step(run_cli, pace, loa
     run = completed(run_cli(*TINY, "mode=plan"))
     (stage,) = run.summary["plan"]
     assert (stage["load_seconds"], stage["step_seconds"], stage["train_seconds"]) == (loading, 0.25, seconds)
-    assert ("the loader is the slower" in run.output) == (loading > 0.25)
+    assert ("the loader is the slower" in run.output) == ("raise batch_size" in run.output) == (loading > 0.25)
