@@ -49,6 +49,9 @@ ema:
 early_stopping:
   patience: null           # epochs without a better objective; null trains to the end
 
+check:
+  only: []                 # mode=check: the checks to run, such as [amp,speed]; none: all
+
 workers: null              # data-loading processes per rank; null: the rank's cores, 64 at most
 devices: 1                 # processes on this machine
 sync_batchnorm: false

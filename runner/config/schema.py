@@ -14,6 +14,11 @@ from runner.weights.options import ExportOptions
 
 
 @dataclass(frozen=True)
+class CheckOptions:
+    only: tuple[str, ...] | str = ()  # names, their first parts or wildcards; none: every check
+
+
+@dataclass(frozen=True)
 class Config:
     # Each group's field holds the settings of the option chosen, as runner/groups.py lists them.
     model: Any
@@ -52,6 +57,7 @@ class Config:
     inputs: str | None = field(default=None, kw_only=True)
     freeze: tuple[str, ...] | str = field(default=(), kw_only=True)
     early_stopping: EarlyStoppingOptions = field(default_factory=EarlyStoppingOptions, kw_only=True)
+    check: CheckOptions = field(default_factory=CheckOptions, kw_only=True)
 
     # By group. Such a group's options above then hold only the keys that the runner reads for any class.
     user_classes: dict[str, UserClass] = field(default_factory=dict)

@@ -15,6 +15,8 @@ class Chip:
     like_cuda: bool = False  # it then has channels_last
     start_error: str | None = None
     memory: int = 2**30
+    # By operator, such as "aten::relu": what runs in its place. It is given the operator and its arguments, on the CPU.
+    faults: dict = field(default_factory=dict)
     # Each time that the host would wait for the card's queue to drain: what waited, and the line that caused it.
     syncs: list = field(default_factory=list)
     blocking_copies: list = field(default_factory=list)

@@ -99,7 +99,9 @@ def _run(op, *args, **kwargs):
         return originals[id(value)][0] if id(value) in originals else _to_device(value)
 
     args, kwargs = tree_map(down, (args, kwargs))
-    if torch.Tag.nondeterministic_seeded in op.tags:
+    if name in chip.faults:
+        result = chip.faults[name](op, *args, **kwargs)
+    elif torch.Tag.nondeterministic_seeded in op.tags:
         with torch.random.fork_rng(devices=[]):
             torch.set_rng_state(chip.generator.get_state())
             result = op(*args, **kwargs)

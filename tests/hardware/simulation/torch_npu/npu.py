@@ -13,6 +13,28 @@ conv, matmul = SimpleNamespace(allow_hf32=True), SimpleNamespace(allow_hf32=Fals
 utils = SimpleNamespace(is_support_inf_nan=lambda: not chip.is_old)
 
 
+class GradScaler:
+    """torch's own divides in float64, which the chip lacks."""
+
+    factor = 2.0**16
+
+    def scale(self, loss):
+        return loss * self.factor
+
+    def step(self, optimizer):
+        gradients = [parameter.grad for group in optimizer.param_groups for parameter in group["params"]]
+        torch._foreach_div_(gradients, self.factor)
+        self.overflowed = not all(gradient.isfinite().all() for gradient in gradients)
+        if not self.overflowed:
+            optimizer.step()
+
+    def update(self):
+        self.factor /= 2 if self.overflowed else 1
+
+
+amp = SimpleNamespace(GradScaler=GradScaler)
+
+
 def get_npu_overflow_flag():
     if not chip.is_old:
         raise RuntimeError("only chips before 910B have an overflow flag")

@@ -1,0 +1,118 @@
+"""What is known so far: check.json, which is kept up to date, and the tables."""
+
+import json
+import logging
+import textwrap
+import time
+from typing import Any
+
+from runner.files import write_atomically
+from runner.jobs.check.advice import advice, speed_table
+from runner.jobs.check.outcome import Figures
+from runner.jobs.check.privacy import anonymous
+from runner.jobs.check.session import Hardware
+from runner.jobs.check.versions import installed_versions
+from runner.modes.request import Request
+from runner.reporting.summary import UNFINISHED
+from runner.reporting.tables import format_table, shortened
+
+log = logging.getLogger(__name__)
+
+CHECK_FILE = "check.json"
+_WIDTH = 120
+_LONGEST_CELL = 72
+
+
+class Report:
+    def __init__(self, request: Request, names: list[str]) -> None:
+        self.pending, self.versions = list(names), installed_versions()
+        self.hardware: Hardware | None = None
+        self._request, self._began = request, time.monotonic()
+        self._results: list[Figures] = []
+        self._is_interrupted = False
+
+    @property
+    def kind(self) -> str | None:
+        return self.hardware.kind if self.hardware else None
+
+    @property
+    def status(self) -> str:
+        if self.pending:
+            return UNFINISHED
+        return "interrupted" if self._is_interrupted else "failed" if self.names("failed") else "completed"
+
+    def names(self, status: str) -> list[str]:
+        return [result["name"] for result in self._results if result["status"] == status]
+
+    def learn(self, versions: dict[str, str], hardware: dict[str, Any] | None) -> None:
+        self.versions |= versions
+        self.hardware = Hardware(**hardware) if hardware else self.hardware
+
+    def add(self, result: Figures, output: str) -> None:
+        """`output` is what the check printed, which is kept if it failed."""
+        if result["status"] == "failed":
+            result = _anonymous(result | {"output": output})
+        self.pending.remove(result["name"])
+        self._results.append(result | {"seconds": round(result["seconds"], 2)})
+        if result["status"] != "skipped":
+            done = len(self._results)
+            log.info("[%d/%d] %s %s", done, done + len(self.pending), result["name"], result["status"])
+        self._write()
+
+    def give_up(self, reason: str, *, is_interrupted: bool = False) -> None:
+        self._results += [_skipped(name, reason) for name in self.pending]
+        self.pending, self._is_interrupted = [], is_interrupted
+        self._write()
+
+    def text(self) -> str:
+        rows = [
+            [it["name"], "FAILED", "see below"]
+            if it["status"] == "failed"
+            else [it["name"], it["status"], shortened(it["message"], _LONGEST_CELL)]
+            for it in self._results
+        ]
+        parts = [_wrapped(", ".join(f"{name}\N{NBSP}{version}" for name, version in self.versions.items()))]
+        parts.append(format_table(["check", "status", "result"], rows))
+        parts += [speed_table(self._timings())] if self._timings() else []
+        in_full = (it for it in self._results if it["status"] == "failed" or len(it["message"]) > _LONGEST_CELL)
+        notes = [*(f"{it['name']}: {it['message']}" for it in in_full), *self._advice()]
+        parts += ["\n".join(map(_wrapped, notes))] if notes else []
+        counts = ", ".join(f"{len(self.names(status))} {status}" for status in ("passed", "failed", "skipped"))
+        seconds, path = time.monotonic() - self._began, self._request.folder / CHECK_FILE
+        return "\n\n".join([*parts, f"{counts} in {seconds:.0f} s. For a bug report, attach {path}"])
+
+    def _timings(self) -> list[Figures]:
+        return [result for result in self._results if "plain_step_seconds" in result]
+
+    def _advice(self) -> list[str]:
+        return list(advice(self._timings(), self.hardware)) if self.hardware else []
+
+    def _write(self) -> None:
+        content = {
+            "status": self.status,
+            "seconds": round(time.monotonic() - self._began, 1),
+            "versions": self.versions,
+            "device": vars(self._request.config.device),
+            "seed": self._request.config.seed,
+            "checks": [*self._results, *(_skipped(name, "not reached") for name in self.pending)],
+            "advice": self._advice(),
+        }
+        strict = json.loads(json.dumps(content), parse_constant=lambda _: None)  # JSON has no NaN
+        write_atomically(self._request.folder / CHECK_FILE, json.dumps(strict, indent=2) + "\n")
+
+
+def _skipped(name: str, reason: str) -> Figures:
+    return {"name": name, "status": "skipped", "message": reason, "seconds": 0.0}
+
+
+def _anonymous(result: Figures) -> Figures:
+    """Only these parts hold text from outside."""
+    clean = {key: anonymous(result[key]) for key in ("message", "traceback", "output") if key in result}
+    if "findings" in result:
+        return result | clean | {"findings": [it | {"text": anonymous(it["text"])} for it in result["findings"]]}
+    return result | clean
+
+
+def _wrapped(text: str) -> str:
+    lines = textwrap.fill(text, _WIDTH, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
+    return lines.replace("\N{NBSP}", " ")

@@ -1,0 +1,59 @@
+"""Ways in which the chip misbehaves. SIMULATED_NPU_FAULTS names them, with commas between."""
+
+import os
+import signal
+import time
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from .chip import chip
+
+
+def _transposed_gradient(op, *args):
+    inputs, weight, bias = op(*args)
+    return inputs, weight.mT.contiguous() if weight.dtype == torch.bfloat16 else weight, bias
+
+
+def _nan_in_float16(op, *args):
+    result = op(*args)
+    return result.fill_(torch.nan) if result.dtype == torch.float16 else result
+
+
+def _blind_to_overflow(op, gradients, found, inverse):
+    return op(gradients, torch.zeros_like(found), inverse)
+
+
+def _missing(op, *args, **kwargs):
+    raise RuntimeError(f"{op} failed, error code is 561103; see {os.path.expanduser('~/ascend/log')}")
+
+
+def _little_memory(op, images, *args):
+    if len(images) > 2:
+        raise torch.OutOfMemoryError("NPU out of memory")
+    return op(images, *args)
+
+
+def _in_tf32(op, *args, **kwargs):
+    def cut(tensor):
+        return (tensor.view(torch.int32) & -(2**13)).view(torch.float32) if tensor.dtype == torch.float32 else tensor
+
+    return op(*tree_map_only(torch.Tensor, cut, args), **kwargs)
+
+
+FAULTS = {
+    "wrong_bfloat16_gradient": {"convolution_backward": _transposed_gradient},
+    "nan_in_float16": {"linear": _nan_in_float16},
+    "blind_to_overflow": {"_amp_foreach_non_finite_check_and_unscale_": _blind_to_overflow},
+    "no_gather": {"gather": _missing},
+    "killed_in_baddbmm": {"baddbmm": lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)},
+    "hangs_in_gather": {"gather": lambda *_, **__: time.sleep(3600)},
+    "little_memory": {"max_pool2d_with_indices": _little_memory},
+    # No fault: a healthy card multiplies with 10 bits.
+    "tf32": dict.fromkeys(("convolution", "convolution_backward", "linear", "matmul", "bmm", "baddbmm"), _in_tf32),
+}
+
+
+def install():
+    for name in filter(None, os.environ.get("SIMULATED_NPU_FAULTS", "").split(",")):
+        chip.faults |= {f"aten::{operator}": fault for operator, fault in FAULTS[name].items()}
