@@ -44,7 +44,7 @@ def advice(timings: list[Figures], hardware: Hardware) -> Iterator[str]:
     if (loss := _full_seconds(best) / min(it["plain_step_seconds"] for it in alike)) > _CLEAR_GAIN:
         yield f"The runner's step takes {loss:.2f} times as long as the plain script's. Please report that."
     if timings[0]["image_size"] < 224:
-        yield "This device is too slow to time at ImageNet's 224 pixels in the time, so the images were smaller."
+        yield "The timed images are smaller than ImageNet's 224 pixels, which would take too long on this device."
 
 
 def _full_seconds(timing: Figures) -> float:

@@ -16,9 +16,9 @@ _STRATEGY_SETTINGS = {
     "depth": f"amp=O1 {GROWTH} model.blocks=4",
     "compound": f"amp=O3 {GROWTH}",
     "resolution": f"amp=O0 {GROWTH} sparse.image_sizes=[8,12,16] accumulate=2 clip_grad_norm=1",
-    "prune": "amp=O2 sparse.sparsity=0.5 sparse.start_epoch=1 sparse.end_epoch=2",
+    "prune": "amp=O3 sparse.sparsity=0.5 sparse.start_epoch=1 sparse.end_epoch=2",
     "channels": "amp=O0 sparse.start_epoch=1 sparse.flops=0.7",
-    "lottery": "amp=O3 sparse.rounds=2 epochs=1",
+    "lottery": "amp=O2 sparse.rounds=2 epochs=1",
     "rigl": "amp=O1 sparse.sparsity=0.5 sparse.every=3 sparse.drop_fraction=0.1",
 }
 _OPTIMIZER_SETTINGS = {
@@ -33,20 +33,23 @@ _OPTIMIZER_SETTINGS = {
 
 @dataclass(frozen=True)
 class Check:
-    function: str  # `module:name` in this package. It is called with the session and the arguments
+    function: str  # `module:name`. It is called with the session and the arguments
     arguments: tuple[str, ...] = ()
     needs_free_cards: bool = False  # a card in exclusive mode serves one process at a time
 
 
 def _training(settings: str) -> Check:
-    return Check("comparisons:check_training", tuple(settings.split()))
+    return Check(f"{__package__}.comparisons:check_training", tuple(settings.split()))
 
 
 CHECKS = {
-    "versions": Check("versions:check_versions"),
-    "device": Check("device:check_device"),
-    **{f"kernels.{name}": Check("kernels:check_kernels", (name,)) for name in ("float32", *HALF_TYPES)},
-    **{f"input.{path}": Check("inputs:check_input", (path,)) for path in ("resident", "copied", "workers")},
+    "versions": Check(f"{__package__}.versions:check_versions"),
+    "device": Check(f"{__package__}.device:check_device"),
+    **{f"kernels.{name}": Check(f"{__package__}.kernels:check_kernels", (name,)) for name in ("float32", *HALF_TYPES)},
+    **{
+        f"input.{path}": Check(f"{__package__}.inputs:check_input", (path,))
+        for path in ("resident", "copied", "workers")
+    },
     "amp.O0": _training("amp=O0"),
     **{
         f"amp.{level}.{name}": _training(f"amp={level} amp.dtype={name}")
@@ -54,20 +57,20 @@ CHECKS = {
         for name in HALF_TYPES
     },
     "amp.auto": _training("amp=auto"),
-    "amp.overflow": Check("overflow:check_overflow"),
+    "amp.overflow": Check(f"{__package__}.overflow:check_overflow"),
     **{
         f"sparse.{kind}": _training(f"sparse={kind} {_STRATEGY_SETTINGS.get(kind, 'amp=O0')}")
         for kind in STRATEGIES
         if kind != "none"  # the amp checks have it
     },
     **{f"optimizer.{kind}": _training(f"optimizer={kind} {rest}") for kind, rest in _OPTIMIZER_SETTINGS.items()},
-    "resume": Check("comparisons:check_resume"),
+    "resume": Check(f"{__package__}.comparisons:check_resume"),
     **{
-        f"speed.{name}.{layout}": Check("speed:check_speed", (name, layout))
+        f"speed.{name}.{layout}": Check(f"{__package__}.speed:check_speed", (name, layout))
         for layout in LAYOUTS
         for name in (*HALF_TYPES, "float32")
     },
-    "ranks": Check("comparisons:check_ranks", needs_free_cards=True),
+    "ranks": Check(f"{__package__}.comparisons:check_ranks", needs_free_cards=True),
 }
 
 

@@ -4,7 +4,6 @@ A few steps move the weights little, so a difference is measured against how far
 at a learning rate of zero.
 """
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,24 +16,18 @@ from runner.jobs.check.session import ON_CPU, Session
 from runner.reporting.metrics import read_metrics
 from runner.reporting.summary import read_summary
 from runner.training.checkpoint_names import LATEST, stage_file
+from runner.training.losses import DivergedError
 from runner.weights.read import read_torch_file
 
 _GROWING = ("sparse=width", GROWTH, "amp=O0")
 
-
-@dataclass(frozen=True)
-class Tolerance:
-    loss: float  # as a share of the CPU's, in the worst epoch
-    weights: float  # as a share of how far the CPU's moved
-    masks: float  # the share of weights that only one of the two runs masks
-
-
-# TF32 rounds as float16 does.
-_TOLERANCES = {
-    "float32": Tolerance(1, 1, 1),
-    "float16": Tolerance(1, 1, 1),
-    "bfloat16": Tolerance(1, 1, 1),
-}
+# The tolerances are about three times the most that rounding was seen to cause. TF32 rounds as float16 does.
+_LOSS = 0.02  # of the CPU's loss, in the worst epoch
+_LOSS_WITH_OTHER_CHANNELS = 0.05
+_MASKS = 0.03  # of the weights are masked in one run only
+# Of how far the CPU's weights moved. Adam and Muon enlarge small gradients, and their errors with them.
+_WEIGHTS_UNDER_SGD = {"float32": 0.13, "float16": 0.13, "bfloat16": 0.37}
+_WEIGHTS_UNDER_OTHERS = {"float32": 0.38, "float16": 0.38, "bfloat16": 0.54}
 
 
 def check_training(session: Session, *settings: str) -> Passed:
@@ -45,7 +38,11 @@ def check_training(session: Session, *settings: str) -> Passed:
     session.require_type(type_name)
     # A dynamic scale would skip steps that the CPU takes.
     steady = ["amp.loss_scale=128"] * (type_name == "float16")
-    return _compare(session, session.train(*settings, *steady), settings)
+    try:
+        return _compare(session, session.train(*settings, *steady), settings)
+    except DivergedError as error:  # its own cure, a gentler rate, is not the one here
+        symptom = str(error).partition(". ")[0]
+        raise CheckError(f"{symptom}, on settings that train on a healthy device.") from error
 
 
 def check_resume(session: Session) -> Passed:
@@ -72,18 +69,19 @@ def _compare(session: Session, folder: Path, settings: tuple[str, ...]) -> Passe
     reference = session.reference(*settings)
     figures: Figures = {"settings": " ".join(settings), "amp": level, "dtype": type_name}
     figures |= {"skipped_steps": summary["skipped_steps"], "loss_error": _loss_error(folder, reference)}
-    # Rounding may have other channels removed, and the weights then cannot be matched up.
-    if "sparse=channels" not in settings:
-        figures |= _weight_errors(
-            *map(_checkpoint, (folder, reference, session.reference(*settings, "optimizer.lr=0")))
+    limits = {"loss": _LOSS_WITH_OTHER_CHANNELS}
+    if "sparse=channels" not in settings:  # rounding may have others removed, and the weights then do not match up
+        unmoved = session.reference(*settings, "optimizer.lr=0")
+        figures |= _weight_errors(*(read_torch_file(run / LATEST) for run in (folder, reference, unmoved)))
+        by_type = _WEIGHTS_UNDER_SGD if summary["hparams"]["optimizer"].endswith("sgd") else _WEIGHTS_UNDER_OTHERS
+        limits = {"loss": _LOSS, "weights": by_type[type_name]} | (
+            {"masks": _MASKS} if "masks_error" in figures else {}
         )
-    tolerance = _TOLERANCES[type_name]
-    figures["tolerance"] = vars(tolerance)
+    figures["tolerances"], errors = limits, {part: figures[f"{part}_error"] for part in limits}
     if summary["skipped_steps"]:
         raise CheckError(f"{summary['skipped_steps']} steps were skipped for gradients that were not finite.", figures)
-    errors = {part: figures[f"{part}_error"] for part in vars(tolerance) if f"{part}_error" in figures}
-    if wrong := [part for part, error in errors.items() if not error <= getattr(tolerance, part)]:
-        found = ", ".join(f"{it} by {errors[it]:.1%} (at most {getattr(tolerance, it):.0%} is healthy)" for it in wrong)
+    if wrong := [part for part in limits if not errors[part] <= limits[part]]:
+        found = ", ".join(f"{part} by {errors[part]:.1%} ({limits[part]:.0%} is allowed)" for part in wrong)
         where = f" The furthest is {figures['worst_tensor']}." if "weights" in wrong else ""
         raise CheckError(f"At {level} in {type_name}, the run differs from the CPU's: {found}.{where}", figures)
     return f"{level} {type_name}, off by: " + ", ".join(f"{part} {errors[part]:.1%}" for part in errors), figures
@@ -95,10 +93,6 @@ def _loss_error(folder: Path, reference: Path) -> float:
         for run in (folder, reference)
     )
     return float((ours / theirs - 1).abs().max())
-
-
-def _checkpoint(folder: Path) -> Any:
-    return read_torch_file(folder / LATEST)
 
 
 def _weight_errors(ours: Any, theirs: Any, unmoved: Any) -> Figures:

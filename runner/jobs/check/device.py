@@ -3,6 +3,8 @@
 import torch
 import torch.distributed as dist
 
+from runner.errors import UserError
+from runner.hardware import ascend
 from runner.hardware.devices import Accelerator, Device
 from runner.jobs.check.catalog import HALF_TYPES, LAYOUTS
 from runner.jobs.check.outcome import CheckError, Passed
@@ -14,8 +16,15 @@ def check_device(session: Session) -> Passed:
         hardware = session.hardware = _survey(experiment.device)
     session.tell(hardware=vars(hardware))
     check_arithmetic(session)
-    chosen = "device=auto chose " * (session.asked["device"].get("kind") == "auto")
-    return chosen + hardware.description, vars(hardware)
+    if session.asked["device"].get("kind") != "auto":
+        return hardware.description, vars(hardware)
+    message = f"device=auto chose {hardware.description}"
+    try:
+        if ascend.is_installed():
+            ascend.load_torch_npu()
+    except UserError as problem:
+        message += f", and no NPU: {problem}"
+    return message, vars(hardware)
 
 
 def check_arithmetic(session: Session) -> Passed:

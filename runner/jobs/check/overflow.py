@@ -15,7 +15,7 @@ _BATCH = 8
 
 def check_overflow(session: Session) -> Passed:
     session.require_type("float16")
-    with session.experiment("amp=O2", "amp.dtype=float16") as experiment:
+    with session.experiment("amp=O1", "amp.dtype=float16") as experiment:
         bench = workbench(experiment)
         engine = live_stage(bench, Stage("overflow", 2, _BATCH)).engine
         batch = random_batch(bench, _BATCH, engine.channels_last)

@@ -21,6 +21,8 @@ def plain_step(device: Device, dtype: torch.dtype, channels_last: bool, batch: B
     optimizer = torch.optim.SGD(
         model.parameters(), 0.0, 0.9, weight_decay=5e-4, fused=device.has_fused_optimizers or None
     )
+    for parameter in model.parameters():  # the fused kernel leaves them uninitialised if its first step is skipped
+        optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
     scaler: Any = None
     if dtype == torch.float16:
         scaler = device.api.amp.GradScaler() if isinstance(device, NpuDevice) else torch.amp.GradScaler(place.type)

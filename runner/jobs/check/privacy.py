@@ -26,7 +26,7 @@ def anonymous(text: str) -> str:
         places[str(Path.home())] = "~"
         names[getpass.getuser()] = "<user>"
     for place in sorted(places, key=len, reverse=True):
-        if Path(place).name:
+        if Path(place).name and not place.startswith("/usr"):  # the system's own, which cures refer to
             text = re.sub(rf"(?<![\w.~>]){re.escape(place)}(?![\w-])", places[place], text)
     for name, stand_in in names.items():
         if name not in _COMMON_NAMES:

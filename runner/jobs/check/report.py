@@ -1,9 +1,11 @@
 """What is known so far: check.json, which is kept up to date, and the tables."""
 
+import itertools
 import json
 import logging
 import textwrap
 import time
+from operator import itemgetter
 from typing import Any
 
 from runner.files import write_atomically
@@ -14,13 +16,14 @@ from runner.jobs.check.session import Hardware
 from runner.jobs.check.versions import installed_versions
 from runner.modes.request import Request
 from runner.reporting.summary import UNFINISHED
-from runner.reporting.tables import format_table, shortened
+from runner.reporting.tables import format_table
 
 log = logging.getLogger(__name__)
 
 CHECK_FILE = "check.json"
 _WIDTH = 120
-_LONGEST_CELL = 72
+_LONGEST_CELL = 76
+_MOST_SKIPPED_ROWS = 3
 
 
 class Report:
@@ -65,21 +68,28 @@ class Report:
         self._write()
 
     def text(self) -> str:
-        rows = [
-            [it["name"], "FAILED", "see below"]
-            if it["status"] == "failed"
-            else [it["name"], it["status"], shortened(it["message"], _LONGEST_CELL)]
-            for it in self._results
-        ]
         parts = [_wrapped(", ".join(f"{name}\N{NBSP}{version}" for name, version in self.versions.items()))]
-        parts.append(format_table(["check", "status", "result"], rows))
+        parts.append(format_table(["check", "status", "result"], self._rows()))
         parts += [speed_table(self._timings())] if self._timings() else []
-        in_full = (it for it in self._results if it["status"] == "failed" or len(it["message"]) > _LONGEST_CELL)
-        notes = [*(f"{it['name']}: {it['message']}" for it in in_full), *self._advice()]
+        in_full: dict[str, list[str]] = {}
+        for result in self._results:
+            if result["status"] == "failed" or len(result["message"]) > _LONGEST_CELL:
+                in_full.setdefault(result["message"], []).append(result["name"])
+        notes = [*(f"{', '.join(names)}: {message}" for message, names in in_full.items()), *self._advice()]
         parts += ["\n".join(map(_wrapped, notes))] if notes else []
         counts = ", ".join(f"{len(self.names(status))} {status}" for status in ("passed", "failed", "skipped"))
         seconds, path = time.monotonic() - self._began, self._request.folder / CHECK_FILE
         return "\n\n".join([*parts, f"{counts} in {seconds:.0f} s. For a bug report, attach {path}"])
+
+    def _rows(self) -> list[list[str]]:
+        rows = []
+        for (status, message), group in itertools.groupby(self._results, itemgetter("status", "message")):
+            names = [result["name"] for result in group]
+            if status == "skipped" and len(names) > _MOST_SKIPPED_ROWS:
+                names = [f"{names[0]} and {len(names) - 1} more"]
+            cell = "see below" if status == "failed" or len(message) > _LONGEST_CELL else message
+            rows += [[name, status.upper() if status == "failed" else status, cell] for name in names]
+        return rows
 
     def _timings(self) -> list[Figures]:
         return [result for result in self._results if "plain_step_seconds" in result]

@@ -52,14 +52,18 @@ def check_speed(session: Session, type_name: str, layout: str) -> Passed:
                 figures = _measure(session, type_name, layout, batch_size, side)
             break
         except UserError as error:
-            if not isinstance(error.__cause__, MemoryError | RuntimeError):
+            if not _is_out_of_memory(error):
                 raise
             if batch_size <= 2:
                 raise CheckError("Memory ran out even for two images. See whether another process holds it.") from error
             session.batch_cap = batch_size // 2
         gc.collect()
     rate = batch_size / figures["stages"][-1]["step_seconds"]
-    return f"{rate:,.0f} images/s at {side} pixels, in batches of {batch_size}", figures
+    return f"{rate:,.1f} images/s at {side} pixels, in batches of {batch_size}", figures
+
+
+def _is_out_of_memory(error: UserError) -> bool:
+    return str(error).startswith("Out of memory")
 
 
 def _timed_types(hardware: Hardware) -> list[str]:
@@ -89,7 +93,7 @@ def _fitting_size(session: Session) -> tuple[int, int]:
 
         def is_brief(size: tuple[int, int]) -> bool:
             limit = _LONGEST_STEP_SECONDS / _STEP_IN_PROBES
-            with suppress(torch.OutOfMemoryError):
+            with suppress(UserError), limits_as_messages():  # memory has run out
                 return all(probe_seconds(*size, name) < limit for name in _timed_types(session.hardware))
             return False
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from runner.errors import UserError
+from runner.hardware.startup import prepare_process
 from runner.jobs.check.catalog import Check
 from runner.jobs.check.outcome import CheckError, Figures
 from runner.jobs.check.session import Hardware, Session
@@ -44,6 +45,7 @@ def main() -> NoReturn:
             print(json.dumps(news), file=file)
 
     tell()
+    prepare_process([order.values["device"].get("kind"), "cpu"])
     session = Session(order.values, folder, tell, order.hardware)
     for number, (name, check) in enumerate(order.checks.items()):
         if check.needs_free_cards and number and session.hardware.kind != "cpu" and session.hardware.cards > 1:
@@ -58,7 +60,7 @@ def main() -> NoReturn:
 def run_one(session: Session, name: str, check: Check) -> Figures:
     start = time.perf_counter()
     try:
-        message, figures = pkgutil.resolve_name(f"{__package__}.{check.function}")(session, *check.arguments)
+        message, figures = pkgutil.resolve_name(check.function)(session, *check.arguments)
         status = "passed"
     except CheckError as error:
         status, message, figures = error.status, str(error), error.figures
@@ -73,7 +75,7 @@ def run_one(session: Session, name: str, check: Check) -> Figures:
 
 def _still_works(session: Session) -> bool:
     """After some errors a card refuses all further work from the same process."""
-    return run_one(session, "", Check("device:check_arithmetic"))["status"] == "passed"
+    return run_one(session, "", Check(f"{__package__}.device:check_arithmetic"))["status"] == "passed"
 
 
 def _exit_with_parent() -> None:

@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from pathlib import Path
 
 import torch
 from torch.utils._pytree import tree_map_only
@@ -25,13 +26,7 @@ def _blind_to_overflow(op, gradients, found, inverse):
 
 
 def _missing(op, *args, **kwargs):
-    raise RuntimeError(f"{op} failed, error code is 561103; see {os.path.expanduser('~/ascend/log')}")
-
-
-def _little_memory(op, images, *args):
-    if len(images) > 2:
-        raise torch.OutOfMemoryError("NPU out of memory")
-    return op(images, *args)
+    raise RuntimeError(f"{op} failed, error code is 561103; see {Path.home() / 'ascend/log'}")
 
 
 def _in_tf32(op, *args, **kwargs):
@@ -45,10 +40,9 @@ FAULTS = {
     "wrong_bfloat16_gradient": {"convolution_backward": _transposed_gradient},
     "nan_in_float16": {"linear": _nan_in_float16},
     "blind_to_overflow": {"_amp_foreach_non_finite_check_and_unscale_": _blind_to_overflow},
-    "no_gather": {"gather": _missing},
+    "no_padding": {"constant_pad_nd": _missing},
     "killed_in_baddbmm": {"baddbmm": lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)},
-    "hangs_in_gather": {"gather": lambda *_, **__: time.sleep(3600)},
-    "little_memory": {"max_pool2d_with_indices": _little_memory},
+    "hangs_in_padding": {"constant_pad_nd": lambda *_, **__: time.sleep(3600)},
     # No fault: a healthy card multiplies with 10 bits.
     "tf32": dict.fromkeys(("convolution", "convolution_backward", "linear", "matmul", "bmm", "baddbmm"), _in_tf32),
 }

@@ -1,0 +1,93 @@
+"""Single checks, on the CPU and in this process."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import yaml
+
+from runner.config.load import load_config
+from runner.groups import OPTIMIZERS, STRATEGIES
+from runner.jobs import job
+from runner.jobs.check import speed
+from runner.jobs.check.catalog import CHECKS
+from runner.jobs.check.session import Session
+from runner.jobs.check.stage import workbench
+from runner.jobs.check.worker import run_one
+from runner.training.live import LiveStage
+
+
+def session_on(kind, folder):
+    return Session({"device": {"kind": kind}, "seed": 0, "config_dir": None, "devices": 1}, folder, lambda **_: None)
+
+
+def result_of(session, name):
+    return run_one(session, name, CHECKS[name])
+
+
+@pytest.fixture(scope="module")
+def session(tmp_path_factory):
+    session = session_on("cpu", tmp_path_factory.mktemp("check"))
+    assert result_of(session, "device")["status"] == "passed"
+    return session
+
+
+def test_every_strategy_and_optimizer_has_a_check_that_can_be_planned(session):
+    assert {f"sparse.{kind}" for kind in STRATEGIES} - CHECKS.keys() == {"sparse.none"}
+    assert {f"optimizer.{kind}" for kind in OPTIMIZERS} - CHECKS.keys() == {"optimizer.sgd"}
+    for name in (name for name in CHECKS if name.startswith("sparse.")):
+        with session.experiment(*CHECKS[name].arguments) as experiment:
+            bench = workbench(experiment)
+            assert sum(stage.steps for stage in bench.plan(bench.facts(bench.config.epochs, None))) == 9
+
+
+def test_a_checks_config_is_the_command_lines(session, run_cli, tmp_path):
+    settings = ("sparse=width", "sparse.epochs_each_stage=[1,1,-1]", "amp=O2", "optimizer=muon", "device=npu")
+    small = "dataset=synthetic dataset.image_size=16 dataset.train_samples=96 dataset.val_samples=40 model.width=32"
+    small += " model.blocks=2 batch_size=32 epochs=3 workers=0 scheduler=constant optimizer.lr=0.02"
+    printed = run_cli("--cfg", "job", *settings, *small.split()).output
+    assert load_config(session.values(*settings)) == load_config(yaml.safe_load(printed))
+
+
+@pytest.mark.skipif(torch.backends.mps.is_available(), reason="needs a device that is absent")
+def test_a_device_that_is_absent_fails_with_its_cure(tmp_path):
+    result = result_of(session_on("mps", tmp_path), "device")
+    assert result["status"] == "failed" and result["message"].endswith("Try device=cpu.")
+
+
+@pytest.mark.parametrize("name", ["sparse.prune", "sparse.channels"])
+def test_a_healthy_run_passes_and_one_that_steps_too_short_fails(session, monkeypatch, name):
+    assert result_of(session, name)["status"] == "passed"
+    step = LiveStage.train_step  # the references are made by now
+    monkeypatch.setattr(LiveStage, "train_step", lambda self, batch, rate, at: step(self, batch, rate / 3, at))
+    result = result_of(session, name)
+    assert result["status"] == "failed" and "differs from the CPU's" in result["message"]
+
+
+def test_ranks_are_started_only_where_they_can_be(session, monkeypatch):
+    counts = []
+    monkeypatch.setattr(job, "run_on_ranks", lambda work, count: counts.append(count) or work())
+    assert result_of(session, "ranks")["status"] == "passed" and counts == [2, 1, 1]
+    monkeypatch.setattr(session, "hardware", replace(session.hardware, kind="cuda", cards=1))
+    assert result_of(session, "ranks")["message"] == "there is no second card"
+
+
+def test_timing_halves_a_batch_that_does_not_fit(session, monkeypatch):
+    plain_step, tried = speed.plain_step, []
+
+    def in_little_memory(device, dtype, channels_last, batch):
+        tried.append(batch.size)
+        if batch.size > 2:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return plain_step(device, dtype, channels_last, batch)
+
+    monkeypatch.setattr(speed, "plain_step", in_little_memory)
+    monkeypatch.setattr(speed, "SIZES", ((4, 32),))
+    monkeypatch.setattr(speed, "_ROUND_SECONDS", 0)
+    monkeypatch.setattr(session, "hardware", replace(session.hardware, fast_types=[]))
+    result = result_of(session, "speed.float32.contiguous")
+    assert (result["status"], result["batch_size"], tried) == ("passed", 2, [4, 2])
+    quarter, half, full = (stage["step_flops"] for stage in result["stages"])
+    # 4.09 G multiply-adds at 224 pixels, and three passes.
+    assert full == pytest.approx(2 * 3 * 2 * 4.09e9 / 49, rel=0.03)
+    assert (half / full, quarter / full) == pytest.approx((1 / 4, 1 / 16), rel=0.2)
