@@ -6,12 +6,12 @@ from pathlib import Path
 
 from tests.support import ROOT
 
-FAULTS = "tf32,wrong_bfloat16_gradient,nan_in_float16,blind_to_overflow,no_padding,killed_in_baddbmm"
+FAULTS = "tf32,wrong_bfloat16_gradient,nan_in_float16,blind_to_overflow,raises_in_crop,killed_in_baddbmm"
 CAUSES = {
     "kernels.bfloat16": "weight gradient of 3x3 convolution",
     "kernels.float16": "output of linear (contiguous) is not finite",
-    "input.resident": "RuntimeError: aten.constant_pad_nd",
-    "amp.O1.bfloat16": "differs from the CPU's: weights by",
+    "input.resident": "RuntimeError: aten.gather",
+    "amp.O1.bfloat16": "At O1 in bfloat16, the run differs from the CPU's",
     "amp.O2.float16": "Training diverged",
     "amp.overflow": "went unnoticed",
     "optimizer.muon": "killed by SIGKILL",

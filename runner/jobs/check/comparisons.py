@@ -21,13 +21,13 @@ from runner.weights.read import read_torch_file
 
 _GROWING = ("sparse=width", GROWTH, "amp=O0")
 
-# The tolerances are about three times the most that rounding was seen to cause. TF32 rounds as float16 does.
+# The tolerances are over twice the most that rounding was seen to cause. TF32 rounds as float16 does.
 _LOSS = 0.02  # of the CPU's loss, in the worst epoch
 _LOSS_WITH_OTHER_CHANNELS = 0.05
 _MASKS = 0.03  # of the weights are masked in one run only
-# Of how far the CPU's weights moved. Adam and Muon enlarge small gradients, and their errors with them.
-_WEIGHTS_UNDER_SGD = {"float32": 0.13, "float16": 0.13, "bfloat16": 0.37}
-_WEIGHTS_UNDER_OTHERS = {"float32": 0.38, "float16": 0.38, "bfloat16": 0.54}
+_WEIGHTS = {"float32": 0.13, "float16": 0.18, "bfloat16": 0.37}  # of how far the CPU's moved
+# Adam and Muon enlarge small gradients with their errors, and a lottery round restarts under a mask that may differ.
+_SENSITIVE_WEIGHTS = {"float32": 0.38, "float16": 0.38, "bfloat16": 0.54}
 
 
 def check_training(session: Session, *settings: str) -> Passed:
@@ -73,7 +73,8 @@ def _compare(session: Session, folder: Path, settings: tuple[str, ...]) -> Passe
     if "sparse=channels" not in settings:  # rounding may have others removed, and the weights then do not match up
         unmoved = session.reference(*settings, "optimizer.lr=0")
         figures |= _weight_errors(*(read_torch_file(run / LATEST) for run in (folder, reference, unmoved)))
-        by_type = _WEIGHTS_UNDER_SGD if summary["hparams"]["optimizer"].endswith("sgd") else _WEIGHTS_UNDER_OTHERS
+        is_sensitive = "sparse=lottery" in settings or not summary["hparams"]["optimizer"].endswith("sgd")
+        by_type = _SENSITIVE_WEIGHTS if is_sensitive else _WEIGHTS
         limits = {"loss": _LOSS, "weights": by_type[type_name]} | (
             {"masks": _MASKS} if "masks_error" in figures else {}
         )

@@ -44,5 +44,8 @@ def _batches(session: Session, layout: str, *settings: str) -> tuple[Tensor, Ten
         feed = Feed(16, device.torch_device, channels_last=is_last, upload=device.upload, room=device.room_for_data)
         batches = [batch for epoch in (0, 1) for batch in data.train_batches(feed, epoch, 0, data.info.train_samples)]
         batches += data.eval_batches(feed, "val", None)
-        images, labels = (torch.cat([batch[part].cpu().float().flatten() for batch in batches]) for part in (0, 1))
-    return images, labels
+        return _on_host([batch.inputs for batch in batches]), _on_host([batch.targets for batch in batches])
+
+
+def _on_host(tensors: list[Tensor]) -> Tensor:
+    return torch.cat([tensor.cpu().float().flatten() for tensor in tensors])

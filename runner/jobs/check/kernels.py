@@ -42,7 +42,8 @@ _OPERATORS: dict[str, tuple[Callable[..., Tensor], list[tuple[int, ...]]]] = {
 
 def check_kernels(session: Session, type_name: str) -> Passed:
     session.require_type(type_name)
-    errors, limit = {}, _TOLERANCE[type_name]
+    errors: dict[str, float] = {}
+    limit = _TOLERANCE[type_name]
     with session.experiment() as experiment:
         for layout in session.hardware.layouts:
             place = partial(_placed, experiment.device.torch_device, getattr(torch, type_name), layout)
@@ -50,8 +51,8 @@ def check_kernels(session: Session, type_name: str) -> Passed:
                 session.tell()
                 try:
                     errors |= {f"{part} of {name} ({layout})": it for part, it in _errors(operator, shapes, place)}
-                except RuntimeError as error:
-                    raise RuntimeError(f"{name} ({layout}): {error}") from error
+                except RuntimeError as cause:
+                    raise RuntimeError(f"{name} ({layout}): {cause}") from cause
     wrong = {name: error for name, error in errors.items() if not error <= limit}
     if wrong:
         name, error = next(iter(wrong.items()))

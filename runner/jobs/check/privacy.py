@@ -19,7 +19,9 @@ def anonymous(text: str) -> str:
         if _SECRET_NAME.search(name) and len(value) >= _SHORTEST_SECRET:
             text = text.replace(value, "<secret>")
     text = re.sub(r"(?<=://)[^/\s]+@", "<secret>@", text)
-    places = {str(Path(entry).absolute()): "..." for entry in (*sys.path, "", sys.prefix, Path(__file__).parents[3])}
+    places = {
+        str(Path(entry).absolute()): "..." for entry in (*sys.path, "", sys.prefix, str(Path(__file__).parents[3]))
+    }
     places |= {tempfile.gettempdir(): "<tmp>"}
     names = dict.fromkeys((platform.node(), platform.node().partition(".")[0]), "<host>")
     with suppress(KeyError, OSError, RuntimeError):  # a container's user may have neither

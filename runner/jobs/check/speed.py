@@ -42,7 +42,7 @@ def check_speed(session: Session, type_name: str, layout: str) -> Passed:
         raise NotApplicableError(f"this device has no {layout}")
     if type_name not in _timed_types(session.hardware):
         raise NotApplicableError(
-            "half precision is faster here" if type_name == "float32" else f"{type_name} is emulated"
+            "amp=auto takes half precision" if type_name == "float32" else f"{type_name} is emulated"
         )
     batch_size, side = _fitting_size(session)
     while True:

@@ -25,7 +25,16 @@ def _blind_to_overflow(op, gradients, found, inverse):
     return op(gradients, torch.zeros_like(found), inverse)
 
 
-def _missing(op, *args, **kwargs):
+def _on_image_rows(fault):
+    """Only the padded crop of a dataset on the card gathers those."""
+
+    def gather(op, tensor, dim, *args, **kwargs):
+        return fault(op) if (tensor.dtype, dim) == (torch.uint8, 1) else op(tensor, dim, *args, **kwargs)
+
+    return gather
+
+
+def _missing(op):
     raise RuntimeError(f"{op} failed, error code is 561103; see {Path.home() / 'ascend/log'}")
 
 
@@ -40,9 +49,9 @@ FAULTS = {
     "wrong_bfloat16_gradient": {"convolution_backward": _transposed_gradient},
     "nan_in_float16": {"linear": _nan_in_float16},
     "blind_to_overflow": {"_amp_foreach_non_finite_check_and_unscale_": _blind_to_overflow},
-    "no_padding": {"constant_pad_nd": _missing},
+    "raises_in_crop": {"gather": _on_image_rows(_missing)},
     "killed_in_baddbmm": {"baddbmm": lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)},
-    "hangs_in_padding": {"constant_pad_nd": lambda *_, **__: time.sleep(3600)},
+    "hangs_in_crop": {"gather": _on_image_rows(lambda op: time.sleep(3600))},
     # No fault: a healthy card multiplies with 10 bits.
     "tf32": dict.fromkeys(("convolution", "convolution_backward", "linear", "matmul", "bmm", "baddbmm"), _in_tf32),
 }
