@@ -52,7 +52,7 @@ class Run:
 @contextmanager
 def without_pictures():
     """Drawing takes longer than these runs' training."""
-    with mock.patch.object(RunReporter, "_draw"), mock.patch("runner.modes.class_report.draw_confusion"):
+    with mock.patch.object(RunReporter, "_draw"), mock.patch("runner.modes.score.draw_confusion"):
         yield
 
 

@@ -9,7 +9,14 @@ FORMER_DEFAULTS: dict[str, dict[str, str | bool | None]] = {
     "device": {"tf32": None},
 }
 # Keys that format 1 lacked, with the value that does what it did.
-_NEWER_KEYS = {"model.pretrained": False, "device.data_share": 0.1, "freeze": [], "early_stopping": {"patience": None}}
+_NEWER_KEYS = {
+    "check": {"only": []},
+    "model.leak": 0.01,
+    "model.pretrained": False,
+    "device.data_share": 0.1,
+    "freeze": [],
+    "early_stopping": {"patience": None},
+}
 # Recipes that have been retuned, each with the one that keeps its former settings.
 FORMER_RECIPES = {"cifar10_resnet18_fast": "cifar10_resnet18_fast_sgd"}
 # The epochs that such a recipe had. A list of stages on the command line still divides that many.

@@ -72,14 +72,14 @@ def _split_user_class(group: str, section: Mapping[str, Any]) -> tuple[dict[str,
         kept = tuple(key for key in kept if key not in FOLDER_KEYS)
     # `_target_` may sit on top of a built-in option, whose defaults the class need not take.
     beneath = dataclasses.fields(table.settings(kind)) if kind in table.options else ()
-    defaults = {field.name: field.default for field in beneath}
+    defaults = {field.name: [field.default] for field in beneath}
     if beneath and group in FORMER_DEFAULTS and (file := option_files(group).get(kind)):
         today = yaml.safe_load(file.read_bytes())
-        defaults |= {key: today[key] for key in FORMER_DEFAULTS[group] if key in today}
+        defaults |= {key: [*defaults[key], today[key]] for key in FORMER_DEFAULTS[group] if key in today}
     arguments = {key: value for key, value in section.items() if key not in ("_target_", "kind", *kept)}
     if group == "model" and beneath and arguments.get("pretrained") is False:
         del arguments["pretrained"]  # or it would overrule the class's own default
-    optional = tuple(key for key, value in arguments.items() if key in defaults and defaults[key] == value)
+    optional = tuple(key for key, value in arguments.items() if value in defaults.get(key, ()))
     options = {key: section[key] for key in kept if key in section}
     return {**options, "kind": table.stand_in}, UserClass(str(section["_target_"]), arguments, optional)
 
@@ -93,6 +93,8 @@ def _check_combinations(config: Config) -> None:
         raise UserError("mode=predict needs images to label. Add inputs=PATH, an image or a folder.")
     if config.mode != "predict" and config.inputs is not None:
         raise UserError(f"inputs= is for mode=predict, not mode={config.mode}. Add mode=predict, or use dataset.root=.")
+    if config.mode != "check" and config.check.only:
+        raise UserError(f"check.only is for mode=check, not mode={config.mode}. Add mode=check.")
     if config.mode in ("train", "plan"):
         _check_training(config)
     check_combination(config.device, config.amp, config.optimizer.kind, config.devices)

@@ -23,8 +23,8 @@ def load_torch_npu() -> ModuleType:
     if not is_installed():
         raise UserError(
             "device=npu needs the torch_npu package, which is not installed. "
-            "Install CANN, then the torch and torch-npu that its release takes; docs/precision-and-devices.md has "
-            "the steps."
+            "Install CANN, then the torch, torchvision and torch-npu that its release takes, and only then '.[npu]'; "
+            "docs/precision-and-devices.md has the steps."
         )
     if problem := import_problem():
         raise UserError(problem)
@@ -56,7 +56,8 @@ def import_problem() -> str | None:
     ours, theirs = _release(torch.__version__), _release(_installed_version() or torch.__version__)
     mismatch = (
         f"torch_npu {theirs} is built for torch {theirs}, and torch {ours} is installed. "
-        f"Put the CPU build of torch {theirs} back, with its torchvision; docs/precision-and-devices.md has the steps."
+        f"Run `pip install torch=={theirs} torchvision` for their CPU builds; docs/precision-and-devices.md has "
+        "the steps."
     )
     if ours.split(".")[:2] != theirs.split(".")[:2]:
         return mismatch

@@ -6,6 +6,7 @@ import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import chdir, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -39,7 +40,9 @@ _BUDGET = ("epochs", "steps")
 _PLACEMENT = ("device", "workers", "dataset.root", "dataset.name", "config_dir", "logger")
 
 
-def run_job(cfg: DictConfig, folder: Path, overrides: list[str], *, continue_existing: bool) -> dict[str, Any]:
+def run_job(
+    cfg: DictConfig, folder: Path, overrides: list[str], *, continue_existing: bool, draws_pictures: bool = True
+) -> dict[str, Any]:
     """Returns summary.json's content.
 
     With `continue_existing`, a folder that holds this same job is resumed, or skipped if it has completed.
@@ -67,7 +70,7 @@ def run_job(cfg: DictConfig, folder: Path, overrides: list[str], *, continue_exi
                 )
                 log.info("This run is complete, so it stays as it is. To train on, %s.", cure)
                 return summary
-            return _run(request, writes)
+            return _run(replace(request, draws_pictures=draws_pictures), writes)
 
 
 def _run(request: Request, writes: bool) -> dict[str, Any]:

@@ -15,3 +15,4 @@ class Request:
     folder: Path
     checkpoint: Path | None = None  # to resume from
     is_complete: bool = False  # it is the end of the run that the folder holds
+    draws_pictures: bool = True

@@ -10,9 +10,8 @@ from torch import nn
 from runner.data.source import DataInfo, HeldOut
 from runner.experiment import Experiment
 from runner.hardware.engine import Engine
-from runner.modes.class_report import confusion_picture
 from runner.modes.request import Request
-from runner.reporting.classes import report_classes
+from runner.reporting.classes import CONFUSION_FILE, draw_confusion, report_classes
 from runner.reporting.figures import LOSS
 from runner.reporting.tables import sparsity_table
 from runner.sparse.pruning.census import count_zeros, overall_sparsity, prunable_names
@@ -60,8 +59,11 @@ def score(experiment: Experiment, request: Request) -> None:
     )
     log.info("%s", ", ".join([f"{first[0].upper()}{first[1:]} on {summary['val_samples']:,} {data.info.noun}s", *rest]))
     if confusion is not None and data.info.classes and ranks.is_main:
-        confusion_picture(request.folder, data.info.classes, confusion)
         report_classes(request.folder, data.info.classes, confusion.numpy())
+        try:
+            draw_confusion(request.folder / CONFUSION_FILE, data.info.classes, confusion.numpy())
+        except Exception as error:  # the scores stand without it
+            log.warning("Could not draw %s: %s", CONFUSION_FILE, error)
 
 
 def names_size(request: Request) -> bool:

@@ -14,7 +14,6 @@ from runner.data.catalog import stored_description
 from runner.data.source import Data
 from runner.errors import UserError, first_line
 from runner.experiment import Experiment
-from runner.modes.class_report import confusion_picture
 from runner.modes.request import Request
 from runner.reporting.classes import report_classes
 from runner.reporting.figures import Figures
@@ -94,7 +93,8 @@ def train(experiment: Experiment, request: Request) -> None:
                 record_config(folder, request.values, request.overrides, resumed=True)
                 if request.checkpoint.resolve() != (folder / LATEST).resolve():
                     record_going_back(folder, request.checkpoint)
-            reporter = stack.enter_context(closing(RunReporter(tracker, bench.strategy.pictures())))
+            reporter = RunReporter(tracker, bench.strategy.pictures(), draws=request.draws_pictures)
+            stack.callback(reporter.close)
             plan = outline(spans, costs, info.train_samples)
             so_far = list(progress.history), progress.step, progress.train_seconds
             reporter.start(RunInfo(folder, request.values, summary["hparams"], metrics, plan, *so_far))
@@ -117,8 +117,8 @@ def _finish(
     reporter: RunReporter, folder: Path, classes: tuple[str, ...], progress: Progress, summary: Figures
 ) -> None:
     confusion = progress.confusion if classes and summary["status"] != "failed" else None
-    if confusion is not None and (picture := confusion_picture(folder, classes, confusion)):
-        reporter.log_picture(picture)
+    if confusion is not None:
+        reporter.confusion = classes, confusion.numpy()
     reporter.finish(summary)
     if summary["stopped_early"]:
         log.info("Stopped early, since %s had stopped improving.", progress.best_by or "the score")

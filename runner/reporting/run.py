@@ -2,12 +2,15 @@
 
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from runner.reporting.board import Board
+from runner.reporting.classes import CONFUSION_FILE, draw_confusion
 from runner.reporting.figures import Figures
 from runner.reporting.logger import Logger, RunInfo
 from runner.reporting.metrics import MetricsFile
@@ -22,11 +25,14 @@ SECONDS_BETWEEN_PICTURES = 120.0
 class RunReporter(Logger):
     """Passes each call on to the built-in loggers and to `tracker`, and draws the pictures."""
 
-    def __init__(self, tracker: Logger, pictures: Mapping[str, Callable[[Any, Figures], None]]) -> None:
+    def __init__(
+        self, tracker: Logger, pictures: Mapping[str, Callable[[Any, Figures], None]], *, draws: bool = True
+    ) -> None:
         self.console = Console()
         self._loggers = [MetricsFile(), Board(), self.console]
         self._tracker = tracker
-        self._pictures = pictures
+        self._pictures, self._draws = pictures, draws
+        self.confusion: tuple[Sequence[str], np.ndarray] | None = None  # of a classifier, to be set before `finish`
 
     def start(self, run: RunInfo) -> None:
         self._run, self._history, self._drawn_at = run, list(run.history), time.monotonic()
@@ -62,19 +68,22 @@ class RunReporter(Logger):
             call(logger)
 
     def _draw(self, summary: Figures | None = None) -> None:
-        if not self._history:
+        if not (self._history and self._draws):
             return
-        from runner.reporting.canvas import picture  # matplotlib is slow to load, so training starts first
-        from runner.reporting.curves import draw_curves
-
         run = self._run
         try:
+            from runner.reporting.canvas import picture  # matplotlib is slow to load, so training starts first
+            from runner.reporting.curves import draw_curves
+
             draw_curves(run.folder / "curves.png", run.outline, self._history, run.metrics[0])
             self.log_picture(run.folder / "curves.png")
             for name, draw in self._pictures.items() if summary else ():
                 with picture(run.folder / name, 8, 4.8) as figure:
                     draw(figure, summary or {})
                 self.log_picture(run.folder / name)
+            if self.confusion:
+                draw_confusion(run.folder / CONFUSION_FILE, *self.confusion)
+                self.log_picture(run.folder / CONFUSION_FILE)
         except Exception as error:  # nor is a picture
             log.warning("Could not draw the run's pictures: %s", error)
         self._drawn_at = time.monotonic()

@@ -13,7 +13,7 @@ from runner.reporting.summary import new_summary, write_summary
 # Three stages of two epochs of five steps.
 OUTLINE = [StageOutline(name, 2, 10, flops) for name, flops in (("width 1/4", 1e9), ("width 1/2", 4e9), ("full", 16e9))]
 METRICS = (ACCURACY, Metric("acc5", percent=True), LOSS)
-_FIRST = [1, 5, 0, 100, 0.0, 0.1, 2.0, 2.5, 50.0, 1.5, None, 1000.0, 1e9, 28, 8, 1.0, 0, None, None, None]
+_FIRST = [1, 5, 0, 100, 0.0, 0.1, 2.0, 2.5, 50.0, 1.5, None, 1000.0, 1e9, 28, 8, 1.0, 0, None, None, None, 0.0]
 
 
 def epoch(number: int, **changes) -> dict:

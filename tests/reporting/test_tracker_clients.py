@@ -61,11 +61,11 @@ def test_wandb_gets_a_stopped_and_resumed_run_as_one(run_cli):
     assert ("*", "step") in [(metric.glob_name, metric.step_metric) for metric in parts[1]["metric"]]
 
     entries = [unpacked(entry.item) for part in parts for entry in part["history"]]
-    assert [entry.step.num for part in parts for entry in part["history"]] == list(range(8))
+    assert [entry.step.num for part in parts for entry in part["history"]] == list(range(9))
     assert [entry["step"] for entry in entries if "running/train_loss" in entry] == [3, 4, 5, 6, 8]
     rows = [{key: value for key, value in entry.items() if key[0] != "_"} for entry in entries if "epoch" in entry]
     assert rows == [{key: float(cell) for key, cell in row.items() if cell} for row in run.metrics]
-    assert (logs[1].parent / "files" / entries[-1]["curves.path"]).read_bytes() == (
+    assert (logs[1].parent / "files" / entries[-2]["curves.path"]).read_bytes() == (
         run.folder / "curves.png"
     ).read_bytes()
     summary = unpacked(item for update in parts[1]["summary"] for item in update.update)

@@ -74,7 +74,8 @@ def test_a_run_resumes_only_under_its_own_teacher_and_its_result_needs_none(run_
         shutil.rmtree(folder)
     completed(run_cli("mode=eval", f"weights={run.folder}"))
     assert completed(run_cli(f"weights={run.folder}", "epochs=1")).checkpoint()["config"]["task"] == {
-        "kind": "classification"
+        "kind": "classification",
+        "class_weights": None,
     }
 
 

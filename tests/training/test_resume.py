@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from runner.training import loop
+from runner.training.evaluation import Scores
 from runner.training.live import LiveStage
 from tests.support import ROOT, TINY, assert_same_tensors, start_process
 
@@ -111,7 +112,9 @@ def test_killed_then_interrupted_in_real_processes_ends_the_same(run_cli, tmp_pa
 
 def test_best_file_survives_a_restart(run_cli, monkeypatch):
     scores = iter([50.0, 90.0, 70.0])
-    monkeypatch.setattr(loop, "evaluate", lambda *_, **__: {"loss": 1.0, "acc1": next(scores), "samples": 20})
+    monkeypatch.setattr(
+        loop, "score_split", lambda *_: Scores({"loss": 1.0, "acc1": next(scores), "samples": 20}, None)
+    )
     run = run_cli(f"resume={run_cli(*TINY, 'epochs=2').folder}", "epochs=3")
     best = run.checkpoint("model_best.pth.tar")
     assert (best["epoch"], best["best_acc1"], run.checkpoint()["best_acc1"], run.summary["val_acc1"]) == (2, 90, 90, 70)
@@ -119,7 +122,9 @@ def test_best_file_survives_a_restart(run_cli, monkeypatch):
 
 def test_best_is_never_a_smaller_stage(run_cli, monkeypatch):
     scores = iter([99.0, 98.0, 97.0, 96.0, 40.0])
-    monkeypatch.setattr(loop, "evaluate", lambda *_, **__: {"loss": 1.0, "acc1": next(scores), "samples": 20})
+    monkeypatch.setattr(
+        loop, "score_split", lambda *_: Scores({"loss": 1.0, "acc1": next(scores), "samples": 20}, None)
+    )
     run = run_cli(*TINY, "sparse=depth", "sparse.epochs_each_stage=[1,1,1]")
     assert run.checkpoint("model_best.pth.tar")["best_acc1"] == 40
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from functools import cache, reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-from unittest import mock
 
 import yaml
 from omegaconf import OmegaConf
@@ -98,8 +97,8 @@ class Session:
         values, folder = self.values(*settings), next(self._folders)
         overrides = ["device", *(f"device.{key}" for key in values["device"])] if resume else list(settings)
         values["resume"] = resume and str(resume)
-        with _without_pictures():
-            summary = run_job(OmegaConf.create(values), folder, overrides, continue_existing=False)
+        # Drawing would take several times as long as the run.
+        summary = run_job(OmegaConf.create(values), folder, overrides, continue_existing=False, draws_pictures=False)
         if summary["status"] != "completed":
             raise RuntimeError("a signal stopped the run")
         return folder
@@ -110,13 +109,6 @@ class Session:
         if (plain := (*kept, *ON_CPU, "amp=O0")) not in self._runs:
             self._runs[plain] = self.train(*plain)
         return self._runs[plain]
-
-
-@contextmanager
-def _without_pictures() -> Iterator[None]:
-    """Drawing them takes several times as long as these runs, and no setting turns it off."""
-    with mock.patch("runner.reporting.run.RunReporter._draw"), mock.patch("runner.modes.class_report.draw_confusion"):
-        yield
 
 
 @cache

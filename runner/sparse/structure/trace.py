@@ -142,6 +142,10 @@ def _plain_kernels(device: torch.device) -> Iterator[None]:
         yield
 
 
+# MPS and the NPU have kernels of their own for these. The rules know the parts that the CPU makes of them.
+_KEPT_WHOLE_ON_CARDS = (torch.ops.aten.linear.default, torch.ops.aten.matmul.default)
+
+
 class _Recorder(TorchDispatchMode):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -158,6 +162,9 @@ class _Recorder(TorchDispatchMode):
         self.trace.events.append(Event(name, False, self._values(output), len(self.trace.ops)))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _KEPT_WHOLE_ON_CARDS:
+            with self:
+                return func.decompose(*args, **(kwargs or {}))
         schema = func._schema.arguments
         given = {item.name: item.default_value for item in schema}
         given |= dict(zip((item.name for item in schema), args, strict=False)) | (kwargs or {})
