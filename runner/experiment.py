@@ -15,17 +15,17 @@ from torch import nn
 from runner import user_classes
 from runner.config.load import group_settings
 from runner.config.schema import Config
+from runner.cores import container_cores
 from runner.data.batches import Batches
 from runner.data.catalog import open_data, stored_description
 from runner.data.history import Trained
 from runner.data.samples import Samples
 from runner.data.source import Data, DataInfo, Feed
 from runner.data.splitting import Purpose
-from runner.data.workers import usable_cores
 from runner.errors import UserError, suggest
 from runner.flop_counting import PASSES_PER_STEP
 from runner.groups import GROUPS
-from runner.hardware.base import Device, container_cores
+from runner.hardware.base import Device
 from runner.hardware.engine import Engine
 from runner.hardware.optimizers import OptimizerFactory
 from runner.hardware.precision import Precision
@@ -276,7 +276,7 @@ class Experiment:
 
     @cached_property
     def workers(self) -> int:
-        cores, asked = max(1, len(usable_cores()) // self.ranks.local_world_size), self.config.workers
+        cores, asked = self.ranks.cores, self.config.workers
         if asked is None:
             granted = max(1, container_cores() // self.ranks.local_world_size)
             return min(self.config.device.threads or cores, cores, granted, _MOST_AUTOMATIC_WORKERS)

@@ -41,9 +41,10 @@ def limits_as_messages(folder: Path | None = None) -> Iterator[None]:
     except (MemoryError, RuntimeError) as error:
         if not isinstance(error, MemoryError) and not _OUT_OF_MEMORY.search(str(error)):
             raise
-        raise UserError(
-            "Out of memory. Raise accumulate, which keeps the result, or lower batch_size or the model's size."
-        ) from error
+        cure = "Raise accumulate, which keeps the result, or lower batch_size or the model's size."
+        if re.match("CUDA|NPU", str(error)):
+            cure += " device.data_share=0 frees any memory that the dataset takes on the card."
+        raise UserError(f"Out of memory. {cure}") from error
     finally:
         threading.excepthook = previous
 

@@ -9,7 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
+from torch.utils import backend_registration
 
 from runner.reporting.run import RunReporter
 
@@ -27,6 +29,11 @@ TINY = (
     "workers=0",
     "device=cpu",
     "amp=O0",
+)
+
+needs_simulation = pytest.mark.skipif(
+    not hasattr(backend_registration, "_setup_privateuseone_for_python_backend"),
+    reason="this torch cannot register a device written in Python, as the simulated NPU is",
 )
 
 

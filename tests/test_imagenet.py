@@ -17,7 +17,7 @@ from torchvision import transforms
 
 from runner import cli, imagenet
 from runner.training.live import LiveStage
-from tests.support import Run, assert_same_tensors, without_pictures
+from tests.support import Run, assert_same_tensors, needs_simulation, without_pictures
 
 ARCH = "shufflenet_v2_x0_5"
 SMALL = ("-j", "0", "-b", "4", "--no-accel", "dataset.image_size=28", "amp=O0")
@@ -253,6 +253,7 @@ def test_mistakes_get_a_message_and_no_checkpoint(script, tmp_path, flags, words
     assert not list(tmp_path.rglob("checkpoint.pth.tar"))
 
 
+@needs_simulation
 def test_gpu_0_means_the_npu_where_there_is_one(tree, tmp_path):
     simulation = Path(__file__).parent / "hardware" / "simulation"
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [simulation, simulation.parents[2]]))}

@@ -22,7 +22,7 @@ LAYERS = [
     "data hardware models weights reporting",
     "config",
     "groups user_classes model_calls flop_counting patterns limits extras",
-    "bounds errors files signals torch_private __init__",
+    "bounds cores errors files signals torch_private __init__",
     "moved",
 ]
 DEPTH = {name: depth for depth, line in enumerate(LAYERS) for name in line.split()}

@@ -13,7 +13,9 @@ import pytest
 import torch
 
 from runner import cli
+from runner.data.resident import Resident
 from runner.errors import UserError
+from runner.hardware.base import Device
 from runner.jobs import slurm
 from runner.training.live import LiveStage
 from tests.hardware.runs import completed, interrupted, stopping_at
@@ -59,7 +61,18 @@ def test_a_later_stage_that_cannot_fit_fails_before_the_first_step(run_cli):
     with mock.patch.object(LiveStage, "train_step", on_a_small_card):
         run = run_cli(*TINY, "sparse=width", "sparse.epochs_each_stage=[2,1]")
     refused(run, "Raise accumulate")
+    refused(run, "device.data_share=0")
     assert run.summary["steps"] == 0 and not (run.folder / "checkpoint.pth.tar").exists()
+
+
+def test_a_later_stage_is_tried_beside_the_dataset_that_will_share_its_card(run_cli):
+    with (
+        mock.patch.object(Device, "room_for_data", 10**9),
+        mock.patch("runner.data.batches.Resident", wraps=Resident) as placed,
+        mock.patch.object(LiveStage, "train_step", side_effect=MemoryError),
+    ):
+        run = run_cli(*TINY, "sparse=width", "sparse.epochs_each_stage=[2,1]")
+    assert "Trying a step" in run.output and [len(call.args[0]) for call in placed.call_args_list] == [64, 20]
 
 
 @pytest.fixture
@@ -118,7 +131,7 @@ def test_a_run_stops_and_resumes_under_any_working_folder(tmp_path, monkeypatch,
         with stopping_at(5):
             assert cli.main(list(TINY)) == 130
         [folder] = (tmp_path / name / "outputs").iterdir()
-        assert cli.main([f"resume=outputs/{folder.name}"]) == 0
+        assert cli.main([f"resume=outputs/../outputs/{folder.name}"]) == 0
         assert cli.main(["mode=eval", "device=cpu", f"weights=outputs/{folder.name}"]) == 0
         assert cli.main(["-m", *TINY, "epochs=1", "seed=0,1"]) == 0
     assert Run(0, "", folder).summary["steps"] == 12 and list(folder.glob("tensorboard/events*"))

@@ -106,6 +106,11 @@ def _check_training(config: Config) -> None:
         raise UserError("task=distillation needs a trained model to learn from. Add task.teacher=RUN.")
     if budget == 0:
         raise UserError(f"{key}=0 leaves nothing to train. Give 1 or more, or use mode=eval or mode=plan.")
+    if config.accumulate > 1 and config.compile in ("reduce-overhead", "max-autotune"):
+        raise UserError(
+            f"compile={config.compile} replays CUDA graphs, which overwrite the gradients that accumulate="
+            f"{config.accumulate} adds up. Use compile=true or compile=max-autotune-no-cudagraphs."
+        )
     if config.batch_size < config.accumulate * config.devices:
         raise UserError(
             f"batch_size={config.batch_size} is the whole batch, and cannot be split over devices={config.devices} "

@@ -24,20 +24,13 @@ from typing import Any, TypeVar
 
 import torch
 
+from runner.cores import usable_cores
 from runner.errors import UserError
 from runner.signals import STOP_SIGNALS
 
 Result = TypeVar("Result")
 
 AHEAD = 3  # jobs that each worker has in hand
-# Noted before a device is opened: torch_npu may pin this thread to one core, which a fork would inherit.
-_CORES_AT_START = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
-
-
-def usable_cores() -> set[int]:
-    if not hasattr(os, "sched_getaffinity"):
-        return set(range(os.cpu_count() or 1))
-    return os.sched_getaffinity(0) | _CORES_AT_START
 
 
 @dataclass

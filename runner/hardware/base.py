@@ -1,7 +1,6 @@
 """The interface that every device offers. By itself it is the CPU."""
 
 import contextlib
-import math
 import os
 import platform
 import random
@@ -13,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from runner.cores import container_cores
 from runner.hardware.allocator import keep_freed_memory, return_freed_memory
 from runner.hardware.options import DeviceOptions
 
@@ -31,10 +31,8 @@ class Device:
         self.options = options or DeviceOptions()
         self.torch_device = self._claim(local_rank, local_world_size)
         self._undo = contextlib.ExitStack()
-        threads = self.options.threads or _share_of_cores(local_world_size)
-        if threads != torch.get_num_threads():
-            self._undo.callback(torch.set_num_threads, torch.get_num_threads())
-            torch.set_num_threads(threads)
+        self._all_threads = torch.get_num_threads()
+        self.share_cores(local_world_size, local_world_size)
         if self.torch_device.type == "cpu":
             keep_freed_memory(True)
             self._undo.callback(return_freed_memory)
@@ -48,6 +46,14 @@ class Device:
         with contextlib.suppress(OSError):
             Path("/proc/self/clear_refs").write_text("5")
         return torch.device("cpu")
+
+    def share_cores(self, on_same_cores: int, on_machine: int) -> None:
+        """Sets torch's threads, given how many ranks run on this one's cores, and in its container."""
+        share = max(1, min(self._all_threads // on_same_cores, container_cores() // on_machine))
+        threads = self.options.threads or (self._all_threads if "OMP_NUM_THREADS" in os.environ else share)
+        if threads != torch.get_num_threads():
+            self._undo.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(threads)
 
     @property
     def description(self) -> str:
@@ -132,18 +138,3 @@ def _calls_view(kind: type) -> bool:
     own_classes = (base for base in kind.__mro__ if not base.__module__.startswith("torch."))
     methods = (member for base in own_classes for member in vars(base).values() if hasattr(member, "__code__"))
     return any("view" in method.__code__.co_names for method in methods)
-
-
-def _share_of_cores(local_world_size: int) -> int:
-    if "OMP_NUM_THREADS" in os.environ:
-        return torch.get_num_threads()
-    return max(1, min(torch.get_num_threads(), container_cores()) // local_world_size)
-
-
-def container_cores() -> int:
-    """torch counts the host's cores even in a container that may use few of them, and then runs slowly."""
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return math.ceil(int(quota) / int(period))
-    except (OSError, ValueError):  # no cgroup, or a quota of "max"
-        return os.cpu_count() or 1

@@ -1,5 +1,6 @@
 """The accelerators, and the choice among them."""
 
+import contextlib
 import importlib
 import logging
 import os
@@ -68,7 +69,8 @@ class Accelerator(Device):
 
     def close(self) -> None:
         super().close()
-        self.api.empty_cache()
+        with contextlib.suppress(RuntimeError):  # a card that has failed would hide its first error with this one
+            self.api.empty_cache()
 
 
 class Card(Accelerator):
@@ -78,7 +80,11 @@ class Card(Accelerator):
         super().__init__(options, **placement)
         self._copy_stream = self.api.Stream()
         for owner, name in self._tf32_switches() if self.options.tf32 is not None else ():
-            self._undo.callback(setattr, owner, name, getattr(owner, name))
+            try:
+                self._undo.callback(setattr, owner, name, getattr(owner, name))
+            except RuntimeError as error:  # torch refuses this switch once its newer one, fp32_precision, is in use
+                self.close()
+                raise UserError("Your code has already chosen torch's fp32 precision. Add device.tf32=null.") from error
             setattr(owner, name, self.options.tf32)
 
     def _tf32_switches(self) -> list[tuple[Any, str]]:
@@ -91,6 +97,8 @@ class Card(Accelerator):
 
     def upload(self, tensor: Tensor) -> Tensor:
         """The host runs ahead of the card, so on a stream of its own the copy overlaps the step before."""
+        if not tensor.is_cpu or tensor.layout != torch.strided:  # only such a tensor can be pinned
+            return super().upload(tensor)
         computing = self.api.current_stream()
         with self.api.stream(self._copy_stream):
             placed = tensor.pin_memory().to(self.torch_device, non_blocking=True)

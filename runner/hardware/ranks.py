@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import os
+import socket
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -12,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from runner.cores import usable_cores
 from runner.errors import UserError
 from runner.hardware.base import Device
 from runner.hardware.launch import EchoedError
@@ -31,6 +33,7 @@ class Ranks:
     # Figures and objects travel between hosts over gloo: that never waits for the device, and has float64.
     _hosts: Any = field(default=None, repr=False, compare=False)
     _board: Any = field(default=None, repr=False, compare=False)  # this run's part of the store
+    _on_same_cores: int = field(default=0, repr=False, compare=False)  # known once connected
 
     @classmethod
     def from_environment(cls) -> "Ranks":
@@ -48,6 +51,11 @@ class Ranks:
     def is_main(self) -> bool:
         return self.rank == 0
 
+    @property
+    def cores(self) -> int:
+        """This rank's share of those that it may run on."""
+        return max(1, len(usable_cores()) // (self._on_same_cores or self.local_world_size))
+
     def connect(self, device: Device) -> None:
         if self.world_size == 1:
             return
@@ -63,6 +71,10 @@ class Ranks:
             dist.destroy_process_group()
         dist.init_process_group(device.backend, store=self._board, rank=self.rank, world_size=self.world_size)
         self._hosts = dist.new_group(backend="gloo")
+        # srun and numactl may have given each rank cores of its own, which must not be divided again.
+        host, cores = socket.gethostname(), usable_cores()
+        self._on_same_cores = sum(at == host and bool(theirs & cores) for at, theirs in self.gather((host, cores)))
+        device.share_cores(self._on_same_cores, self.local_world_size)
 
     def sum(self, values: Sequence[float]) -> list[float]:
         if self.world_size == 1:

@@ -5,7 +5,7 @@ import logging
 import sys
 import traceback
 from collections.abc import Iterator
-from contextlib import chdir, contextmanager, nullcontext
+from contextlib import chdir, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -30,7 +30,7 @@ from runner.jobs import run_folder
 from runner.limits import limits_as_messages
 from runner.logs import append_to_log, logging_to
 from runner.modes.request import Request
-from runner.reporting.summary import read_summary
+from runner.reporting.summary import UNFINISHED, new_summary, read_summary, write_summary
 from runner.training.checkpoint_names import LATEST
 
 log = logging.getLogger(__name__)
@@ -83,17 +83,27 @@ def _run(request: Request, writes: bool) -> dict[str, Any]:
         from runner.jobs.check import run_check
 
         return run_check(request)
+    earlier = read_summary(folder)
     try:
         summary = run_on_ranks(partial(_run_rank, request), request.config.devices)
     except Exception as error:
         if writes:
             append_to_log(folder, f"Error: {error}" if isinstance(error, UserError) else traceback.format_exc())
+            _record_failure(request, error, earlier)
         raise
     in_sweep = HydraConfig.initialized() and HydraConfig.get().mode == RunMode.MULTIRUN  # it has its own command
     if summary["status"] == "interrupted" and (folder / LATEST).exists() and not in_sweep:
         with logging_to(folder, quiet=not writes):
             log.info("Stopped and saved. To continue:\n%s", run_folder.resume_command(folder))
     return summary
+
+
+def _record_failure(request: Request, error: Exception, earlier: dict[str, Any] | None) -> None:
+    """In place of a rank 0 that was killed, as it is when it waits on its card for a rank that has failed."""
+    summary = read_summary(request.folder) or new_summary(UNFINISHED, mode=request.config.mode)
+    if summary["status"] == UNFINISHED or (request.checkpoint is None and summary == earlier):
+        with suppress(OSError):
+            write_summary(request.folder, summary | {"status": "failed", "error": str(error)})
 
 
 def _run_rank(request: Request) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Guards a run's folder."""
 
+import os
 import shlex
 import sys
 from collections.abc import Iterator
@@ -43,7 +44,7 @@ def refuse_if_used(folder: Path) -> None:
 
 
 def find_checkpoint(resume: str) -> Path:
-    path = Path(resume).expanduser().absolute()
+    path = Path(os.path.normpath(Path(resume).expanduser().absolute()))  # without "..", as Hydra spells the folder
     if not path.exists():
         raise UserError(f"Cannot resume: {path} does not exist. Give a run's folder, or a checkpoint in it.")
     if path.is_dir() and not (path / LATEST).is_file():

@@ -29,7 +29,7 @@ def plan(experiment: Experiment, request: Request) -> None:
         *planned, dense = forecast(bench, spans + dense_spans, data)
     log.info("%s", forecast_table(planned, dense))
     if data and any((item.load_seconds or 0) > item.step_seconds for item in planned):
-        log.info("%s", cure_for_waiting(data, config.workers))
+        log.info("%s", cure_for_waiting(data, config, experiment.ranks.cores))
     figures = {"plan": [item.figures() for item in planned], "dense_plan": dense.figures()}
     experiment.summary.update(figures, status="completed", params=planned[-1].cost.params)
 

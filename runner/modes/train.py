@@ -70,7 +70,7 @@ def train(experiment: Experiment, request: Request) -> None:
             progress.best_by = deciding_figure(config.objective, metrics, config.ema.decay is not None)
         if not (ends_stage := progress.has_ended(stages[progress.stage], patience)):
             progress.tests.pop(progress.stage, None)  # that was the score of an end that is one no longer
-        try_largest_stage(bench, stages[progress.stage :])
+        try_largest_stage(bench, stages[progress.stage :], data)
         if experiment.ranks.is_main:
             identity = RunIdentity(
                 arch=summary["hparams"]["model"],

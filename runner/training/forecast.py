@@ -111,7 +111,7 @@ def forecast_table(stages: list[Forecast], dense: Forecast) -> str:
     return "\n".join(lines)
 
 
-def try_largest_stage(bench: Workbench, stages: list[Stage]) -> None:
+def try_largest_stage(bench: Workbench, stages: list[Stage], data: Data | None = None) -> None:
     """Steps a later stage that needs more memory than the first, so that the run cannot lack it days from now."""
 
     def need(stage: Stage) -> tuple[float, int]:
@@ -125,6 +125,9 @@ def try_largest_stage(bench: Workbench, stages: list[Stage]) -> None:
         live = _spare_stage(dataclasses.replace(bench, config=dataclasses.replace(bench.config, compile=False)), stage)
         batch = _random_batch(bench, live, stage, min(stage.batch_size, bench.info.train_samples))
         with closing(live.engine):
+            if data and live.feed.room:  # asking for a batch puts a dataset that fits on the card, as the stage will
+                list(data.train_batches(live.feed, 0, 0, 1))
+                list(data.eval_batches(live.feed, "val", 1))
             for _ in range(2):  # the second runs beside the optimizer's state, which the first makes
                 live.train_step(batch, 0.0, 1)
             bench.device.synchronize()

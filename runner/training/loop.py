@@ -22,7 +22,7 @@ from runner.training.schedule import Schedule
 from runner.training.state import EpochTally, RunState
 from runner.training.stop import StopRequest
 from runner.training.timeline import Span, result_stage
-from runner.training.waiting import DataWait
+from runner.training.waiting import DataWait, cure_for_waiting
 from runner.training.workbench import Workbench
 
 
@@ -40,7 +40,7 @@ class Trainer:
         self.progress, self._config, self._headline = self.state.progress, self.bench.config, self.bench.task.metrics[0]
         self._stop = StopRequest()
         self._losses = LossBuffer(self.progress, self.bench.ranks)
-        self._data_wait = DataWait(self.data, self._config.workers)
+        self._data_wait = DataWait(lambda: cure_for_waiting(self.data, self._config, self.bench.ranks.cores))
         self._saved_at = self._clock = time.perf_counter()
 
     def run(self) -> bool:

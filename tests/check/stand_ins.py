@@ -5,6 +5,7 @@ import signal
 import time
 
 from runner.errors import UserError
+from runner.jobs.check import worker
 
 
 def passes(session):
@@ -18,6 +19,11 @@ def cannot_open(session):
 def aborts(session):
     print("the driver's last words")
     os.kill(os.getpid(), signal.SIGKILL)
+
+
+def ruins_the_device(session):
+    worker._still_works = aborts
+    raise RuntimeError("an illegal address")
 
 
 def hangs(session):

@@ -48,6 +48,11 @@ def test_a_death_keeps_its_last_words_and_ctrl_c_what_is_known(check):
     assert "SIGKILL" in results["dies"]["message"] and results["dies"]["output"] == "the driver's last words"
 
 
+def test_a_device_that_dies_after_a_failure_is_not_held_against_the_next_check(check):
+    _, results = check(first="ruins_the_device", next="passes")
+    assert statuses(results) == "passed passed failed passed" and "illegal address" in results["first"]["message"]
+
+
 def test_without_a_device_the_versions_are_still_reported(check):
     run, results = check(device="cannot_open", other="passes")
     assert (run.code, statuses(results)) == (1, "passed failed skipped")
@@ -60,10 +65,11 @@ def test_a_choice_of_checks_and_a_setting_that_plays_no_part(check):
     assert "does not use sparse" in run.output
 
 
-def test_checks_that_the_time_did_not_reach_are_not_failures(check, monkeypatch):
+def test_running_out_of_time_is_no_success(check, monkeypatch):
     monkeypatch.setattr(supervisor, "TOTAL_SECONDS", -1)
     run, results = check()
-    assert (run.code, statuses(results)) == (0, "skipped skipped")
+    assert (run.code, statuses(results)) == (1, "skipped skipped")
+    assert run.summary["status"] == "failed" and "The time ran out" in run.output
     assert "check.only" in results["device"]["message"]
 
 

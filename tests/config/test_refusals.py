@@ -33,6 +33,7 @@ from tests.support import ROOT, TINY
         ("optimizer.lr=-1", "optimizer.lr=-1"),
         ("optimizer.lr=nan", "optimizer.lr=nan"),
         ("dataset.val_fraction=1", "below 1"),
+        ("compile=reduce-overhead accumulate=2", "max-autotune-no-cudagraphs"),
         ("batch_size=4 accumulate=8", "Raise batch_size to 8"),
         ("sparse=width sparse.epochs_each_stage=[10,20,-1] epochs=30", "31 or more"),
         ("sparse=width sparse.epochs_each_stage=[1,1,1] epochs=4", "sums to 3"),

@@ -7,10 +7,13 @@ import signal
 from pathlib import Path
 from unittest import mock
 
+import torch
 import torch.distributed as dist
 
 from runner.cli import main
+from runner.errors import UserError
 from runner.hardware import ranks
+from runner.hardware.base import Device
 from runner.hardware.launch import run_on_ranks
 from runner.training.live import LiveStage
 from runner.training.loop import Trainer
@@ -60,8 +63,27 @@ def on_the_last_rank_in_step_two(folder, event):
             ranks._store().set(f"{folder}/1", "done")
 
 
+def shares_of_sixteen_cores(own):
+    """The rank's workers and threads, when it is started on these cores."""
+    with (
+        mock.patch.dict(os.environ),
+        mock.patch.object(ranks, "usable_cores", return_value=own),
+        mock.patch("runner.hardware.base.container_cores", return_value=16),
+    ):
+        os.environ.pop("OMP_NUM_THREADS", None)
+        before = torch.get_num_threads()
+        torch.set_num_threads(len(own))
+        everyone, device = ranks.Ranks.from_environment(), Device(local_world_size=2)
+        everyone.connect(device)
+        shares = everyone.cores, torch.get_num_threads()
+        everyone.close(), device.close(), torch.set_num_threads(before)
+    return shares
+
+
 def everything(root):
+    first = 8 * int(os.environ["RANK"])
     return {
+        "cores": [shares_of_sixteen_cores(set(own)) for own in (range(16), range(first, first + 8))],
         "failed": on_the_last_rank_in_step_two(root / "failed", lambda: 1 / 0),
         "built in": watch_steps(root / "built_in", *SHORT),
         "own": watch_steps(root / "own", *OWN_PROJECT, *ANY_MODEL, "model=with_dropout"),
@@ -72,12 +94,22 @@ def everything(root):
 def test_steps_stops_and_errors_on_two_ranks(tmp_path):
     """In one set of processes, since starting them costs more than the runs."""
     outcomes = run_on_ranks(functools.partial(everything, tmp_path), 2)
+    assert outcomes["cores"] == [(8, 8), (8, 8)]
     assert outcomes["built in"] == [(0, False, False)] * 4
     assert outcomes["own"] == [(0, False, True)] * 4
     code, summary = outcomes["stopped"]
     assert (code, summary["status"], summary["steps"]) == (130, "interrupted", 3)
     code, summary = outcomes["failed"]
     assert (code, summary["error"]) == (1, "Rank 1 failed: ZeroDivisionError: division by zero")
+
+
+def test_the_launcher_writes_the_summary_that_a_killed_first_rank_could_not(run_cli):
+    folder = None
+    for cause in ("Rank 1 ran out of memory.", "Rank 1 failed again."):
+        with mock.patch("runner.jobs.job.run_on_ranks", side_effect=UserError(cause)):
+            failed = run_cli(*SHORT, "devices=2", folder=folder)
+        folder = failed.folder
+        assert (failed.code, failed.summary["status"], failed.summary["error"]) == (1, "failed", cause)
 
 
 def test_a_failed_rank_does_not_wait_for_the_others_to_leave_a_cards_group(monkeypatch):

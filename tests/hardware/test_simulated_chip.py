@@ -5,7 +5,7 @@ import torch
 
 from runner.data.source import Feed
 from runner.errors import UserError
-from runner.hardware.devices import open_device
+from runner.hardware.devices import NpuDevice, open_device
 from runner.hardware.options import DeviceOptions
 from tests.data.kit import CPU, joined, load
 from tests.hardware.kit import Dot, engine_for, step_with_gradient
@@ -83,6 +83,22 @@ def test_one_setting_governs_reduced_fp32_until_the_device_closes(asked, expecte
     assert [torch.npu.conv.allow_hf32, torch.npu.matmul.allow_hf32] == expected
     device.close()
     assert [torch.npu.conv.allow_hf32, torch.npu.matmul.allow_hf32] == [True, False]
+
+
+def test_a_precision_chosen_through_torchs_newer_switch_gets_its_cure(monkeypatch):
+    class Taken:
+        @property
+        def allow_tf32(self):
+            raise RuntimeError("you have used a mix of the legacy and new APIs")
+
+    monkeypatch.setattr(NpuDevice, "_tf32_switches", lambda _: [(Taken(), "allow_tf32")])
+    with pytest.raises(UserError, match=r"device\.tf32=null"):
+        open_device(DeviceOptions(kind="npu", tf32=True))
+
+
+def test_a_tensor_that_is_on_the_card_already_is_handed_back(opened):
+    placed = opened.upload(torch.ones(2))
+    assert opened.upload(placed) is placed
 
 
 @pytest.mark.parametrize(("code", "cure"), [(500001, "keep the PYTHONPATH"), (507033, "npu-smi info")])

@@ -8,7 +8,9 @@ from pathlib import Path
 import pytest
 
 from tests.hardware.runs import ANY_MODEL
-from tests.support import ROOT, Run
+from tests.support import ROOT, Run, needs_simulation
+
+pytestmark = needs_simulation
 
 HERE = Path(__file__).parent
 PYTHONPATH = os.pathsep.join([str(HERE / "simulation"), str(ROOT)])

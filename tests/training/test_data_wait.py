@@ -1,11 +1,13 @@
 """Waiting for data: its column, its warning and its place in a plan. The clock is a made-up one."""
 
 import time
+from types import SimpleNamespace
 
 import pytest
 
 from runner.data.batches import Batches
 from runner.training.live import LiveStage
+from runner.training.waiting import cure_for_waiting
 from tests.hardware.runs import completed
 from tests.support import TINY
 
@@ -39,6 +41,15 @@ def test_the_wait_is_logged_and_named_once_when_it_passes_a_fifth(run_cli, pace,
     assert [float(row["data_wait_seconds"]) for row in run.metrics] == [4, 4, 4]
     assert (run.summary["data_wait_seconds"], run.summary["train_seconds"]) == (12, 12 + 12 * stepping)
     assert run.output.count("waits for its data") == run.output.count("Raise workers=0") == warnings
+
+
+@pytest.mark.parametrize(
+    ("workers", "threads", "cure"),
+    [(2, None, "Raise workers=2"), (8, 1, "more cores"), (None, 2, "Add workers=8"), (None, None, "more cores")],
+)
+def test_the_cure_names_what_keeps_workers_below_the_ranks_eight_cores(workers, threads, cure):
+    config = SimpleNamespace(workers=workers, device=SimpleNamespace(threads=threads))
+    assert cure in cure_for_waiting(SimpleNamespace(needs_workers=True), config, 8)
 
 
 @pytest.mark.parametrize(("loading", "seconds"), [(0.5, 12 * 0.5), (0.125, 12 * 0.25)])

@@ -34,6 +34,8 @@ def run_check(request: Request) -> dict[str, Any]:
         log.info("\n%s", report.text())
     failed = ", ".join(report.names("failed"))
     error = f"These checks failed: {failed}." if failed else None
+    if not error and report.status == "failed":
+        error = "The time ran out before every check had run. Run the rest with check.only=NAME."
     summary = new_summary(report.status, mode="check", error=error, device=report.kind, versions=report.versions)
     write_summary(request.folder, summary)
     if error and report.status == "failed":

@@ -32,7 +32,7 @@ class Report:
         self.hardware: Hardware | None = None
         self._request, self._began = request, time.monotonic()
         self._results: list[Figures] = []
-        self._is_interrupted = False
+        self._cut_short: str | None = None  # the status, if checks were left out that should have run
 
     @property
     def kind(self) -> str | None:
@@ -42,7 +42,7 @@ class Report:
     def status(self) -> str:
         if self.pending:
             return UNFINISHED
-        return "interrupted" if self._is_interrupted else "failed" if self.names("failed") else "completed"
+        return self._cut_short or ("failed" if self.names("failed") else "completed")
 
     def names(self, status: str) -> list[str]:
         return [result["name"] for result in self._results if result["status"] == status]
@@ -62,9 +62,9 @@ class Report:
             log.info("[%d/%d] %s %s", done, done + len(self.pending), result["name"], result["status"])
         self._write()
 
-    def give_up(self, reason: str, *, is_interrupted: bool = False) -> None:
+    def give_up(self, reason: str, status: str) -> None:
         self._results += [_skipped(name, reason) for name in self.pending]
-        self.pending, self._is_interrupted = [], is_interrupted
+        self.pending, self._cut_short = [], status
         self._write()
 
     def text(self) -> str:

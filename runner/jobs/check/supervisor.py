@@ -32,11 +32,13 @@ def supervise(request: Request, report: Report) -> None:
     with on_stop_signal(lambda *_: stop.set()), tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         while report.pending:
             if stop.is_set():
-                report.give_up("interrupted before it ended", is_interrupted=True)
+                report.give_up("interrupted before it ended", status="interrupted")
             elif "device" in report.names("failed"):
-                report.give_up("needs a working device")
+                report.give_up("needs a working device", status="failed")
             elif time.monotonic() > deadline:
-                report.give_up(f"the {TOTAL_SECONDS / 60:g} minutes were over; run it with check.only=NAME")
+                report.give_up(
+                    f"the {TOTAL_SECONDS / 60:g} minutes were over; run it with check.only=NAME", status="failed"
+                )
             else:
                 _run_worker(request, report, Path(tempfile.mkdtemp(dir=scratch)), stop, deadline)
 
@@ -46,13 +48,14 @@ def _run_worker(request: Request, report: Report, folder: Path, stop: threading.
     order = Order(request.values, checks, report.hardware, SILENCE_SECONDS)
     (folder / ORDER).write_bytes(pickle.dumps(order))
     output, output_read, heard_at = folder / "output", 0, time.monotonic()
-    began = heard_at
+    began, is_probing = heard_at, False
     with (folder / NEWS).open("w+b") as news, _worker(folder, output) as worker:
         while True:
             code = worker.poll()  # before the news is read, so that none of a dead worker's is missed
             while (line := news.readline()).endswith(b"\n"):
                 heard_at, item = time.monotonic(), json.loads(line)
                 report.learn(item.get("versions", {}), item.get("hardware"))
+                is_probing = item.get("is_probing", is_probing)
                 if "result" in item:
                     report.add(item["result"], _tail(output, output_read, item["output_size"]))
                     began, output_read = heard_at, item["output_size"]
@@ -63,6 +66,8 @@ def _run_worker(request: Request, report: Report, folder: Path, stop: threading.
             if (hangs := now - heard_at > SILENCE_SECONDS) or code is not None:
                 break
             time.sleep(_POLL_SECONDS)
+    if is_probing:  # the check that left the device in this state has its result, and the next has not begun
+        return
     message = f"It hung: nothing happened for {SILENCE_SECONDS:g} s." if hangs else _death(code or 0)
     result = {"name": report.pending[0], "status": "failed", "message": message, "seconds": now - began}
     report.add(result, _tail(output, output_read, output.stat().st_size))

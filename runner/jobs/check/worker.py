@@ -51,9 +51,11 @@ def main() -> NoReturn:
         if check.needs_free_cards and number and session.hardware.kind != "cpu" and session.hardware.cards > 1:
             break
         result = run_one(session, name, check)
-        tell(result=result, output_size=os.fstat(sys.stdout.fileno()).st_size)
-        if result["status"] == "failed" and name != "versions" and (name == "device" or not _still_works(session)):
+        is_in_doubt = result["status"] == "failed" and name != "versions"
+        tell(result=result, output_size=os.fstat(sys.stdout.fileno()).st_size, is_probing=is_in_doubt)
+        if is_in_doubt and (name == "device" or not _still_works(session)):
             break
+        tell(is_probing=False)
     os._exit(STEPPED_DOWN)  # a broken back end may hang in an orderly exit
 
 
