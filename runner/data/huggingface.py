@@ -127,8 +127,11 @@ def _load(name: str, options: HuggingFaceOptions) -> dict[str, Any]:
     is_saved = local is not None and any((local / marker).is_file() for marker in _SAVED_MARKERS)
     if local is not None and not is_saved and re.search(r"[*?[]", str(local.resolve())):
         raise UserError(f"The datasets library would take the [, * or ? in {local.resolve()} for a pattern. Rename it.")
-    import datasets
-
+    try:
+        import datasets
+    except ImportError as error:
+        cure = " Run: pip install 'pyarrow<26'" if "pyarrow requires NumPy" in str(error) else ""
+        raise UserError(f"The datasets library is installed, but does not load: {error}.{cure}") from error
     try:
         with _offline(datasets.config, local is not None or not options.download):
             if local is None:

@@ -131,8 +131,14 @@ class Ranks:
     def close(self, failed: bool = False) -> None:
         hosts, self._hosts, self._board = self._hosts, None, None
         if hosts is not None:
+            is_all_gloo = dist.get_backend() == "gloo"
+            # In torch 2.7 a group that ends its gloo threads keeps the GIL, which they may need, and hangs. A back end
+            # that outlives its group ends them without it.
+            groups = [hosts, dist.group.WORLD] if is_all_gloo else [hosts]
+            backends = [group._get_backend(torch.device("cpu")) for group in groups]
             # A card's back end would wait for the other ranks. Dropping the hosts' connections wakes them.
-            dist.destroy_process_group(hosts if failed and dist.get_backend() != "gloo" else None)
+            dist.destroy_process_group(hosts if failed and not is_all_gloo else None)
+            del hosts, groups, backends
 
 
 @functools.cache

@@ -1,6 +1,7 @@
 """dataset=huggingface, on folders. No test reaches the hub."""
 
 import pickle
+import sys
 
 import pytest
 
@@ -192,3 +193,11 @@ def test_a_run_finds_its_folder_again_from_anywhere(run_cli, saved, monkeypatch,
     run = completed(run_cli(*SMALL, "dataset=huggingface", "dataset.name=saved", "epochs=1"))
     monkeypatch.chdir(run.folder)
     assert completed(run_cli(f"resume={run.folder}", "epochs=2")).summary["val_samples"] == 6
+
+
+def test_a_pyarrow_too_new_for_numpy_gets_its_cure(run_cli, tmp_path, monkeypatch):
+    (tmp_path / "datasets.py").write_text("raise ImportError('pyarrow requires NumPy 2.0 or newer, found 1.26.4')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "datasets", raising=False)
+    run = run_cli("dataset=huggingface", f"dataset.name={tmp_path}")
+    assert run.code == 1 and "pip install 'pyarrow<26'" in run.output

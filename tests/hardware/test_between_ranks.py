@@ -76,6 +76,7 @@ def shares_of_sixteen_cores(own):
         everyone, device = ranks.Ranks.from_environment(), Device(local_world_size=2)
         everyone.connect(device)
         shares = everyone.cores, torch.get_num_threads()
+        [everyone.start_any(False) for _ in range(50)]  # votes that nobody reads must not hang the close
         everyone.close(), device.close(), torch.set_num_threads(before)
     return shares
 
@@ -116,5 +117,6 @@ def test_a_failed_rank_does_not_wait_for_the_others_to_leave_a_cards_group(monke
     destroyed = []
     monkeypatch.setattr(dist, "get_backend", lambda: "nccl")
     monkeypatch.setattr(dist, "destroy_process_group", destroyed.append)
-    ranks.Ranks(_hosts="hosts").close(failed=True), ranks.Ranks(_hosts="hosts").close()
-    assert destroyed == ["hosts", None]
+    hosts = mock.Mock()
+    ranks.Ranks(_hosts=hosts).close(failed=True), ranks.Ranks(_hosts=hosts).close()
+    assert destroyed == [hosts, None]
