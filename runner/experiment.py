@@ -34,7 +34,7 @@ from runner.hardware.ranks import Ranks
 from runner.limits import physical_memory
 from runner.models.arguments import data_arguments
 from runner.models.blank import BlankWeights
-from runner.models.published import published_weights
+from runner.models.published import for_grey_images, published_weights
 from runner.patterns import require_matches
 from runner.reporting.figures import Figures, objectives
 from runner.reporting.logger import Logger
@@ -199,7 +199,10 @@ class Experiment:
         if config.weights is None and config.is_pretrained:
             shape = config.dataset.channels or 3, *(config.dataset.size or ())
             return WeightsFile(published_weights(config.model.kind, config.model.name, shape))
-        return None if config.weights is None else read_weights(Path(config.weights))
+        source = None if config.weights is None else read_weights(Path(config.weights))
+        if source and source.config is None and config.is_pretrained and config.dataset.channels == 1:
+            return replace(source, tensors=for_grey_images(source.tensors))
+        return source
 
     @cached_property
     def teacher(self) -> WeightsFile | None:

@@ -85,9 +85,7 @@ def _split_user_class(group: str, section: Mapping[str, Any]) -> tuple[dict[str,
 
 
 def _check_combinations(config: Config) -> None:
-    if config.mode in ("eval", "export", "predict") and not (
-        config.origin if config.mode == "eval" else config.weights
-    ):
+    if config.mode in ("eval", "export", "predict") and not config.origin:
         raise UserError(f"mode={config.mode} needs a file to work on. Add weights=FILE (a run folder will do).")
     if config.mode == "predict" and not config.inputs:
         raise UserError("mode=predict needs images to label. Add inputs=PATH, an image or a folder.")

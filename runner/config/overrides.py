@@ -115,7 +115,10 @@ def _mend(override: str, sweeping: bool) -> str:
         except HydraException:
             continue
         return candidate
-    raise UserError(f"Cannot read {override!r}. Write key=value, and a list as 'key=[1,2,3]' with the quotes.")
+    raise UserError(
+        f"Cannot read {override!r}. Write key=value, and a list as 'key=[1,2,3]' with the quotes. An item with a sign "
+        """in it needs its own, as in 'key=["*","!fc"]'."""
+    )
 
 
 def _quote_path(path: str) -> str:

@@ -87,6 +87,8 @@ def values_for_weights(saved: Values, data: Values | None, composed: Values, ove
     if "dataset.train_labels" not in named and inherited["dataset"].get("train_labels"):
         # Its rows would mislabel other images of the same names.
         inherited["dataset"]["train_labels"] = _table_under_root(saved, inherited)
+    if "dataset.image_size" in named and "dataset.resize" not in named and inherited["dataset"].get("resize"):
+        inherited["dataset"]["resize"] = _resize_at(inherited["dataset"]["image_size"], saved)
     values = dict(composed)
     for group in ("model", "dataset", "task"):
         if group in named and not scoring:
@@ -110,6 +112,15 @@ def values_for_weights(saved: Values, data: Values | None, composed: Values, ove
     if scoring and data and kinds[0] != kinds[1] and not targets([values["dataset"], saved["dataset"]]):
         values["dataset"] = values["dataset"] | _preprocessing(data, named)
     return values
+
+
+def _resize_at(size: Any, saved: Values) -> Any:
+    """The stored `resize` keeps its proportion if it is a publisher's, or if it could not stay as it is."""
+    resize, sizes = saved["dataset"].get("resize"), (saved["dataset"].get("image_size"), size)
+    old, new = (it[0] if it and isinstance(it, list | tuple) else it for it in sizes)
+    if resize and old and isinstance(new, int) and (saved["model"].get("pretrained") or resize < new):
+        return resize * new // old
+    return resize
 
 
 def _table_under_root(saved: Values, values: Values) -> str | None:

@@ -65,10 +65,9 @@ def run_job(
             if writes and (request.checkpoint is None or request.checkpoint.parent != folder):
                 run_folder.refuse_if_used(folder)
             if request.is_complete and (summary := read_summary(folder)) and summary["status"] == "completed":
-                cure = (
-                    "raise early_stopping.patience" if summary.get("stopped_early") else "give it more epochs or steps"
-                )
-                log.info("This run is complete, so it stays as it is. To train on, %s.", cure)
+                cures = ["raise early_stopping.patience"] * request.has_stalled
+                cures += ["give it more epochs or steps"] * (not summary.get("stopped_early"))
+                log.info("This run is complete, so it stays as it is. To train on, %s.", " and ".join(cures))
                 return summary
             return _run(replace(request, draws_pictures=draws_pictures), writes)
 
@@ -79,6 +78,8 @@ def _run(request: Request, writes: bool) -> dict[str, Any]:
         if not (folder / LATEST).exists():
             record_config(folder, request.values, request.overrides)
         log.info("Run folder: %s", folder)
+        if request.config.mode != "train" and (tracker := request.config.logger.kind) in ("wandb", "mlflow"):
+            log.warning("Only training is tracked, so logger=%s gets nothing from this job.", tracker)
     if request.config.mode == "check":  # it starts jobs of its own, so that no device can bring it down
         from runner.jobs.check import run_check
 
@@ -193,15 +194,18 @@ def _resume_request(composed: dict[str, Any], overrides: list[str], folder: Path
     saved.check_changes(earlier.config, values)
     changed = dict(saved.differences(earlier.config, values))
     patiences = config.early_stopping.patience, earlier.config.get("early_stopping", {}).get("patience")
-    is_over = is_over or (progress.stage + 1 == len(earlier.stages) and all(map(progress.has_stalled, patiences)))
+    has_stalled = progress.stage + 1 == len(earlier.stages) and all(map(progress.has_stalled, patiences))
+    has_stalled = has_stalled and "objective" not in changed  # a new one starts the count again
+    is_over = is_over or has_stalled
     given = [it for it in overrides if any(f"{key}.".startswith(f"{key_of(it)}.") for key in changed)]
     if is_over and not progress.tally.batches:
         given = [it for it in given if key_of(it) in _BUDGET or key_of(it).startswith(_PLACEMENT)]
         values = saved.resumed_values(earlier.config, earlier.overrides, values, given)
     saved.announce_changes(earlier.config, values)
-    is_complete = is_over and same_budget and has_same_content(checkpoint, folder / LATEST)
+    is_complete = (has_stalled or (is_over and same_budget)) and has_same_content(checkpoint, folder / LATEST)
     all_given = _combined(earlier.overrides, given, earlier.config)
-    return Request(load_config(values, resumed=True), values, all_given, folder, checkpoint, is_complete)
+    config = load_config(values, resumed=True)
+    return Request(config, values, all_given, folder, checkpoint, is_complete, has_stalled=has_stalled)
 
 
 def _combined(first: list[str], later: list[str], config: dict[str, Any]) -> list[str]:

@@ -70,10 +70,20 @@ def _from_timm(name: str, input_shape: tuple[int, ...]) -> nn.Module:
 def _from_torchvision(name: str, input_shape: tuple[int, ...]) -> nn.Module:
     model = torchvision.models.get_model(torchvision_architecture(name), weights=_torchvision_weights(name))
     if (channels := input_shape[0]) != 3:
-        # A grey image then gets the answer that its copy in three channels would.
         first = first_convolution(model)
-        first.weight.data = first.weight.data.sum(1, keepdim=True).repeat(1, channels, 1, 1) / channels
+        first.weight.data = _for_channels(first.weight.data, channels)
     return model
+
+
+def for_grey_images(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Published weights from a file, whose first layer is the one that takes three channels."""
+    stems = [name for name, tensor in tensors.items() if tensor.ndim == 4 and tensor.shape[1] == 3]
+    return tensors | {name: _for_channels(tensors[name], 1) for name in stems if len(stems) == 1}
+
+
+def _for_channels(weight: Tensor, channels: int) -> Tensor:
+    """A grey image then gets the answer that its copy in three channels would."""
+    return weight.sum(1, keepdim=True).repeat(1, channels, 1, 1) / channels
 
 
 def _torchvision_weights(name: str) -> Any:

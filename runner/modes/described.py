@@ -84,7 +84,7 @@ def _as_commanded(source: WeightsFile, request: Request, keys: list[str]) -> Wei
     if {"image_size", "resize"} & set(keys):
         if dataset.resize is not None and dataset.resize < height:
             raise UserError(f"dataset.resize={dataset.resize} is smaller than the {height} pixels cropped from it.")
-        data["resize"] = dataset.resize_for(height)
+        data["resize"], keys = dataset.resize_for(height), [*keys, "resize"]
     for key in keys:
         if key in ("mean", "std"):
             data[key] = _for_each_channel(key, getattr(dataset, key), channels)

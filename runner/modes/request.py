@@ -16,3 +16,4 @@ class Request:
     checkpoint: Path | None = None  # to resume from
     is_complete: bool = False  # it is the end of the run that the folder holds
     draws_pictures: bool = True
+    has_stalled: bool = False  # the checkpoint has spent early stopping's patience

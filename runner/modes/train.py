@@ -25,7 +25,7 @@ from runner.training.best import deciding_figure, is_at_best
 from runner.training.checkpoint import CheckpointWriter, RunIdentity, read_checkpoint
 from runner.training.checkpoint_names import LATEST
 from runner.training.forecast import try_largest_stage
-from runner.training.freezing import refuse_frozen_growth
+from runner.training.freezing import refuse_frozen_growth, refuse_frozen_head
 from runner.training.loop import Trainer
 from runner.training.origin import score_origin
 from runner.training.rebudget import stages_for_budget, stages_for_ranks
@@ -37,6 +37,7 @@ from runner.training.takeover import skip_epochs, take_over
 from runner.training.teacher import digest_of
 from runner.training.workbench import Workbench
 from runner.weights.fit import load_weights
+from runner.weights.head import with_head_for
 from runner.weights.read import WeightsFile
 
 log = logging.getLogger(__name__)
@@ -68,6 +69,7 @@ def train(experiment: Experiment, request: Request) -> None:
         progress, writer, reporter = state.progress, None, None
         if earlier is None or earlier.config.get("objective") != config.objective:
             progress.best_by = deciding_figure(config.objective, metrics, config.ema.decay is not None)
+            progress.stale_epochs = 0
         if not (ends_stage := progress.has_ended(stages[progress.stage], patience)):
             progress.tests.pop(progress.stage, None)  # that was the score of an end that is one no longer
         try_largest_stage(bench, stages[progress.stage :], data)
@@ -187,6 +189,8 @@ def _starting_weights(bench: Workbench, source: WeightsFile | None) -> ModelStat
     model, path = bench.build_model(), bench.config.origin
     if source is None:
         return ModelState(model.state_dict())
+    source, untrained = with_head_for(bench.info.classes, model, source)
+    refuse_frozen_head(untrained, bench.config.frozen)
     if smaller := bench.strategy.adopt(model, source.tensors):
         log.info("Growing from the weights in %s", path)
         return replace(smaller, masks=source.masks)
@@ -196,6 +200,7 @@ def _starting_weights(bench: Workbench, source: WeightsFile | None) -> ModelStat
             "sparse=compound, or start from a checkpoint of the last stage."
         )
     replaced = load_weights(model, source.tensors, replace_head=True)
+    refuse_frozen_head(replaced, bench.config.frozen)
     log.info("Starting from the weights in %s", path)
     masks = {name: mask for name, mask in source.masks.items() if name not in replaced}
     return ModelState(model.state_dict(), masks=masks)

@@ -1,6 +1,7 @@
 """`freeze`: the parts of a model that stay as they are."""
 
 import itertools
+import logging
 from collections.abc import Sequence
 
 from torch import nn
@@ -10,6 +11,8 @@ from runner.patterns import matches, require_matches
 from runner.sparse.stages import Stage, Tensors
 from runner.torch_private import RunningNorm
 from runner.training.workbench import Workbench
+
+log = logging.getLogger(__name__)
 
 
 def is_frozen(name: str, patterns: Sequence[str]) -> bool:
@@ -22,6 +25,10 @@ def check_patterns(model: nn.Module, patterns: Sequence[str]) -> None:
     require_matches("freeze", (it.removeprefix("!") for it in patterns), list(model.state_dict()), "parameter")
     if patterns and all(it.startswith("!") for it in patterns):
         raise UserError("""freeze has only exceptions. To train those alone, write 'freeze=["*","!NAME"]'.""")
+    if patterns:
+        sizes = {name: parameter.numel() for name, parameter in model.named_parameters()}
+        frozen = sum(size for name, size in sizes.items() if is_frozen(name, patterns))
+        log.info("Frozen: %.1f%% of the full model's parameters", 100 * frozen / sum(sizes.values()))
 
 
 def freeze(model: nn.Module, patterns: Sequence[str]) -> list[str]:
@@ -35,6 +42,14 @@ def freeze(model: nn.Module, patterns: Sequence[str]) -> list[str]:
         for name, norm in norms
         if all(is_frozen(key, patterns) for key in dict(norm.named_parameters(name)) or [f"{name}.running_mean"])
     ]
+
+
+def refuse_frozen_head(untrained: Sequence[str], patterns: Sequence[str]) -> None:
+    if frozen := [name for name in untrained if is_frozen(name, patterns)]:
+        raise UserError(
+            f"freeze covers {frozen[0]}, which is new for this dataset's classes and would never learn them. "
+            f'End the list with "!{frozen[0].rpartition(".")[0]}".'
+        )
 
 
 def refuse_frozen_growth(bench: Workbench, stages: list[Stage], start: Tensors | None = None) -> None:

@@ -51,12 +51,21 @@ def test_a_run_stops_when_its_patience_is_spent_and_goes_on_with_more(run_cli):
     assert run.summary["test_acc1"] is not None and run.checkpoint("stage_0.pth.tar")["epoch"] == 4
     assert "Stopped early" in run.output
 
-    again = run_cli(f"resume={folder}")
-    assert again.code == 0 and "raise early_stopping.patience" in again.output and len(again.metrics) == 4
+    for more in ((), ("epochs=20",)):
+        again = run_cli(f"resume={folder}", *more)
+        assert again.code == 0 and "raise early_stopping.patience." in again.output and len(again.metrics) == 4
 
     longer = completed(run_cli(f"resume={folder}", "early_stopping.patience=5"))
     assert (longer.summary["epochs"], best_epoch(longer), longer.summary["stopped_early"]) == (10, 7, False)
     assert longer.summary["test_acc1"] == 20 and longer.checkpoint("stage_0.pth.tar")["epoch"] == 10
+
+
+def test_patience_that_ends_with_the_budget_is_named_and_a_new_objective_renews_it(run_cli):
+    folder = completed(run_cli(*SHORT, "epochs=4", "early_stopping.patience=2")).folder
+    again = run_cli(f"resume={folder}", "epochs=10")
+    assert "patience and give it more epochs" in again.output and not again.summary["stopped_early"]
+    by_loss = completed(run_cli(f"resume={folder}", "epochs=10", "objective=val_loss"))
+    assert (by_loss.summary["epochs"], best_epoch(by_loss)) == (7, 5)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Models by name. The published weights are stand-ins, handed over where each library would download them."""
 
 import csv
+import json
 import re
 import runpy
 import shlex
@@ -17,6 +18,7 @@ import runner
 from runner.cli import main
 from runner.errors import UserError
 from runner.models.published import published_preprocessing, published_weights
+from runner.weights.read import read_weights
 from tests.hardware.runs import completed, interrupted, stopping_at
 from tests.support import ROOT, without_pictures
 
@@ -75,6 +77,38 @@ def test_what_the_user_sets_wins_and_lasts(run_cli, data, hub):
         assert found == [[1, 32, 32], 33, "bilinear", [0.5]]
     grey = hub[f"timm/{NAME}"]["conv1.0.weight"].sum(1, keepdim=True)
     torch.testing.assert_close(run.checkpoint()["state_dict"]["conv1.0.weight"], grey)
+
+
+def test_another_size_keeps_the_published_proportion(run_cli, data, hub):
+    run = completed(run_cli(*data, *TIMM, "dataset.image_size=32", "dataset.resize=40", "steps=1"))
+    larger = completed(run_cli(f"weights={run.folder}", "dataset.image_size=48", "steps=1", "workers=0"))
+    assert larger.checkpoint()["data"]["resize"] == 60
+    export = ("mode=export", "export.formats=[safetensors]", "export.val_samples=0")
+    smaller = completed(run_cli(*export, f"weights={run.folder}", "dataset.image_size=16"))
+    assert json.loads((smaller.folder / "model.json").read_text())["resize"] == 20
+    assert read_weights(smaller.folder).config["dataset"]["resize"] == 20
+
+
+def test_a_file_of_published_weights_serves_grey_images_too(run_cli, data, hub, tmp_path):
+    published = hub.pop(f"timm/{NAME}")
+    torch.save(published, file := tmp_path / "published.pth")
+    run = completed(run_cli(*data, *TIMM, f"weights={file}", "dataset.channels=1", "steps=1", "freeze=conv1"))
+    grey = published["conv1.0.weight"].sum(1, keepdim=True)
+    torch.testing.assert_close(run.checkpoint()["state_dict"]["conv1.0.weight"], grey)
+
+
+def test_a_new_head_cannot_be_frozen(run_cli, data, hub):
+    run = run_cli(*data, *TIMM, 'freeze=["*","!layer4"]')
+    assert run.code == 1 and 'End the list with "!fc"' in run.output
+
+
+def test_published_weights_label_and_export_as_they_are(run_cli, hub, tmp_path):
+    hub[f"timm/{NAME}"]["fc.bias"][0] = 100
+    Image.new("RGB", (8, 8)).save(image := tmp_path / "image.png")
+    labelled = completed(run_cli("mode=predict", *TIMM, "dataset=imagenet", f"inputs={image}", "logger=mlflow"))
+    assert "n01440764" in labelled.output and "Only training is tracked" in labelled.output
+    exported = completed(run_cli("mode=export", *TIMM, "dataset=imagenet", "export.formats=[safetensors]"))
+    assert runner.load_model(exported.folder).fc.bias[0] == 100
 
 
 def test_torchvision_reads_its_own_cache(run_cli, data, tmp_path, monkeypatch):
