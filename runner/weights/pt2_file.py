@@ -16,6 +16,7 @@ from runner.model_calls import ModelInputs, as_arguments, call
 from runner.weights.migration import FORMAT_VERSION
 from runner.weights.read import WeightsFile
 from runner.weights.signature import Runtime, Signature, compare
+from runner.weights.unpickle import load_without_code
 
 log = logging.getLogger(__name__)
 
@@ -78,14 +79,13 @@ def read_without_code(path: Path) -> WeightsFile:
     """The weights and our record, from the archive's plain data. Its program is not looked at."""
     try:
         with zipfile.ZipFile(path) as archive:
-            root = zipfile.Path(archive) / archive.namelist()[0].partition("/")[0]
-            if not (root / "extra" / _RECORD).exists():
+            members = (zipfile.Path(archive, name) for name in archive.namelist())
+            if (found := next((member for member in members if member.name == _RECORD), None)) is None:
                 raise UserError(f"{path} was not written by mode=export. If you trust it, use torch.export.load.")
-            record, folder = json.loads((root / "extra" / _RECORD).read_bytes()), root / "data" / "weights"
+            record = json.loads(found.read_bytes())
             if record["format_version"] > FORMAT_VERSION:
                 raise UserError(f"{path} was written by a newer runner. Upgrade runner.")
-            entries = json.loads((folder / "model_weights_config.json").read_bytes())["config"]
-            tensors = {name: _tensor(folder, entries[f"model.{name}"], kind) for name, kind in record["dtypes"].items()}
+            tensors = _weights(found.parent.parent, record["dtypes"])
         return WeightsFile(tensors, architecture=dict(record["architecture"]), blueprint=record["blueprint"])
     except UserError:
         raise
@@ -104,6 +104,17 @@ def _traced(model: nn.Module, inputs: ModelInputs) -> torch.export.ExportedProgr
         for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
             node.meta.pop("stack_trace", None)  # it names files on this machine
     return program
+
+
+def _weights(root: zipfile.Path, dtypes: dict[str, str]) -> dict[str, Tensor]:
+    """torch 2.7 and 2.8 each keep a pickled state_dict in a place of their own; later ones keep raw tensors."""
+    folder = root / "data" / "weights"
+    for pickled in (root / "serialized_state_dict.pt", folder / "model.pt"):
+        if pickled.exists():
+            state = load_without_code(pickled)
+            return {name: state[f"model.{name}"].detach() for name in dtypes}
+    entries = json.loads((folder / "model_weights_config.json").read_bytes())["config"]
+    return {name: _tensor(folder, entries[f"model.{name}"], kind) for name, kind in dtypes.items()}
 
 
 def _tensor(folder: zipfile.Path, entry: dict[str, Any], dtype: str) -> Tensor:

@@ -4,7 +4,7 @@ import argparse
 import re
 import types
 import warnings
-from pathlib import Path
+from importlib.resources.abc import Traversable
 from typing import Any
 
 import torch
@@ -43,7 +43,7 @@ _ALLOWED: list[Any] = [
 ]
 
 
-def load_without_code(path: Path) -> Any:
+def load_without_code(path: Traversable) -> Any:
     try:
         with (
             torch.serialization.safe_globals(_ALLOWED),

@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 import tarfile
@@ -111,6 +112,30 @@ def test_a_program_gives_its_weights_without_torchs_loader(tmp_path, monkeypatch
     for name, words in (("model", "damaged"), ("other", "not written by mode=export"), ("none", "Cannot read")):
         with pytest.raises(UserError, match=words):
             runner.load_model(tmp_path / f"{name}.pt2")
+
+
+@pytest.mark.parametrize(
+    ("record", "weights"),
+    [
+        pytest.param("extra_files/runner.json", "serialized_state_dict.pt", id="torch 2.7"),
+        pytest.param("archive/extra/runner.json", "archive/data/weights/model.pt", id="torch 2.8"),
+    ],
+)
+def test_a_program_of_an_older_torch_gives_its_weights_and_runs_no_code(tmp_path, record, weights):
+    def written(state):
+        dtypes = {"weight": "float32"}
+        with zipfile.ZipFile(tmp_path / "model.pt2", "w") as archive:
+            archive.writestr(
+                record, json.dumps({"format_version": 2, "architecture": {}, "blueprint": None, "dtypes": dtypes})
+            )
+            with archive.open(weights, "w") as file:
+                torch.save(state, file)
+        return tmp_path / "model.pt2"
+
+    path = written({"model.weight": nn.Parameter(torch.tensor([[1.0, 2.0]]))})
+    assert runner.load_model(path, model=nn.Linear(2, 1, bias=False)).weight.tolist() == [[1.0, 2.0]]
+    with pytest.raises(UserError, match="could run code"):
+        runner.load_model(written({"model.weight": print}), model=nn.Linear(2, 1, bias=False))
 
 
 def test_importing_the_package_loads_no_torch():
