@@ -1,6 +1,6 @@
 # Evci et al. 2020, "Rigging the Lottery", appendix B: LeNet-300-100 on MNIST, its layers 99%, 89% and 0% sparse.
 # Published error: 1.48% at the end, 1.44% at best. The other settings are the defaults of the authors' MNIST script.
-# Their network has plain ReLUs and a uniform initialisation; model=lenet300 has leaky ones and a Gaussian.
+# Their network starts from a uniform distribution; model=lenet300 starts from a Gaussian of the same variance.
 # Add sparse.regrow=none for the static control, or sparse.regrow=random for SET.
 defaults:
   - override /model: lenet300
@@ -13,6 +13,9 @@ defaults:
 epochs: 200
 batch_size: 100
 log_every: 600
+
+model:
+  leak: 0.0
 
 dataset:  # pixels from 0 to 1
   mean: [0.0]

@@ -135,7 +135,7 @@ class Ranks:
             # In torch 2.7 a group that ends its gloo threads keeps the GIL, which they may need, and hangs. A back end
             # that outlives its group ends them without it.
             groups = [hosts, dist.group.WORLD] if is_all_gloo else [hosts]
-            backends = [group._get_backend(torch.device("cpu")) for group in groups]
+            backends = [group._get_backend(torch.device("cpu")) for group in groups if group is not None]
             # A card's back end would wait for the other ranks. Dropping the hosts' connections wakes them.
             dist.destroy_process_group(hosts if failed and not is_all_gloo else None)
             del hosts, groups, backends

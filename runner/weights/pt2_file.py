@@ -79,13 +79,13 @@ def read_without_code(path: Path) -> WeightsFile:
     """The weights and our record, from the archive's plain data. Its program is not looked at."""
     try:
         with zipfile.ZipFile(path) as archive:
-            members = (zipfile.Path(archive, name) for name in archive.namelist())
-            if (found := next((member for member in members if member.name == _RECORD), None)) is None:
+            if (found := next((name for name in archive.namelist() if name.endswith(f"/{_RECORD}")), None)) is None:
                 raise UserError(f"{path} was not written by mode=export. If you trust it, use torch.export.load.")
-            record = json.loads(found.read_bytes())
+            record = json.loads(archive.read(found))
             if record["format_version"] > FORMAT_VERSION:
                 raise UserError(f"{path} was written by a newer runner. Upgrade runner.")
-            tensors = _weights(found.parent.parent, record["dtypes"])
+            root = zipfile.Path(archive, "".join(f"{part}/" for part in found.split("/")[:-2]))
+            tensors = _weights(root, record["dtypes"])
         return WeightsFile(tensors, architecture=dict(record["architecture"]), blueprint=record["blueprint"])
     except UserError:
         raise
