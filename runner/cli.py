@@ -32,6 +32,7 @@ from runner.jobs.sweeps.job import run_sweep_job
 from runner.jobs.sweeps.sweep import continued_arguments, is_sweep, run_sweep
 from runner.limits import limits_as_messages
 from runner.logs import logging_to
+from runner.reporting.trackers.options import refuse_password
 
 FAILED = 1
 INTERRUPTED = 130
@@ -62,6 +63,7 @@ def _run(arguments: list[str]) -> int:
     if "--version" in flags:
         print(f"runner {__version__}")
         return 0
+    refuse_password(value_of(overrides, "logger.uri"))  # before a sweep writes its command down
     resume = value_of(overrides, "resume")
     continued = continued_arguments(Path(resume).absolute()) if resume else None
     if under_torchrun() and os.environ["WORLD_SIZE"] != "1" and (continued is not None or is_sweep(flags, overrides)):

@@ -218,6 +218,13 @@ def test_a_password_in_an_address_is_hidden_and_is_refused_as_a_setting(text, sh
         assert MlflowOptions(uri=text).uri == text
 
 
+def test_a_sweep_with_a_password_is_refused_before_it_writes_its_command(run_cli):
+    run = run_cli("-m", "seed=0,1", "logger=mlflow", "logger.uri='postgresql://me:secret@127.0.0.1:1/runs'")
+    assert run.code == 1
+    assert "holds a password" in run.output
+    assert not run.folder.exists()
+
+
 def test_secret_settings_are_not_sent():
     config = {"dataset": {"token": "a", "db_password": "b", "pad_token": "c", "urls": ["ftp://me:d@host"], "size": 1}}
     sent = {"token": "***", "db_password": "***", "pad_token": "c", "urls": ["ftp://me:***@host"], "size": 1}

@@ -44,8 +44,12 @@ class MlflowOptions(TrackerOptions):
     experiment: str | None = None
 
     def __post_init__(self) -> None:
-        if PASSWORD_IN_URI.search(self.uri or ""):
-            raise UserError(
-                "logger.uri holds a password, and settings are stored in every checkpoint. Leave logger.uri out, and "
-                "put the address in the environment variable MLFLOW_TRACKING_URI."
-            )
+        refuse_password(self.uri)
+
+
+def refuse_password(uri: str | None) -> None:
+    if PASSWORD_IN_URI.search(uri or ""):
+        raise UserError(
+            "logger.uri holds a password, and settings are stored in every checkpoint. Leave logger.uri out, and "
+            "put the address in the environment variable MLFLOW_TRACKING_URI."
+        )
