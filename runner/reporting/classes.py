@@ -53,7 +53,7 @@ def _closing_line(tally: Tally, split: str) -> str:
         return shortened(printable(tally.names[index]), _LONGEST_NAME)
 
     named = [
-        f"{name(index)} {tally.score(index)}, most often taken for {name(tally.mistakes(index, 1)[0][0])}"
+        f"{name(index)} ({tally.score(index)}, most often taken for {name(tally.mistakes(index, 1)[0][0])})"
         for index in tally.weakest(_MOST_NAMED)
     ]
     if named:

@@ -73,19 +73,19 @@ def test_names_stay_text(tmp_path, caplog):
     [
         (
             UNEVEN,
-            "Weakest classes on the test split: bird 0 of 5, most often taken for plane; "
-            "cat 9 of 12, most often taken for bird.",
+            "Weakest classes on the test split: bird (0 of 5, most often taken for plane); "
+            "cat (9 of 12, most often taken for bird).",
         ),
         ([[index, index, 2] for index in range(4)], "Every sample of the test split is right."),
         ([[0, 0, 1], [1, 1, 1], [1, 0, 0]], "Every sample of the test split is right. It has no sample of 2 classes."),
         (
             [[0, 0, 1], [1, 1, 1], [2, 5, 1]],
-            "Weakest class on the test split: cat 0 of 1, most often taken for output 5. It has no sample of ship.",
+            "Weakest class on the test split: cat (0 of 1, most often taken for output 5). It has no sample of ship.",
         ),
         (
             [[0, 1, 1], [1, 0, 2], [2, 0, 3], [3, 0, 4]],
-            "Weakest classes on the test split: ship 0 of 4, most often taken for plane; cat 0 of 3, most often taken "
-            "for plane; bird 0 of 2, most often taken for plane. 4 classes have no sample right.",
+            "Weakest classes on the test split: ship (0 of 4, most often taken for plane); cat (0 of 3, most often "
+            "taken for plane); bird (0 of 2, most often taken for plane). 4 classes have no sample right.",
         ),
         ([], None),
     ],
