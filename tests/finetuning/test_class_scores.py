@@ -50,7 +50,7 @@ def assert_scored_as_scikit_learn(run, model, uneven):
     assert [row["class"] for row in rows] == ["'=ant", "bee", "cat", "dog"]
     for column, expected in (("samples", samples), ("recall", 100 * recall), ("precision", 100 * precision)):
         assert [float(row[column] or 0) for row in rows] == pytest.approx(expected)
-    assert f"{names[recall.argmin()]} {round(recall.min() * samples[recall.argmin()])} of" in run.output
+    assert f"{names[recall.argmin()]} ({round(recall.min() * samples[recall.argmin()])} of" in run.output
 
 
 def test_training_and_scoring_show_each_class(run_cli, uneven):
