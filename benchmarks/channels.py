@@ -14,7 +14,7 @@ from benchmarks.harness import Bench, Result, print_table
 from runner.config.overrides import quote_literal
 from runner.reporting.canvas import colours, picture
 
-DENSE_EPOCHS, RECOVERY_EPOCHS, LONG_RECOVERY_EPOCHS = 8, 3, 8
+DENSE_EPOCHS, RECOVERY_EPOCHS = 8, 3
 NARROW_WIDTHS = {0.5: 11, 0.25: 8}  # by share of the FLOPs; the dense model has 16
 _PROBE_STEPS = 40
 _ROUNDS, _CALLS = 100, 10
@@ -57,10 +57,10 @@ def _contenders(bench: Bench, seed: int) -> dict[Row, Callable[..., Result]]:
     trained = _folder(bench, ("dense", 1), seed) / "checkpoint.pth.tar"
     source = quote_literal(str(trained))
 
-    def theirs(share: float, *flags: str, epochs: int = RECOVERY_EPOCHS, seed: int, keep: Path) -> Result:
+    def theirs(share: float, *flags: str, seed: int, keep: Path) -> Result:
         cut = keep.with_name(f"{keep.name}.pt")
         bench.show("torch_pruning_cut", str(trained), str(cut), f"--share={share}", *flags)
-        return resnet(f"epochs={epochs}", f"weights={quote_literal(str(cut))}")(seed=seed, keep=keep)
+        return recover(f"weights={quote_literal(str(cut))}")(seed=seed, keep=keep)
 
     def narrow(share: float, *, seed: int, keep: Path) -> Result:
         """For the time of the dense run and the recovery together, going by steps that are timed back to back."""
@@ -83,13 +83,7 @@ def _contenders(bench: Bench, seed: int) -> dict[Row, Callable[..., Result]]:
             ("Torch-Pruning, multiples of 8", share): partial(theirs, share, "--multiple=8"),
         }
     contenders["dense, trained on", 1.0] = recover(f"weights={source}")
-    contenders |= {("narrow, from scratch", share): partial(narrow, share) for share in NARROW_WIDTHS}
-    long = LONG_RECOVERY_EPOCHS
-    return contenders | {
-        (f"channels, {long} epochs", 0.5): ours(0.5, f"epochs={long}"),
-        (f"channels, with the teacher, {long} epochs", 0.5): ours(0.5, f"epochs={long}", *teacher),
-        (f"Torch-Pruning, multiples of 8, {long} epochs", 0.5): partial(theirs, 0.5, "--multiple=8", epochs=long),
-    }
+    return contenders | {("narrow, from scratch", share): partial(narrow, share) for share in NARROW_WIDTHS}
 
 
 def _folder(bench: Bench, row: Row, seed: int) -> Path:
