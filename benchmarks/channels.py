@@ -82,7 +82,6 @@ def _contenders(bench: Bench, seed: int) -> dict[Row, Callable[..., Result]]:
             ("Torch-Pruning", share): partial(theirs, share),
             ("Torch-Pruning, multiples of 8", share): partial(theirs, share, "--multiple=8"),
         }
-    contenders["dense, trained on", 1.0] = recover(f"weights={source}")
     return contenders | {("narrow, from scratch", share): partial(narrow, share) for share in NARROW_WIDTHS}
 
 
