@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from benchmarks.harness import Bench, Result
-from runner.flop_counting import counting_flops
+from runner.utils.model_calls import counting_flops
 
 Settings = tuple[str, ...]
 

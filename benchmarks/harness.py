@@ -15,7 +15,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from runner.files import write_atomically
+from runner.utils.files import write_atomically
 
 Result = dict[str, Any]
 ROOT = Path(__file__).resolve().parents[1]

@@ -9,17 +9,17 @@ import torch
 from torch import nn
 
 from runner.hardware.devices import Device, open_device
-from runner.hardware.engine import Engine
-from runner.hardware.optimizers import optimizer_factory
 from runner.hardware.options import AmpOptions, DeviceOptions, SgdOptions
 from runner.hardware.precision import choose_precision
 from runner.hardware.ranks import Ranks
 from runner.hardware.startup import prepare_process
 from runner.models.zoo import torchvision_model
+from runner.optim.optimizers import optimizer_factory
 from runner.sparse.pruning.census import prunable_names
 from runner.sparse.pruning.holding import HoldMasks
 from runner.sparse.pruning.selection import prune_smallest
 from runner.sparse.stages import LiveWeights, StepHook
+from runner.training.engine import Engine
 
 _WARM_UP = 2
 

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from importlib.util import find_spec
 
 
 class UserError(ValueError):
@@ -22,3 +23,13 @@ def suggest(given: object, choices: Iterable[str]) -> str:
 def first_line(error: BaseException) -> str:
     """What another library's error says, short enough to quote inside a sentence, and with no full stop."""
     return str(error).strip().partition("\n")[0][:300].rstrip(".: ") or type(error).__name__
+
+
+def install_command(extra: str) -> str:
+    return f"In the checkout, run: pip install '.[{extra}]'"
+
+
+def require_extra(extra: str, wanted_by: str, module: str | None = None) -> None:
+    """`module` is the one to look for, where it is not named as the extra is."""
+    if find_spec(module or extra) is None:
+        raise UserError(f"{wanted_by} needs the {extra} extra. {install_command(extra)}")

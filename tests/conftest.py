@@ -16,7 +16,6 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "device: runs on the hardware chosen with --device")
     # The models here are tiny, and the tests run side by side.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     prepare_process([config.getoption("--device")])

@@ -13,9 +13,11 @@ import pytest
 import torch
 from torch.utils import backend_registration
 
+from runner.config.groups import GROUPS
 from runner.reporting.run import RunReporter
 
 ROOT = Path(__file__).resolve().parents[1]
+MODELS = {kind: GROUPS["model"].builder(kind) for kind in GROUPS["model"].options}
 
 # Four steps an epoch. Later overrides of the same keys win.
 TINY = (

@@ -7,7 +7,8 @@ import pytest
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import OmegaConf
 
-from runner import cli, imagenet
+from runner import cli
+from runner.cli import imagenet
 from runner.config.load import load_config
 from tests.support import ROOT
 

@@ -15,7 +15,8 @@ import torchvision
 from PIL import Image
 from torchvision import transforms
 
-from runner import cli, imagenet
+from runner import cli
+from runner.cli import imagenet
 from runner.training.live import LiveStage
 from tests.support import Run, assert_same_tensors, needs_simulation, without_pictures
 

@@ -30,7 +30,7 @@ SOURCES = {path.relative_to(ROOT / "runner").with_suffix(""): path for path in (
 
 # Each private name, by the one module that may use it. torch documents its `_foreach` functions, so any may use those.
 PRIVATE = {
-    "torch_private": [
+    "utils/torch_private": [
         *("torch.nn.modules.batchnorm._BatchNorm", "torch.nn.modules.batchnorm._NormBase"),
         *("torch.nn.modules.conv._ConvNd", "torch.utils._python_dispatch", "torch.utils._pytree"),
     ],
@@ -52,7 +52,7 @@ PRIVATE = {
         *("ddp._delay_all_reduce_params", "torch.autograd.Variable._execution_engine"),
     ],
     "weights/unpickle": ["torch._utils", "torch._utils._rebuild_tensor"],
-    "jobs/sweeps/requeue": ["submitit.JobEnvironment._usr_sig"],
+    "sweeps/requeue": ["submitit.JobEnvironment._usr_sig"],
 }
 
 
@@ -75,7 +75,7 @@ def test_imports_point_down_the_layers():
             if not is_free and (package != module.parts[0] or module.name == "options") and DEPTH[package] <= own:
                 upward.append(f"{module} imports {name}")
     # The package offers this name, and imports it only when it is used.
-    assert set(upward) == {"__init__ imports runner.loading.load_model"}
+    assert set(upward) == {"__init__ imports runner.run.loading.load_model"}
 
 
 def test_private_names_stay_where_they_are_listed():

@@ -16,7 +16,7 @@ from runner import cli
 from runner.data.resident import Resident
 from runner.errors import UserError
 from runner.hardware.base import Device
-from runner.jobs import slurm
+from runner.run import slurm
 from runner.training.live import LiveStage
 from tests.hardware.runs import completed, interrupted, stopping_at
 from tests.support import ROOT, TINY, Run, without_pictures

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from runner.errors import UserError
-from runner.model_calls import logits_of
+from runner.utils.model_calls import logits_of
 
 MAIN, OTHER = torch.ones(1), torch.zeros(1)
 

@@ -11,8 +11,8 @@ from PIL import Image
 from runner.config.load import load_config
 from runner.data.cifar import CIFAR10_CLASSES
 from runner.data.mnist import SAMPLE_FOLDER
-from runner.experiment import Experiment
 from runner.hardware.ranks import Ranks
+from runner.run.build import Experiment
 from tests.support import ROOT
 
 RECIPES = sorted(path.stem for path in (ROOT / "recipes").glob("*.yaml"))

@@ -9,10 +9,10 @@ from typing import Any
 from hydra.errors import MissingConfigException
 
 from runner.config.catalog import option_files
+from runner.config.groups import GROUPS
 from runner.config.schema import Config
-from runner.config.typed import field_types
 from runner.errors import suggest
-from runner.groups import GROUPS
+from runner.utils.typed import field_types
 
 
 def explain(error: Exception, config_dir: Path | None) -> str:

@@ -9,13 +9,13 @@ import yaml
 
 from runner.config.catalog import option_files
 from runner.config.earlier import FORMER_DEFAULTS
+from runner.config.groups import GROUPS, with_newer_groups
 from runner.config.schema import Config
-from runner.config.typed import checked, convert_fields, field_types
 from runner.data.options import FOLDER_KEYS
 from runner.errors import UserError, suggest
-from runner.groups import GROUPS, with_newer_groups
 from runner.hardware.options import check_combination
-from runner.user_classes import UserClass
+from runner.utils.typed import checked, convert_fields, field_types
+from runner.utils.user_classes import UserClass
 
 
 def load_config(values: Mapping[str, Any], *, resumed: bool = False) -> Config:

@@ -6,10 +6,10 @@ from pathlib import Path
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
+from runner.config.groups import GROUPS
 from runner.config.schema import Config
-from runner.config.typed import field_types
 from runner.errors import UserError, suggest
-from runner.groups import GROUPS
+from runner.utils.typed import field_types
 
 _PATH_KEYS = (
     *("resume", "weights", "config_dir", "dataset.root", "dataset.val_labels"),

@@ -15,8 +15,8 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from runner.config.catalog import CONF_DIR, RECIPES_DIR, option_files
+from runner.config.groups import GROUPS
 from runner.errors import UserError, suggest
-from runner.groups import GROUPS
 
 _FAMILIES = (
     {"sgd", "npu_fused_sgd"},

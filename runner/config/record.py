@@ -7,7 +7,7 @@ from typing import Any
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import OmegaConf
 
-from runner.files import write_atomically
+from runner.utils.files import write_atomically
 
 _FIRST_CONFIG = "first_config.yaml"
 _WENT_BACK = "went_back.txt"

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from runner.config.earlier import is_former_default
+from runner.config.groups import GROUPS
 from runner.config.overrides import key_of
-from runner.config.typed import shown
 from runner.errors import UserError
-from runner.groups import GROUPS
+from runner.utils.typed import shown
 
 log = logging.getLogger(__name__)
 Values = dict[str, Any]

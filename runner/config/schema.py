@@ -5,11 +5,11 @@ from typing import Annotated, Any, Literal
 
 from annotated_types import Interval
 
-from runner.bounds import Count, Positive, PositiveInt, Probability
 from runner.data.options import DatasetOptions
 from runner.hardware.options import AmpOptions, DeviceOptions, OptimizerOptions
-from runner.training.options import EarlyStoppingOptions, EmaOptions, WarmupOptions
-from runner.user_classes import UserClass
+from runner.optim.options import EarlyStoppingOptions, EmaOptions, WarmupOptions
+from runner.utils.bounds import Count, Positive, PositiveInt, Probability
+from runner.utils.user_classes import UserClass
 from runner.weights.options import ExportOptions
 
 
@@ -20,7 +20,7 @@ class CheckOptions:
 
 @dataclass(frozen=True)
 class Config:
-    # Each group's field holds the settings of the option chosen, as runner/groups.py lists them.
+    # Each group's field holds the settings of the option chosen, as runner/config/groups.py lists them.
     model: Any
     dataset: DatasetOptions
     optimizer: OptimizerOptions

@@ -12,7 +12,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from runner.files import locked, replacing
+from runner.utils.files import locked, replacing
 
 log = logging.getLogger(__name__)
 

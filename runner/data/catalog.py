@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from runner.config.groups import GROUPS
 from runner.data.batches import Batches
 from runner.data.cifar import CIFAR10, CIFAR10_CLASSES, CIFAR100, read_cifar
 from runner.data.folders.reader import read_folders
@@ -20,8 +21,7 @@ from runner.data.source import Data, DataInfo
 from runner.data.splitting import Division, Purpose
 from runner.data.synthetic import generate
 from runner.errors import UserError
-from runner.groups import GROUPS
-from runner.user_classes import accepted
+from runner.utils.user_classes import accepted
 
 log = logging.getLogger(__name__)
 

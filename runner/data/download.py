@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from runner.errors import UserError
-from runner.files import locked, replacing
+from runner.utils.files import locked, replacing
 
 log = logging.getLogger(__name__)
 

@@ -17,8 +17,7 @@ from runner.data.folders.reader import corpus_of
 from runner.data.folders.selection import Classes, folder_labels, labelled_files, packed_training, warn_of_unused
 from runner.data.images import Corpus
 from runner.data.options import HuggingFaceOptions
-from runner.errors import UserError, suggest
-from runner.extras import require_extra
+from runner.errors import UserError, require_extra, suggest
 
 log = logging.getLogger(__name__)
 

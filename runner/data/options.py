@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 
 from annotated_types import Interval
 
-from runner.bounds import Positive, PositiveInt, Probability, Scale, Share
 from runner.errors import UserError
+from runner.utils.bounds import Positive, PositiveInt, Probability, Scale, Share
 
 Interpolation = Literal["bilinear", "bicubic", "nearest"]
 MOST_CLASSES = 1_000_000

@@ -15,7 +15,7 @@ from runner.data.sampling import derive, epoch_order, scored_shares, share
 from runner.data.source import Batch, DataInfo, Feed, HeldOut
 from runner.data.splitting import Division, Purpose
 from runner.errors import UserError
-from runner.model_calls import each_tensor
+from runner.utils.model_calls import each_tensor
 
 
 class Samples:

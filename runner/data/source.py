@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from runner.model_calls import ModelInputs, each_tensor
+from runner.utils.model_calls import ModelInputs, each_tensor
 
 HeldOut = Literal["val", "test"]
 

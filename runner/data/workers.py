@@ -24,9 +24,9 @@ from typing import Any, TypeVar
 
 import torch
 
-from runner.cores import usable_cores
 from runner.errors import UserError
-from runner.signals import STOP_SIGNALS
+from runner.utils.machine import usable_cores
+from runner.utils.signals import STOP_SIGNALS
 
 Result = TypeVar("Result")
 

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from runner.cores import container_cores
 from runner.hardware.allocator import keep_freed_memory, return_freed_memory
 from runner.hardware.options import DeviceOptions
+from runner.utils.machine import container_cores
 
 
 class Device:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from runner.hardware.precision import Precision
-from runner.torch_private import BatchNorm
+from runner.utils.torch_private import BatchNorm
 
 
 class MasterWeights:

@@ -20,9 +20,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from runner.errors import UserError
-from runner.files import write_atomically
 from runner.hardware.startup import RANK_DEFAULTS, under_torchrun
-from runner.signals import on_stop_signal
+from runner.utils.files import write_atomically
+from runner.utils.signals import on_stop_signal
 
 T = TypeVar("T")
 

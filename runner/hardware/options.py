@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 
 from annotated_types import Interval
 
-from runner.bounds import Count, NonNegative, Positive, Probability, Share
 from runner.errors import UserError
+from runner.utils.bounds import Count, NonNegative, Positive, Probability, Share
 
 ADAM_KINDS = ("adam", "adamw", "npu_fused_adam")
 NPU_FUSED_KINDS = ("npu_fused_sgd", "npu_fused_adam")

@@ -10,7 +10,7 @@ from torch import nn
 from runner.errors import UserError
 from runner.hardware.base import Device
 from runner.hardware.options import AmpOptions, half_dtypes_for, needs_masters
-from runner.torch_private import BatchNorm, Convolution
+from runner.utils.torch_private import BatchNorm, Convolution
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from runner.torch_private import tree_map
+from runner.utils.torch_private import tree_map
 
 _ACCELERATOR = re.compile(r"(cuda|npu)(:\d+)?")
 

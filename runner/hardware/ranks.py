@@ -13,11 +13,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from runner.cores import usable_cores
 from runner.errors import UserError
 from runner.hardware.base import Device
 from runner.hardware.launch import EchoedError
 from runner.hardware.startup import under_torchrun
+from runner.utils.machine import usable_cores
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from runner.errors import UserError
 from runner.hardware.precision import Precision
-from runner.torch_private import BatchNorm
+from runner.utils.torch_private import BatchNorm
 
 
 def synchronize_batchnorm(model: nn.Module, device: torch.device, precision: Precision) -> nn.Module:

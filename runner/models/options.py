@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 
 from annotated_types import Interval
 
-from runner.bounds import PositiveInt, Share
 from runner.errors import UserError
+from runner.utils.bounds import PositiveInt, Share
 
 
 @dataclass(frozen=True)

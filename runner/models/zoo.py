@@ -5,8 +5,7 @@ from typing import Any
 import torchvision
 from torch import nn
 
-from runner.errors import UserError, suggest
-from runner.extras import require_extra
+from runner.errors import UserError, require_extra, suggest
 from runner.models.options import TorchvisionOptions
 
 

@@ -10,17 +10,17 @@ import torchvision
 from runner import __version__
 from runner.config.saved import label
 from runner.errors import UserError
-from runner.experiment import Experiment
 from runner.hardware.ranks import Ranks
-from runner.limits import limits_as_messages
-from runner.logs import logging_to
 from runner.modes.export import export
 from runner.modes.plan import plan
 from runner.modes.predict import predict
-from runner.modes.request import Request
 from runner.modes.score import score
 from runner.modes.train import train
 from runner.reporting.summary import new_summary, write_summary
+from runner.run.build import Experiment
+from runner.run.logs import logging_to
+from runner.run.request import Request
+from runner.utils.machine import limits_as_messages
 
 _MODES = {"train": train, "eval": score, "plan": plan, "export": export, "predict": predict}
 

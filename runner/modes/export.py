@@ -6,15 +6,15 @@ from dataclasses import replace
 from typing import Any
 
 from runner.errors import UserError
-from runner.experiment import Experiment
-from runner.modes.described import Described, described
 from runner.modes.export_data import ExportData
 from runner.modes.export_table import report_files
-from runner.modes.request import Request
+from runner.modes.input_spec import Described, described
 from runner.modes.score import scored_size, trained_model
+from runner.run.build import Experiment
+from runner.run.request import Request
 from runner.training.cost import measure_cost
-from runner.weights.blueprint import new_blueprint
 from runner.weights.export import export_model
+from runner.weights.model_spec import new_blueprint
 from runner.weights.signature import Signature
 
 log = logging.getLogger(__name__)

@@ -14,12 +14,12 @@ from runner.config.overrides import key_of
 from runner.data.options import AugmentOptions, DatasetOptions
 from runner.data.source import Batch, Data, DataInfo, Feed
 from runner.errors import UserError
-from runner.experiment import Experiment
-from runner.logs import logging_to
-from runner.model_calls import ModelInputs
-from runner.modes.request import Request
 from runner.modes.score import scored_size
+from runner.run.build import Experiment
+from runner.run.logs import logging_to
+from runner.run.request import Request
 from runner.training.cost import Cost
+from runner.utils.model_calls import ModelInputs
 from runner.weights.read import WeightsFile
 
 log = logging.getLogger(__name__)

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 
 from runner.data.source import Batch
 from runner.errors import UserError
-from runner.model_calls import ModelInputs, call
 from runner.reporting.figures import Figures, Metric
 from runner.reporting.tables import format_table
 from runner.tasks.base import Task
-from runner.torch_private import tree_leaves, tree_map_only
+from runner.utils.model_calls import ModelInputs, call
+from runner.utils.torch_private import tree_leaves, tree_map_only
 from runner.weights import onnx_file, pt2_file
 from runner.weights.export import FILE_NAMES
 from runner.weights.signature import Runtime, Signature

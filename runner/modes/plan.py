@@ -8,8 +8,8 @@ from typing import cast
 from runner.data.catalog import describe
 from runner.data.source import Data
 from runner.errors import UserError
-from runner.experiment import Experiment
-from runner.modes.request import Request
+from runner.run.build import Experiment
+from runner.run.request import Request
 from runner.sparse.stages import Strategy
 from runner.training.forecast import forecast, forecast_table
 from runner.training.waiting import cure_for_waiting

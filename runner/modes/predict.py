@@ -18,20 +18,19 @@ from runner.data.sampling import share
 from runner.data.source import Feed
 from runner.data.unlabelled import InputFiles, UnlabelledImages
 from runner.errors import UserError
-from runner.experiment import Experiment
-from runner.hardware.engine import Engine
-from runner.modes.described import Described, described
+from runner.modes.input_spec import Described, described
 from runner.modes.predictions import Cells, PredictionsFile, answer_cells
-from runner.modes.request import Request
 from runner.modes.score import trained_model
-from runner.reporting import units
 from runner.reporting.console import Bar
 from runner.reporting.progress import SECONDS_BETWEEN_LINES
 from runner.reporting.tables import format_table, printable
-from runner.signals import on_stop_signal
-from runner.torch_private import tree_leaves
+from runner.run.build import Experiment
+from runner.run.request import Request
+from runner.training.engine import Engine
 from runner.training.live import feed_for
-from runner.training.stop import StopRequest
+from runner.utils import units
+from runner.utils.signals import StopRequest, on_stop_signal
+from runner.utils.torch_private import tree_leaves
 
 log = logging.getLogger(__name__)
 

@@ -8,16 +8,16 @@ from typing import cast
 from torch import nn
 
 from runner.data.source import DataInfo, HeldOut
-from runner.experiment import Experiment
-from runner.hardware.engine import Engine
-from runner.modes.request import Request
 from runner.reporting.classes import CONFUSION_FILE, draw_confusion, report_classes
 from runner.reporting.figures import LOSS
 from runner.reporting.tables import sparsity_table
+from runner.run.build import Experiment
+from runner.run.request import Request
 from runner.sparse.pruning.census import count_zeros, overall_sparsity, prunable_names
 from runner.sparse.stages import Tensors
 from runner.sparse.structure.architecture import apply_architecture
 from runner.training.cost import measure_cost
+from runner.training.engine import Engine
 from runner.training.evaluation import Scores, prefixed, score_split
 from runner.training.live import feed_for
 from runner.weights.fit import load_weights

@@ -9,33 +9,33 @@ from pathlib import Path
 from typing import Any
 
 from runner.config.record import record_config, record_going_back
-from runner.config.typed import checked
 from runner.data.catalog import stored_description
 from runner.data.source import Data
 from runner.errors import UserError, first_line
-from runner.experiment import Experiment
-from runner.modes.request import Request
 from runner.reporting.classes import report_classes
 from runner.reporting.figures import Figures
 from runner.reporting.logger import RunInfo
 from runner.reporting.run import RunReporter
 from runner.reporting.summary import UNFINISHED, write_summary
+from runner.run.build import Experiment
+from runner.run.request import Request
 from runner.sparse.stages import ModelState, RunFacts, Stage, enter_stage
+from runner.tasks.teacher import digest_of
 from runner.training.best import deciding_figure, is_at_best
+from runner.training.calibration import rehearse
 from runner.training.checkpoint import CheckpointWriter, RunIdentity, read_checkpoint
 from runner.training.checkpoint_names import LATEST
+from runner.training.components import Components
 from runner.training.forecast import try_largest_stage
 from runner.training.freezing import refuse_frozen_growth, refuse_frozen_head
 from runner.training.loop import Trainer
 from runner.training.origin import score_origin
 from runner.training.rebudget import stages_for_budget, stages_for_ranks
-from runner.training.rehearsal import rehearse
 from runner.training.results import outline, results
 from runner.training.state import EpochTally, Progress, RunState
 from runner.training.superseded import settle_folder
 from runner.training.takeover import skip_epochs, take_over
-from runner.training.teacher import digest_of
-from runner.training.workbench import Workbench
+from runner.utils.typed import checked
 from runner.weights.fit import load_weights
 from runner.weights.head import with_head_for
 from runner.weights.read import WeightsFile
@@ -132,11 +132,11 @@ def _finish(
         log.info("weights= takes this folder's best model, of epoch %d: %s %.4g.", summary["best_epoch"], key, value)
 
 
-def _plan(bench: Workbench, facts: RunFacts, data: Data) -> list[Stage]:
+def _plan(bench: Components, facts: RunFacts, data: Data) -> list[Stage]:
     return bench.plan(replace(facts, rehearse=partial(rehearse, bench, data)))
 
 
-def _begin(bench: Workbench, facts: RunFacts, data: Data, source: WeightsFile | None) -> tuple[list[Stage], RunState]:
+def _begin(bench: Components, facts: RunFacts, data: Data, source: WeightsFile | None) -> tuple[list[Stage], RunState]:
     config, stages = bench.config, _plan(bench, facts, data)
     start = _starting_weights(bench, source)
     refuse_frozen_growth(bench, stages, start.weights if config.origin else None)
@@ -154,7 +154,7 @@ def _begin(bench: Workbench, facts: RunFacts, data: Data, source: WeightsFile | 
 
 
 def _carry_on(
-    bench: Workbench, facts: RunFacts, data: Data, earlier: RunIdentity, state: RunState, request: Request
+    bench: Components, facts: RunFacts, data: Data, earlier: RunIdentity, state: RunState, request: Request
 ) -> list[Stage]:
     """The stored stages, fitted to the present budget."""
     info, progress = bench.info, state.progress
@@ -185,7 +185,7 @@ def _carry_on(
     return stages
 
 
-def _starting_weights(bench: Workbench, source: WeightsFile | None) -> ModelState:
+def _starting_weights(bench: Components, source: WeightsFile | None) -> ModelState:
     model, path = bench.build_model(), bench.config.origin
     if source is None:
         return ModelState(model.state_dict())

@@ -12,7 +12,7 @@ from matplotlib import font_manager
 from matplotlib.backends.backend_agg import RendererAgg
 from matplotlib.figure import Figure
 
-from runner.files import write_atomically
+from runner.utils.files import write_atomically
 
 _DPI = 110
 _STYLE: dict[Any, Any] = {

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
-from runner.files import write_atomically
 from runner.reporting.comparison import as_text
 from runner.reporting.metrics import csv_text
 from runner.reporting.tables import printable, shortened
 from runner.reporting.tally import Tally
+from runner.utils.files import write_atomically
 
 log = logging.getLogger(__name__)
 

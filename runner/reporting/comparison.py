@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-from runner.files import write_atomically
-from runner.reporting import units
 from runner.reporting.groups import Group, headlines, objective_of, ranked_groups
 from runner.reporting.metrics import csv_text
 from runner.reporting.results import RunResult
 from runner.reporting.tables import MASKS_NOTE, format_table, printable
+from runner.utils import units
+from runner.utils.files import write_atomically
 
 RESULTS_FILE = "results.csv"
 PLOT_FILE = "results.png"

@@ -10,10 +10,10 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 
-from runner.reporting import units
 from runner.reporting.canvas import colours, picture, time_unit
 from runner.reporting.figures import Figures, Metric
 from runner.reporting.logger import StageOutline
+from runner.utils import units
 
 _LEGEND_COLUMNS = 6
 _MOST_MARKERS = 60

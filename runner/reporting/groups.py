@@ -9,7 +9,7 @@ from typing import Any
 
 from runner.reporting.figures import Metric, metrics_of, objectives
 from runner.reporting.results import RunResult
-from runner.reporting.units import MISSING
+from runner.utils.units import MISSING
 
 
 @dataclass(frozen=True)

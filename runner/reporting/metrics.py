@@ -6,9 +6,9 @@ import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from runner.files import write_atomically
 from runner.reporting.figures import Figures, epoch_columns
 from runner.reporting.logger import Logger, RunInfo
+from runner.utils.files import write_atomically
 
 METRICS_FILE = "metrics.csv"
 

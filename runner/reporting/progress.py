@@ -6,11 +6,11 @@ import sys
 from collections.abc import Mapping, Sequence
 from time import monotonic
 
-from runner.reporting import units
 from runner.reporting.console import Bar
 from runner.reporting.figures import LOSS, Figures
 from runner.reporting.logger import Logger, RunInfo, StageOutline
 from runner.reporting.tables import MASKS_NOTE, sparsity_table, stage_table
+from runner.utils import units
 
 log = logging.getLogger(__name__)
 

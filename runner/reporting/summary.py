@@ -5,8 +5,8 @@ import math
 from pathlib import Path
 from typing import Any
 
-from runner.files import write_atomically
 from runner.reporting.figures import Figures
+from runner.utils.files import write_atomically
 
 SUMMARY_FILE = "summary.json"
 UNFINISHED = "unfinished"  # still running, or killed before it could say

@@ -5,8 +5,8 @@ import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from runner.reporting import units
 from runner.reporting.figures import Figures, Metric
+from runner.utils import units
 
 MASKS_NOTE = "Masks do not make dense kernels faster: a pruned model trains and runs at the dense model's speed."
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from runner.model_calls import ModelInputs
+from runner.utils.model_calls import ModelInputs
 
 log = logging.getLogger(__name__)
 Tensors = dict[str, Tensor]

@@ -8,9 +8,9 @@ from torch.nn.functional import cross_entropy
 
 from runner.data.source import DataInfo
 from runner.errors import UserError
-from runner.model_calls import logits_of
 from runner.reporting.figures import ACCURACY, LOSS
 from runner.tasks.base import Batch, Metric, Task
+from runner.utils.model_calls import logits_of
 
 _RANKED = 5
 

@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 
 from annotated_types import Interval
 
-from runner.bounds import NonNegative, Probability
 from runner.errors import UserError
+from runner.utils.bounds import NonNegative, Probability
 
 
 @dataclass(frozen=True)

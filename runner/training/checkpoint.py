@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from runner.errors import UserError
-from runner.files import copy_file, replacing, share_file
 from runner.sparse.stages import ModelState, Stage
 from runner.training.checkpoint_names import BEST, LATEST, stage_file
 from runner.training.state import EpochTally, Progress, RunState
+from runner.utils.files import copy_file, replacing, share_file
 from runner.weights.migration import FORMAT_VERSION
 from runner.weights.read import read_torch_file
 

@@ -8,9 +8,8 @@ from torch import nn
 
 from runner.data.source import DataInfo
 from runner.errors import UserError, first_line
-from runner.flop_counting import PASSES_PER_STEP, counting_flops
-from runner.model_calls import ModelInputs, call
 from runner.tasks.base import Task
+from runner.utils.model_calls import PASSES_PER_STEP, ModelInputs, call, counting_flops
 
 _PROBE_SAMPLES = 2
 

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from runner.data.source import Batch
-from runner.hardware.engine import Engine
 from runner.reporting.figures import Figures
 from runner.sparse.stages import Tensors
 from runner.tasks.base import Task
 from runner.tasks.confusion import class_averages, count_pairs
+from runner.training.engine import Engine
 
 
 class EvaluationStoppedError(Exception):

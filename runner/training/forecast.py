@@ -12,15 +12,15 @@ from dataclasses import dataclass
 import torch
 
 from runner.data.source import Batch, Data, Feed
-from runner.model_calls import each_tensor
 from runner.reporting.tables import format_table
 from runner.sparse.stages import ModelState, Stage, Strategy
+from runner.training.components import Components
 from runner.training.cost import Cost
 from runner.training.live import LiveStage
 from runner.training.results import stage_samples
 from runner.training.state import Progress, RunState
 from runner.training.timeline import Span
-from runner.training.workbench import Workbench
+from runner.utils.model_calls import each_tensor
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +61,7 @@ class Forecast:
         }
 
 
-def forecast(bench: Workbench, spans: list[Span], data: Data | None = None) -> list[Forecast]:
+def forecast(bench: Components, spans: list[Span], data: Data | None = None) -> list[Forecast]:
     timings: dict[str, tuple[float, int, float | None]] = {}
     forecasts = []
     for span in spans:
@@ -111,7 +111,7 @@ def forecast_table(stages: list[Forecast], dense: Forecast) -> str:
     return "\n".join(lines)
 
 
-def try_largest_stage(bench: Workbench, stages: list[Stage], data: Data | None = None) -> None:
+def try_largest_stage(bench: Components, stages: list[Stage], data: Data | None = None) -> None:
     """Steps a later stage that needs more memory than the first, so that the run cannot lack it days from now."""
 
     def need(stage: Stage) -> tuple[float, int]:
@@ -133,7 +133,7 @@ def try_largest_stage(bench: Workbench, stages: list[Stage], data: Data | None =
             bench.device.synchronize()
 
 
-def _spare_stage(bench: Workbench, stage: Stage) -> LiveStage:
+def _spare_stage(bench: Components, stage: Stage) -> LiveStage:
     bench = dataclasses.replace(bench, strategy=Strategy())
     model = bench.model_of(stage.architecture, blank=False)  # some kernels are quicker on zeros
     before_the_run = RunState(ModelState(model.state_dict(), architecture=stage.architecture), Progress(step=-1))
@@ -142,7 +142,7 @@ def _spare_stage(bench: Workbench, stage: Stage) -> LiveStage:
     return live
 
 
-def _time_loading(bench: Workbench, data: Data, feed: Feed) -> float:
+def _time_loading(bench: Components, data: Data, feed: Feed) -> float:
     """Seconds for a whole batch, with nothing else to do. The first batch, which starts the loader, is left out."""
 
     def epochs() -> Generator[Batch, None, None]:
@@ -159,7 +159,7 @@ def _time_loading(bench: Workbench, data: Data, feed: Feed) -> float:
     return max(bench.ranks.gather(seconds / samples * feed.batch_size))
 
 
-def _time_step(bench: Workbench, live: LiveStage, stage: Stage) -> tuple[float, int]:
+def _time_step(bench: Components, live: LiveStage, stage: Stage) -> tuple[float, int]:
     """Doubles the batch while steps stay quick, then extends the line through the last two timings."""
     size = min(stage.batch_size, _FIRST_PROBE * bench.ranks.world_size)
     timings = [(size, _time_batch(bench, live, stage, size))]
@@ -176,7 +176,7 @@ def _time_step(bench: Workbench, live: LiveStage, stage: Stage) -> tuple[float, 
     return seconds, size
 
 
-def _random_batch(bench: Workbench, live: LiveStage, stage: Stage, size: int) -> Batch:
+def _random_batch(bench: Components, live: LiveStage, stage: Stage, size: int) -> Batch:
     batch = bench.task.example(bench.info, math.ceil(size / bench.ranks.world_size), bench.image_size(stage))
     inputs = each_tensor(
         lambda tensor: torch.randn_like(tensor) if tensor.is_floating_point() else tensor, batch.inputs
@@ -186,7 +186,7 @@ def _random_batch(bench: Workbench, live: LiveStage, stage: Stage, size: int) ->
     return batch._replace(inputs=inputs, global_size=size).to(bench.device.torch_device)
 
 
-def _time_batch(bench: Workbench, live: LiveStage, stage: Stage, size: int) -> float:
+def _time_batch(bench: Components, live: LiveStage, stage: Stage, size: int) -> float:
     batch = _random_batch(bench, live, stage, size)
     times: list[float] = []
     # The first step pays for kernel selection and the optimizer's buffers.

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from torch import nn
 
 from runner.errors import UserError
-from runner.patterns import matches, require_matches
 from runner.sparse.stages import Stage, Tensors
-from runner.torch_private import RunningNorm
-from runner.training.workbench import Workbench
+from runner.training.components import Components
+from runner.utils.patterns import matches, require_matches
+from runner.utils.torch_private import RunningNorm
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ def refuse_frozen_head(untrained: Sequence[str], patterns: Sequence[str]) -> Non
         )
 
 
-def refuse_frozen_growth(bench: Workbench, stages: list[Stage], start: Tensors | None = None) -> None:
+def refuse_frozen_growth(bench: Components, stages: list[Stage], start: Tensors | None = None) -> None:
     """`start` is the weights that the first of `stages` is made from."""
     if not (patterns := bench.config.frozen):
         return

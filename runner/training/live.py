@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from runner.data.source import Batch, Feed
-from runner.hardware.engine import Engine
+from runner.optim.ema import MovingAverage
 from runner.sparse.pruning.census import count_masked_zeros
 from runner.sparse.stages import LiveWeights, Stage
-from runner.training.ema import MovingAverage
+from runner.training.components import Components
+from runner.training.engine import Engine
 from runner.training.freezing import freeze
 from runner.training.state import RunState
 from runner.training.unused import may_leave_parameters_unused
-from runner.training.workbench import Workbench
 
 
 def feed_for(engine: Engine, batch_size: int, image_size: int | None, window: int | None = None) -> Feed:
@@ -24,7 +24,7 @@ def feed_for(engine: Engine, batch_size: int, image_size: int | None, window: in
 
 
 class LiveStage:
-    def __init__(self, bench: Workbench, stage: Stage, state: RunState) -> None:
+    def __init__(self, bench: Components, stage: Stage, state: RunState) -> None:
         """Takes the weights and the optimizer's state out of `state`; `capture` puts them back."""
         self._bench, self._stage, self._state = bench, stage, state
         config, saved = bench.config, state.model

@@ -8,27 +8,26 @@ from dataclasses import dataclass
 import torch
 
 from runner.data.source import Batch, Data, HeldOut
+from runner.optim.schedule import Schedule
 from runner.reporting.figures import Figures, epoch_columns
 from runner.reporting.run import RunReporter
-from runner.signals import on_stop_signal
 from runner.sparse.pruning.census import overall_sparsity
 from runner.sparse.stages import Tensors, enter_stage
 from runner.training.best import beats_best, improves
 from runner.training.checkpoint import CheckpointWriter
+from runner.training.components import Components
 from runner.training.evaluation import EvaluationStoppedError, Scores, prefixed, score_split
 from runner.training.live import LiveStage
 from runner.training.losses import DivergedError, LossBuffer
-from runner.training.schedule import Schedule
 from runner.training.state import EpochTally, RunState
-from runner.training.stop import StopRequest
 from runner.training.timeline import Span, result_stage
 from runner.training.waiting import DataWait, cure_for_waiting
-from runner.training.workbench import Workbench
+from runner.utils.signals import StopRequest, on_stop_signal
 
 
 @dataclass
 class Trainer:
-    bench: Workbench
+    bench: Components
     data: Data
     spans: list[Span]
     schedule: Schedule

@@ -7,15 +7,15 @@ from dataclasses import replace
 from runner.data.source import Data
 from runner.reporting.figures import Figures
 from runner.sparse.stages import ModelState, Stage, Strategy
+from runner.training.components import Components
 from runner.training.evaluation import evaluate
 from runner.training.live import LiveStage
 from runner.training.state import RunState
-from runner.training.workbench import Workbench
 
 log = logging.getLogger(__name__)
 
 
-def score_origin(bench: Workbench, data: Data, first: Stage, origin: ModelState) -> Figures:
+def score_origin(bench: Components, data: Data, first: Stage, origin: ModelState) -> Figures:
     """Just as the first stage will be scored, so that the two compare."""
     plain, headline = (
         replace(bench, strategy=Strategy(), config=replace(bench.config, compile=False)),

@@ -5,12 +5,12 @@ import logging
 from pathlib import Path
 
 from runner.errors import UserError
-from runner.files import has_same_content, share_file
 from runner.reporting.metrics import METRICS_FILE
 from runner.reporting.summary import SUMMARY_FILE
 from runner.training.checkpoint import CheckpointWriter, read_checkpoint
 from runner.training.checkpoint_names import BEST, LATEST, stage_file
 from runner.training.state import Progress, RunState
+from runner.utils.files import has_same_content, share_file
 
 log = logging.getLogger(__name__)
 

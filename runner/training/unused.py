@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runner.model_calls import call
-from runner.torch_private import tree_leaves
-from runner.training.workbench import Workbench
+from runner.training.components import Components
+from runner.utils.model_calls import call
+from runner.utils.torch_private import tree_leaves
 
 
-def may_leave_parameters_unused(bench: Workbench, architecture: dict[str, Any] | None, image_size: int | None) -> bool:
+def may_leave_parameters_unused(bench: Components, architecture: dict[str, Any] | None, image_size: int | None) -> bool:
     """The library models take one path for every batch, so one pass tells. A user's own code may not."""
     if bench.config.user_classes.keys() & {"model", "task"}:
         return True

@@ -10,10 +10,9 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from runner.errors import UserError
-from runner.extras import install_command
-from runner.files import replacing, write_atomically
-from runner.model_calls import ModelInputs
+from runner.errors import UserError, install_command
+from runner.utils.files import replacing, write_atomically
+from runner.utils.model_calls import ModelInputs
 from runner.weights import compact, int8_file, onnx_file, pt2_file
 from runner.weights.fit import load_weights
 from runner.weights.migration import FORMAT_VERSION

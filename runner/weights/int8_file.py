@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 
 from runner.errors import UserError, first_line
-from runner.model_calls import ModelInputs
+from runner.utils.model_calls import ModelInputs
 from runner.weights import onnx_file
 from runner.weights.options import ExportOptions
 from runner.weights.rounding import balanced

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from runner.groups import with_newer_groups
+from runner.config.groups import with_newer_groups
 
 FORMAT_VERSION = 2
 

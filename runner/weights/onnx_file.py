@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from runner.errors import UserError, first_line
-from runner.model_calls import ModelInputs, call
+from runner.utils.model_calls import ModelInputs, call
 from runner.weights.signature import Runtime, Signature, compare
 
 _FIRST_DYNAMO_OPSET = 18  # torch's newer exporter starts here; the tracing one reaches the opsets that ATC takes

@@ -5,8 +5,8 @@ from typing import Annotated, Literal, get_args
 
 from annotated_types import Interval
 
-from runner.bounds import Count, PositiveInt
 from runner.errors import UserError
+from runner.utils.bounds import Count, PositiveInt
 
 Format = Literal["safetensors", "compact", "onnx", "onnx_int8", "torch_export"]
 _FIRST_PER_CHANNEL_OPSET = 13

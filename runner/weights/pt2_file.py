@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from runner.errors import UserError, first_line
-from runner.model_calls import ModelInputs, as_arguments, call
+from runner.utils.model_calls import ModelInputs, as_arguments, call
 from runner.weights.migration import FORMAT_VERSION
 from runner.weights.read import WeightsFile
 from runner.weights.signature import Runtime, Signature, compare

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runner.model_calls import ModelInputs, each_tensor, logits_of
+from runner.utils.model_calls import ModelInputs, each_tensor, logits_of
 
 _TOLERANCE = 1e-3  # of the largest logit
 

@@ -4,8 +4,8 @@ import os
 import signal
 import time
 
+from runner.check import worker
 from runner.errors import UserError
-from runner.jobs.check import worker
 
 
 def passes(session):

@@ -6,14 +6,14 @@ import pytest
 import torch
 import yaml
 
+from runner.check import speed
+from runner.check.catalog import CHECKS
+from runner.check.session import Session
+from runner.check.stage import workbench
+from runner.check.worker import run_one
+from runner.config.groups import OPTIMIZERS, STRATEGIES
 from runner.config.load import load_config
-from runner.groups import OPTIMIZERS, STRATEGIES
-from runner.jobs import job
-from runner.jobs.check import speed
-from runner.jobs.check.catalog import CHECKS
-from runner.jobs.check.session import Session
-from runner.jobs.check.stage import workbench
-from runner.jobs.check.worker import run_one
+from runner.run import job
 from runner.training.live import LiveStage
 
 

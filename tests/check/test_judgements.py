@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from runner.jobs.check.advice import advice, speed_table
-from runner.jobs.check.privacy import anonymous
-from runner.jobs.check.session import Hardware
-from runner.jobs.check.versions import judge_cann, judge_kernels, judge_requirement
+from runner.check.advice import advice, speed_table
+from runner.check.privacy import anonymous
+from runner.check.session import Hardware
+from runner.check.versions import judge_cann, judge_kernels, judge_requirement
 
 GPU = Hardware("cuda", "", 1, None, *[["bfloat16", "float16"]] * 2, ["channels_last", "contiguous"])
 

@@ -5,8 +5,8 @@ from unittest import mock
 
 import pytest
 
-from runner.jobs.check import supervisor
-from runner.jobs.check.catalog import CHECKS, Check
+from runner.check import supervisor
+from runner.check.catalog import CHECKS, Check
 
 
 @pytest.fixture

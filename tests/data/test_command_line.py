@@ -67,6 +67,6 @@ def test_an_absurd_value_is_refused_with_its_limit(run_cli, setting, message):
 
 
 def test_a_batch_larger_than_memory_is_refused(run_cli, monkeypatch):
-    monkeypatch.setattr("runner.experiment.physical_memory", lambda: 16 * 3 * 8 * 8 * 4 - 1)
+    monkeypatch.setattr("runner.run.build.physical_memory", lambda: 16 * 3 * 8 * 8 * 4 - 1)
     run = run_cli(*TINY)
     assert (run.code, "Lower dataset.image_size or batch_size" in run.output) == (1, True), run.output

@@ -164,7 +164,7 @@ def test_a_name_that_leads_nowhere(datasets, tmp_path, monkeypatch):
         loaded(tmp_path / "gone")
     with pytest.raises(UserError, match=r"Cannot load the dataset nobody/nothing .* No folder has that name"):
         loaded("nobody/nothing")
-    monkeypatch.setattr("runner.extras.find_spec", lambda name: None)
+    monkeypatch.setattr("runner.errors.find_spec", lambda name: None)
     with pytest.raises(UserError, match="needs the datasets extra"):
         loaded(tmp_path)
 

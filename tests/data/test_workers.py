@@ -14,7 +14,7 @@ from runner.data.images import ArrayImages
 from runner.data.rendering import Renderer, RenderPool
 from runner.data.workers import in_workers
 from runner.errors import UserError
-from runner.signals import STOP_SIGNALS
+from runner.utils.signals import STOP_SIGNALS
 
 
 def sample(number):

@@ -173,7 +173,7 @@ def test_a_failed_download_never_becomes_a_fresh_start(run_cli, data, hub):
 
 
 def test_the_missing_extra_is_named(run_cli, data, monkeypatch):
-    monkeypatch.setattr("runner.extras.find_spec", lambda module: None)
+    monkeypatch.setattr("runner.errors.find_spec", lambda module: None)
     run = run_cli(*data, *TIMM[:2])
     assert run.code == 1 and "pip install '.[timm]'" in run.output
 

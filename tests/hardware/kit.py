@@ -6,11 +6,11 @@ import pytest
 import torch
 from torch import nn
 
-from runner.hardware.engine import Engine
-from runner.hardware.optimizers import optimizer_factory
 from runner.hardware.options import AdamOptions, AmpOptions, SgdOptions
 from runner.hardware.precision import choose_precision
 from runner.hardware.ranks import Ranks
+from runner.optim.optimizers import optimizer_factory
+from runner.training.engine import Engine
 
 LEVELS = ["O0", "O1", "O2", "O3"]
 PLAIN_SGD = SgdOptions(lr=1.0, momentum=0.0, weight_decay=0.0)

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from runner import sparse
-from runner.models.catalog import MODELS
 from tests.sparse.growth.nets import count
+from tests.support import MODELS
 
 pytestmark = pytest.mark.usefixtures("needs_npu", "opened")
 both = pytest.mark.parametrize("wrap", [sparse.sparse_model_width, sparse.sparse_model_depth])

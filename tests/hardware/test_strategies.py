@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from runner.hardware.engine import Engine
+from runner.training.engine import Engine
 from runner.training.live import LiveStage
 from tests.hardware.kit import LEVELS
 from tests.hardware.runs import (

@@ -3,7 +3,7 @@ import torch
 import torchvision
 
 from runner.models.blank import BlankWeights
-from runner.models.catalog import MODELS
+from tests.support import MODELS
 
 
 def count(model):

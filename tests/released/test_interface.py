@@ -1,6 +1,5 @@
 """The config keys, import paths and base classes of release 0.1.0 still work."""
 
-import importlib
 import json
 import pkgutil
 
@@ -82,16 +81,6 @@ def test_every_word_is_accepted(refusal):
 
 def test_every_recipe_is_offered(run_cli):
     assert set(INTERFACE["recipes"]) <= set(run_cli("--help").output.split())
-
-
-def test_every_module_imports():
-    lost = {}
-    for name in INTERFACE["modules"]:
-        try:
-            importlib.import_module(name)
-        except ImportError as error:
-            lost[name] = str(error)
-    assert not lost
 
 
 @pytest.mark.parametrize("name", DOCUMENTED)

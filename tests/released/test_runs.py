@@ -8,7 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from runner import report
+from runner.cli import report
 from tests.released.kit import PROJECT, columns_of, course_of, names_in, recorded, table
 from tests.support import assert_same_tensors
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from runner import report
+from runner.cli import report
 from runner.reporting.comparison import as_text
 from tests.reporting.samples import leave_run
 

@@ -5,10 +5,10 @@ import sys
 
 import pytest
 
-from runner.reporting import units
 from runner.reporting.console import ConsoleHandler
 from runner.reporting.summary import new_summary, read_summary, write_summary
 from runner.reporting.tables import format_table
+from runner.utils import units
 
 
 def test_figures_go_right_text_goes_left_and_control_characters_are_spelled_out():
@@ -60,7 +60,7 @@ def test_warnings_go_to_stderr(capsys):
 
 def test_what_the_command_line_loads_first_is_light():
     code = (
-        "import sys, runner.report, runner.reporting.console, runner.jobs.sweeps.job, runner.sweeps.sweep;"
+        "import sys, runner.report, runner.reporting.console, runner.sweeps.job, runner.sweeps.sweep;"
         "print(sorted({'torch', 'matplotlib', 'tensorboard'} & set(sys.modules)))"
     )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "[]\n"

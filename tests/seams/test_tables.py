@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 from runner.config.catalog import option_files
-from runner.groups import GROUPS
+from runner.config.groups import GROUPS
 from tests.hardware.runs import completed
 from tests.seams.kit import column
 
@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from runner.bounds import PositiveInt
+from runner.utils.bounds import PositiveInt
 from runner.data.images import ArrayImages, Corpus
 from runner.hardware.options import OptimizerOptions
 from runner.reporting.logger import Logger
@@ -63,7 +63,7 @@ NEW = {
     "optimizer": ("newcomer:OptimizerOptions", "newcomer:optimizer", {"lr": 0.5}),
     "sparse": ("newcomer:Counted", "newcomer:Parts", {"count": 2}),
     "task": ("newcomer:Counted", "newcomer:Constant", {"count": 7}),
-    "logger": ("runner.groups:NoOptions", "newcomer:Shout", {}),
+    "logger": ("runner.config.groups:NoOptions", "newcomer:Shout", {}),
 }
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from runner.data.source import Batch
-from runner.jobs.sweeps.job import _score
+from runner.sweeps.job import _score
 from runner.tasks.classification import Classification
 from tests.hardware.runs import completed, interrupted, stopping_at
 from tests.seams.kit import PROJECT, SUMS, column

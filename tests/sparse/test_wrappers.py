@@ -7,10 +7,9 @@ import pytest
 import torch
 from torch import nn
 
-from runner.models.catalog import MODELS
 from runner.sparse import growth_state, restore_growth, sparse_model_depth, sparse_model_width
 from tests.sparse.growth.nets import count
-from tests.support import assert_same_tensors
+from tests.support import MODELS, assert_same_tensors
 
 both = pytest.mark.parametrize("wrap", [sparse_model_width, sparse_model_depth])
 

@@ -10,8 +10,7 @@ import pytest
 import torch
 from tensorboard.plugins.hparams import plugin_data_pb2
 
-from runner import report
-from runner.cli import main
+from runner.cli import main, report
 from tests.reporting.samples import board_values
 from tests.support import TINY, assert_same_tensors
 from tests.sweeps.kit import TRIPPING, best_arguments, job, log_of, results, statuses, weights

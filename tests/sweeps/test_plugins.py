@@ -9,8 +9,8 @@ import pytest
 from omegaconf import OmegaConf
 
 from runner.cli import main
-from runner.jobs.sweeps import parallel, plugins
-from runner.jobs.sweeps.mailbox import Launch, Mailbox
+from runner.sweeps import parallel, plugins
+from runner.sweeps.status_files import Launch, StatusFiles
 from tests.support import TINY, assert_same_tensors
 from tests.sweeps.kit import TRIPPING, best_arguments, job, log_of, results, statuses, weights
 
@@ -110,7 +110,7 @@ def test_parallel_jobs_share_the_cores_save_on_ctrl_c_and_continue(run_cli, tmp_
 def test_cards_and_sixteen_cores_are_shared_out(cards, ranks, workers, fill, shares, tmp_path, monkeypatch):
     monkeypatch.setattr(pytest.importorskip("joblib"), "cpu_count", lambda **_: 16)
     monkeypatch.setattr(parallel, "card_count", lambda kind: cards)
-    mailbox = Mailbox(tmp_path)
+    mailbox = StatusFiles(tmp_path)
     mailbox.reset()
     mailbox.post_launch(Launch(workers=workers))
     device = {"kind": "auto", "index": None, "threads": None}
@@ -168,7 +168,7 @@ def fitted_launcher(tmp_path, launcher, *overrides, devices=1, kind="auto"):
     hydra = {"sweep": {"dir": str(tmp_path)}, "sweeper": {"_target_": "Basic"}, "launcher": launcher}
     settings = {"devices": devices, "device": {"kind": kind, "index": None}}
     config = OmegaConf.create({"hydra": hydra | {"overrides": {"task": ["seed=range(32)", *overrides]}}, **settings})
-    Mailbox(tmp_path).reset()
+    StatusFiles(tmp_path).reset()
     plugins.FitPlugins().on_multirun_start(config)
     return config.hydra.launcher
 

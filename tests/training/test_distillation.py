@@ -6,7 +6,7 @@ import torch
 
 from runner.data.source import Batch, DataInfo
 from runner.tasks.distillation import Distillation
-from runner.training.teacher import Teacher
+from runner.tasks.teacher import Teacher
 from runner.weights.read import WeightsFile
 from tests.hardware.runs import ANY_MODEL, SHORT, STRATEGIES, completed, interrupted, stopping_at, trained_state
 from tests.seams.kit import column

@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 
-from runner import report
+from runner.cli import report
 from runner.reporting.results import read_run
 from runner.training.live import LiveStage
 from tests.hardware.runs import completed, interrupted, stopping_at

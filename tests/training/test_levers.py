@@ -8,9 +8,9 @@ import torch
 from runner.data.catalog import open_data
 from runner.data.options import AugmentOptions, DatasetOptions
 from runner.data.source import Feed
+from runner.optim.options import DecayOptions, PlateauOptions
+from runner.optim.schedule import Schedule, built_in_curve
 from runner.sparse.stages import Stage
-from runner.training.options import DecayOptions, PlateauOptions
-from runner.training.schedule import Schedule, built_in_curve
 from runner.training.timeline import lay_out
 from tests.hardware.runs import completed, interrupted, stopping_at
 from tests.seams.kit import column

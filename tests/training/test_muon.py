@@ -7,8 +7,8 @@ from torch import nn
 
 from runner.models.residual import ConvNet
 from runner.models.small import LeNet300
-from runner.training import muon
-from runner.training.muon import Muon, orthogonal_names
+from runner.optim import muon
+from runner.optim.muon import Muon, orthogonal_names
 
 
 @pytest.fixture(autouse=True)

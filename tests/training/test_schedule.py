@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from runner.optim.options import ConstantOptions, DecayOptions, MultiStepOptions, StepOptions
+from runner.optim.schedule import Schedule, built_in_curve
 from runner.sparse.stages import Stage
-from runner.training.options import ConstantOptions, DecayOptions, MultiStepOptions, StepOptions
-from runner.training.schedule import Schedule, built_in_curve
 from runner.training.timeline import lay_out, steps_per_epoch
 
 

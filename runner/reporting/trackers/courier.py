@@ -18,12 +18,12 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import IO, Any
 
-from runner.files import locked, write_atomically
 from runner.reporting.figures import Figures
 from runner.reporting.summary import UNFINISHED
 from runner.reporting.trackers.client import Client, Job, Picture, Point
 from runner.reporting.trackers.redaction import redacted, redacted_error
-from runner.signals import STOP_SIGNALS
+from runner.utils.files import locked, write_atomically
+from runner.utils.signals import STOP_SIGNALS
 
 _MOST_AT_ONCE = 50  # points; they fit one request
 _SECONDS_BETWEEN_DELIVERIES = 1.0

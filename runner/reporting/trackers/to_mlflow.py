@@ -10,13 +10,13 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from runner.config.typed import shown
-from runner.files import locked
 from runner.reporting.figures import Figures
 from runner.reporting.tables import printable, shortened
 from runner.reporting.trackers.client import Client, Job, Picture, Point
 from runner.reporting.trackers.options import MlflowOptions
 from runner.reporting.trackers.tracker import Tracker
+from runner.utils.files import locked
+from runner.utils.typed import shown
 
 _STATUSES = {"completed": "FINISHED", "failed": "FAILED"}
 _LONGEST_KEY, _LONGEST_VALUE = 250, 6000

@@ -22,7 +22,7 @@ from typing import IO
 from hydra.core.hydra_config import HydraConfig
 
 from runner.config.record import hydra_path
-from runner.extras import require_extra
+from runner.errors import require_extra
 from runner.reporting.figures import Figures
 from runner.reporting.logger import Logger, RunInfo
 from runner.reporting.results import SWEEP_FILE
@@ -31,7 +31,7 @@ from runner.reporting.trackers import courier
 from runner.reporting.trackers.client import Client, Job, Picture, Point
 from runner.reporting.trackers.options import TrackerOptions
 from runner.reporting.trackers.redaction import redacted_config
-from runner.signals import on_stop_signal
+from runner.utils.signals import on_stop_signal
 
 log = logging.getLogger(__name__)
 

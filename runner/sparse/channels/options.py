@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 
 from annotated_types import Interval
 
-from runner.bounds import NonNegative, PositiveInt
 from runner.errors import UserError
+from runner.utils.bounds import NonNegative, PositiveInt
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 
 from annotated_types import Interval
 
-from runner.bounds import Positive, PositiveInt, Scale
 from runner.errors import UserError
+from runner.utils.bounds import Positive, PositiveInt, Scale
 
 Init = Literal["preserve", "copy", "pairs"]
 

@@ -18,7 +18,7 @@ from runner.sparse.structure.blocks import Block, absent_modules, repeated_block
 from runner.sparse.structure.extents import Extent
 from runner.sparse.structure.trace import Inputs, Trace, both_traces, outputs_of, spare_copy
 from runner.sparse.structure.widths import Widths
-from runner.torch_private import tree_map_only
+from runner.utils.torch_private import tree_map_only
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from runner.torch_private import BatchNorm, RunningNorm, TorchDispatchMode
+from runner.utils.torch_private import BatchNorm, RunningNorm, TorchDispatchMode
 
 _TRIAL_BATCHES = 100  # a few passes in training mode, as to check shapes, are not training
 _LOADED_SHARE = 0.25  # of the weights. A formula may give some, such as a table of positions

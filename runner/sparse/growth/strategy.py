@@ -12,7 +12,6 @@ from typing import Any
 from torch import Tensor, nn
 
 from runner.errors import UserError, first_line
-from runner.model_calls import as_arguments
 from runner.sparse.growth.adoption import adopted
 from runner.sparse.growth.cohorts import Cohorts, births, newest_weights
 from runner.sparse.growth.options import GrowthOptions
@@ -21,6 +20,7 @@ from runner.sparse.growth.pretrained import sign_of_loading, sign_of_training
 from runner.sparse.growth.recognition import size_of
 from runner.sparse.stages import LiveWeights, ModelState, RunFacts, Stage, StepHook, Strategy, Tensors
 from runner.sparse.structure.trace import Inputs, record, spare_copy
+from runner.utils.model_calls import as_arguments
 
 log = logging.getLogger(__name__)
 

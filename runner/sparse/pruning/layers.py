@@ -6,9 +6,9 @@ import torch
 from torch import nn
 
 from runner.errors import UserError
-from runner.patterns import matches, require_matches
 from runner.sparse.pruning.census import prunable_names
 from runner.sparse.stages import ModelState, Tensors
+from runner.utils.patterns import matches, require_matches
 
 
 class Layers:

@@ -7,8 +7,8 @@ from typing import Annotated, Literal
 
 from annotated_types import Interval
 
-from runner.bounds import Count, NonNegative, PositiveInt, Share
 from runner.errors import UserError
+from runner.utils.bounds import Count, NonNegative, PositiveInt, Share
 
 Scope = Literal["global", "layer"]
 Rate = Annotated[float, Interval(gt=0, lt=1)]

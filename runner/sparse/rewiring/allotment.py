@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from fractions import Fraction
 
 from runner.errors import UserError
-from runner.patterns import matches, require_matches
 from runner.sparse.pruning.selection import prune_sparing_layers, survivors
 from runner.sparse.rewiring.options import RigLOptions
 from runner.sparse.stages import Tensors
+from runner.utils.patterns import matches, require_matches
 
 Counts = dict[str, int]
 

@@ -8,11 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from runner.flop_counting import PASSES_PER_STEP, counting_flops
-from runner.model_calls import ModelInputs, call
 from runner.sparse.pruning.selection import survivors
 from runner.sparse.stages import Tensors
-from runner.torch_private import TorchDispatchMode
+from runner.utils.model_calls import PASSES_PER_STEP, ModelInputs, call, counting_flops
+from runner.utils.torch_private import TorchDispatchMode
 
 _EXAMPLE_SAMPLES = 2
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from runner.bounds import PositiveInt, Scale, Share
 from runner.errors import UserError
+from runner.utils.bounds import PositiveInt, Scale, Share
 
 
 @dataclass(frozen=True)

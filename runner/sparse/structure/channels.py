@@ -9,8 +9,6 @@ import torch
 from torch import Tensor
 
 from runner.errors import UserError, suggest
-from runner.model_calls import as_arguments
-from runner.patterns import matches, require_matches
 from runner.sparse.stages import ModelState, RunFacts
 from runner.sparse.structure.architecture import PRUNED, apply_architecture, combined
 from runner.sparse.structure.extents import Extent, LeafSize
@@ -18,6 +16,8 @@ from runner.sparse.structure.flops import Flops
 from runner.sparse.structure.resizing import IndexMap, Resizing
 from runner.sparse.structure.trace import Inputs, both_traces
 from runner.sparse.structure.widths import Widths
+from runner.utils.model_calls import as_arguments
+from runner.utils.patterns import matches, require_matches
 
 Sizes = Mapping[str, int]  # by set; one that is left out is whole
 

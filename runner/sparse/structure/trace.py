@@ -18,7 +18,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from runner.errors import UserError, first_line
 from runner.sparse.structure.architecture import saved_tensors
-from runner.torch_private import TorchDispatchMode, tree_leaves, tree_map_only
+from runner.utils.torch_private import TorchDispatchMode, tree_leaves, tree_map_only
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from runner.sparse.structure.coupling import Coupling
 from runner.sparse.structure.extents import Extent, LeafSize, fixed, product
 from runner.sparse.structure.gains import Gain, constant_factors, find_gains, matrix_products
 from runner.sparse.structure.trace import Inputs, Op, Trace, Value, record, spare_copy
-from runner.torch_private import Convolution, RunningNorm
+from runner.utils.torch_private import Convolution, RunningNorm
 
 # "module.attribute" -> for each integer in it, the extent that it stays in proportion to
 Followers = dict[str, list[Extent]]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from runner.sparse.structure.trace import Inputs, copy_of, record, spare_copy
-from runner.torch_private import BatchNorm, tree_leaves, tree_map_only
+from runner.utils.torch_private import BatchNorm, tree_leaves, tree_map_only
 
 CPU = torch.device("cpu")
 

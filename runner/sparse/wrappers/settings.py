@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, Literal
 
-from runner.config.typed import checked, convert_fields
 from runner.errors import UserError, suggest
 from runner.sparse.growth.options import GrowthOptions
+from runner.utils.typed import checked, convert_fields
 
 log = logging.getLogger(__name__)
 Count = Literal["forward", "optimizer"]

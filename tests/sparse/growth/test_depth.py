@@ -2,10 +2,10 @@ import pytest
 import torch
 from torch import nn
 
-from runner.models.catalog import MODELS
 from runner.models.zoo import torchvision_model
 from runner.sparse.structure.architecture import AbsentBlock
 from tests.sparse.growth.nets import EndsInRelu, Transformer, count, from_torchvision, largest_change, stages
+from tests.support import MODELS
 
 
 @pytest.fixture(autouse=True)

@@ -12,13 +12,12 @@ from torch import nn
 from torchvision.models import DenseNet, VisionTransformer
 
 from runner.errors import UserError
-from runner.models.catalog import MODELS
 from runner.sparse import sparse_model_depth
 from runner.sparse.growth.options import GrowthOptions
 from runner.sparse.growth.strategy import Growth
 from runner.sparse.stages import ModelState, RunFacts, enter_stage
 from tests.sparse.growth.nets import roughen
-from tests.support import TINY, assert_same_tensors
+from tests.support import MODELS, TINY, assert_same_tensors
 
 IMAGES = torch.randn(4, 3, 8, 8, generator=torch.Generator().manual_seed(0))
 

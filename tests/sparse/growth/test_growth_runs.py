@@ -3,11 +3,10 @@ import functools
 import pytest
 import torch
 
-from runner.models.catalog import MODELS
 from runner.sparse.growth.options import GrowthOptions
 from runner.sparse.growth.strategy import Growth
 from runner.sparse.stages import ModelState, Setting
-from tests.support import TINY
+from tests.support import MODELS, TINY
 
 
 def column(run, name, kind=int):

@@ -6,7 +6,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from runner.models.catalog import MODELS
 from runner.models.zoo import torchvision_model
 from runner.sparse.growth.plan import GrowthPlan, Size
 from runner.sparse.structure.trace import Inputs
@@ -20,6 +19,7 @@ from tests.sparse.growth.nets import (
     largest_change,
     stages,
 )
+from tests.support import MODELS
 
 INITS = ["preserve", "copy", "pairs"]
 

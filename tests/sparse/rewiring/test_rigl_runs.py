@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from runner.hardware.engine import Engine
+from runner.training.engine import Engine
 from runner.training.live import LiveStage
 from runner.weights.read import read_weights
 from tests.hardware.on_ranks import Command, run_commands

@@ -5,10 +5,10 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from runner.optim.muon import Muon
 from runner.sparse.rewiring.options import RigLOptions
 from runner.sparse.rewiring.rigl import RigL
 from runner.sparse.stages import LiveWeights
-from runner.training.muon import Muon
 from tests.sparse.pruning.harness import begin, setting
 
 RATE = 0.01

@@ -1,0 +1,116 @@
+"""What the checks of one worker share: the user's device, and small runs of the real product on it."""
+
+import copy
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from functools import cache, reduce
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import yaml
+from omegaconf import OmegaConf
+
+from runner.check.outcome import NotApplicableError
+from runner.config.catalog import CONF_DIR
+from runner.config.groups import GROUPS
+from runner.config.load import load_config
+from runner.run.job import run_job
+
+if TYPE_CHECKING:
+    from runner.run.build import Experiment
+
+# Three epochs of three steps.
+_SMALL = (
+    *("dataset=synthetic", "dataset.image_size=16", "dataset.train_samples=96", "dataset.val_samples=40"),
+    *("batch_size=32", "epochs=3", "workers=0", "scheduler=constant", "optimizer.lr=0.02"),
+)
+_SMALL_MODEL = ("model=convnet", "model.width=32", "model.blocks=2")
+# The plainest way to compute, which shares the least with a device's fast paths.
+ON_CPU = ("device=cpu", "device.channels_last=false", "device.threads=1")
+
+
+@dataclass(frozen=True)
+class Hardware:
+    kind: str
+    description: str
+    cards: int  # from the chosen one on
+    lacks_backend: str | None  # the back end between ranks, if this torch has none
+    half_types: list[str]  # that it computes in, the one that amp.dtype=auto takes first
+    fast_types: list[str]  # those that it has instructions for
+    layouts: list[str]  # the one that device.channels_last=auto takes first
+
+
+class Session:
+    """`tell` passes news to the supervisor, which also takes it as a sign of life."""
+
+    hardware: Hardware  # the `device` check finds it
+
+    def __init__(
+        self, values: dict[str, Any], folder: Path, tell: Callable[..., None], hardware: Hardware | None = None
+    ) -> None:
+        self.asked, self.tell = values, tell
+        self.batch_cap: int | None = None  # for timing, once memory has run out
+        self._folders = (folder / f"run{number}" for number in itertools.count())
+        self._runs: dict[tuple[str, ...], Path] = {}
+        if hardware:
+            self.hardware = hardware
+
+    def require_type(self, name: str) -> None:
+        if name not in ("float32", *self.hardware.half_types):
+            raise NotApplicableError(f"this device has no {name}")
+
+    def values(self, *settings: str) -> dict[str, Any]:
+        """The config that the command line would compose, in a small part of Hydra's time. Groups are set first."""
+        values = copy.deepcopy(_read(CONF_DIR / "config.yaml"))
+        model = () if any(setting.startswith("model=") for setting in settings) else _SMALL_MODEL
+        pairs = dict(setting.split("=", 1) for setting in (*_SMALL, *model, *settings))
+        options = {group: option for it in values["defaults"] if isinstance(it, dict) for group, option in it.items()}
+        del values["defaults"], values["hydra"]
+        for group in GROUPS:
+            content = copy.deepcopy(_read(CONF_DIR / group / f"{(options | pairs)[group]}.yaml"))
+            values |= content if group in content else {group: content}  # some files also set keys outside the group
+        values |= {key: copy.deepcopy(self.asked[key]) for key in ("device", "seed", "config_dir") if key not in pairs}
+        for key, text in pairs.items():
+            if key not in GROUPS:
+                *sections, leaf = key.split(".")
+                reduce(lambda section, name: section.setdefault(name, {}), sections, values)[leaf] = yaml.safe_load(
+                    text
+                )
+        return values
+
+    @contextmanager
+    def experiment(self, *settings: str) -> Iterator["Experiment"]:
+        """With its device open."""
+        from runner.hardware.ranks import Ranks
+        from runner.run.build import Experiment  # late, so that a torch that does not load fails a check
+
+        self.tell()
+        experiment = Experiment(load_config(self.values(*settings)), Ranks())
+        with closing(experiment.device):
+            yield experiment
+
+    def train(self, *settings: str, resume: Path | None = None) -> Path:
+        """The folder of a finished run. A resumed one takes only the device from `settings`."""
+        self.tell()
+        values, folder = self.values(*settings), next(self._folders)
+        overrides = ["device", *(f"device.{key}" for key in values["device"])] if resume else list(settings)
+        values["resume"] = resume and str(resume)
+        # Drawing would take several times as long as the run.
+        summary = run_job(OmegaConf.create(values), folder, overrides, continue_existing=False, draws_pictures=False)
+        if summary["status"] != "completed":
+            raise RuntimeError("a signal stopped the run")
+        return folder
+
+    def reference(self, *settings: str) -> Path:
+        """The same run on the CPU in fp32."""
+        kept = (it.replace("npu_fused_", "") for it in settings if not it.startswith(("amp", "device", "sync_")))
+        if (plain := (*kept, *ON_CPU, "amp=O0")) not in self._runs:
+            self._runs[plain] = self.train(*plain)
+        return self._runs[plain]
+
+
+@cache
+def _read(path: Path) -> Any:
+    return yaml.safe_load(path.read_bytes())

@@ -1,1 +1,0 @@
-"""One job with its folder and ranks, and sweeps of many."""

@@ -1,0 +1,1 @@
+"""One run: its request, folder and log, and a build function for each config group."""

@@ -1,0 +1,127 @@
+"""Fits Hydra's sweeper and launcher plugins to the runner."""
+
+import math
+import os
+import shutil
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.experimental.callback import Callback
+from omegaconf import DictConfig, read_write
+
+from runner.config.overrides import key_of, value_of
+from runner.errors import UserError, install_command
+from runner.reporting.figures import objectives
+from runner.reporting.results import find_runs
+from runner.reporting.summary import read_summary
+from runner.sweeps.names import grid_size, swept_values
+from runner.sweeps.parallel import card_count
+from runner.sweeps.status_files import Launch, StatusFiles
+
+# The extra that installs a plugin: its module, and the choices that need it.
+_EXTRAS = {
+    "optuna": ("hydra_optuna_sweeper", ("hydra/sweeper=optuna", "search=lr_growth")),
+    "joblib": ("hydra_joblib_launcher", ("hydra/launcher=joblib", "hydra/launcher=parallel")),
+    "slurm": (
+        "hydra_submitit_launcher",
+        ("hydra/launcher=submitit_local", "hydra/launcher=submitit_slurm", "hydra/launcher=slurm"),
+    ),
+}
+
+
+def require_plugins(overrides: list[str]) -> None:
+    for extra, (module, choices) in _EXTRAS.items():
+        for choice in choices:
+            chosen = choice == f"{key_of(choice)}={value_of(overrides, key_of(choice))}"
+            if chosen and not (find_spec("hydra_plugins") and find_spec(f"hydra_plugins.{module}")):
+                raise UserError(f"{choice} needs the {extra} extra. {install_command(extra)}")
+    _require_slurm(overrides)
+    _require_search(overrides)
+
+
+def _require_slurm(overrides: list[str]) -> None:
+    if value_of(overrides, "hydra/launcher") in ("slurm", "submitit_slurm") and shutil.which("sbatch") is None:
+        raise UserError(
+            "There is no sbatch command here. Start the sweep on the cluster's login node, or try it on this machine "
+            "with hydra/launcher=submitit_local."
+        )
+
+
+def _require_search(overrides: list[str]) -> None:
+    if not any(key_of(override) in ("search", "hydra/sweeper", "recipe") for override in overrides):
+        for override in overrides:
+            if OverridesParser.create().parse_override(override).is_interval_sweep():
+                raise UserError(f"{override} needs a search. Add hydra/sweeper=optuna, or list the values to try.")
+
+
+def lost_a_process(error: Exception) -> bool:
+    """Whether a launcher says that a job's process died, as when it is killed for its memory."""
+    return type(error).__name__ in ("TerminatedWorkerError", "UncompletedJobError", "FailedJobError")
+
+
+def uses(section: DictConfig, plugin: str) -> bool:
+    """Whether `hydra.sweeper` or `hydra.launcher` is the named plugin's."""
+    return f"hydra_{plugin}_" in section._target_
+
+
+class FitPlugins(Callback):
+    """Runs once the config is composed, before Hydra builds the sweeper and the launcher from it."""
+
+    def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        hydra = config.hydra
+        folder = Path(hydra.sweep.dir)
+        with read_write(hydra):
+            if uses(hydra.sweeper, "optuna"):
+                _fit_search(hydra.sweeper, config.objective)
+                jobs, at_once = hydra.sweeper.n_trials, hydra.sweeper.n_jobs
+            else:
+                from_config = [f"{key}={values}" for key, values in (hydra.sweeper.get("params") or {}).items()]
+                jobs = at_once = grid_size([*from_config, *hydra.overrides.task])
+            workers = 1
+            if uses(hydra.launcher, "joblib"):
+                from joblib import effective_n_jobs
+
+                workers = int(max(1, min(effective_n_jobs(hydra.launcher.n_jobs), at_once)))
+                if hydra.launcher.n_jobs < 0:
+                    # A process beyond the cards would only wait, and keep a context on each card that it had used.
+                    workers = min(workers, _places_on_cards(config) or workers)
+                # A worker that never gets a job dies of Ctrl-C, and joblib then kills the others before they save.
+                done = sum((read_summary(run) or {}).get("status") == "completed" for run in find_runs([folder]))
+                hydra.launcher.n_jobs = int(max(1, min(workers, jobs - done)))
+                hydra.launcher.batch_size = "1"  # skipped jobs are quick, and `auto` would hand out the rest in heaps
+            if hydra.launcher._target_.endswith("SlurmLauncher"):
+                _ask_for_cards(hydra.launcher, config)
+        StatusFiles(folder).post_launch(Launch(int(jobs) if math.isfinite(jobs) else None, workers, os.getpid()))
+
+
+def _cards_wanted(config: DictConfig) -> tuple[list[str], list[int]]:
+    """The kinds of device, and the numbers of them, that the sweep's jobs use."""
+    overrides = config.hydra.overrides.task
+    counts = [int(it) for it in swept_values(overrides, "devices") or [str(config.devices)] if it.isdecimal()]
+    return swept_values(overrides, "device") or [config.device.get("kind")], counts or [1]
+
+
+def _places_on_cards(config: DictConfig) -> int:
+    """How many jobs fit on this machine's cards at once; 0 where any job needs none."""
+    kinds, counts = _cards_wanted(config)
+    return 0 if config.device.index is not None else min(map(card_count, kinds)) // max(1, min(counts))
+
+
+def _ask_for_cards(launcher: DictConfig, config: DictConfig) -> None:
+    """Given no GPU, `device=auto` would train on the node's CPU."""
+    kinds, counts = _cards_wanted(config)
+    is_chosen = any(launcher.get(key) is not None for key in ("gpus_per_node", "gpus_per_task", "gres"))
+    if not is_chosen and {"auto", "cuda"} & set(kinds):
+        launcher.gpus_per_node = max(counts)
+
+
+def _fit_search(sweeper: DictConfig, objective: str) -> None:
+    import optuna
+
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    sweeper.direction = "minimize" if objectives().get(objective) else "maximize"
+    # A seeded sampler that is told the same results asks for the same jobs, which is how a search continues.
+    if sweeper.sampler.get("seed", 0) is None:
+        sweeper.sampler.seed = 0
