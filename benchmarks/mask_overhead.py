@@ -15,8 +15,7 @@ from runner.hardware.ranks import Ranks
 from runner.hardware.startup import prepare_process
 from runner.models.zoo import torchvision_model
 from runner.optim.optimizers import optimizer_factory
-from runner.sparse.pruning.census import prunable_names
-from runner.sparse.pruning.holding import HoldMasks
+from runner.sparse.pruning.masks import HoldMasks, prunable_names
 from runner.sparse.pruning.selection import prune_smallest
 from runner.sparse.stages import LiveWeights, StepHook
 from runner.training.engine import Engine

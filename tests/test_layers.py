@@ -42,7 +42,7 @@ PRIVATE = {
         f"layer.{name}" for name in ("_parameters", "_buffers", "_non_persistent_buffers_set")
     ],
     "sparse/structure/trace": ["operator._schema"],
-    "sparse/growth/flat_optimizers": [
+    "sparse/wrappers/optimizers": [
         f"apex.{name}" for name in ("_amp_state", "_amp_lazy_init", "_amp_combined_init", "_reset_all_combine_flags")
     ],
     "sparse/wrappers/growing": ["torch._C", "torch._C._current_graph_task_id"],

@@ -84,7 +84,7 @@ STRATEGIES = {
     "prune": ("runner.sparse.pruning.options:PruneOptions", "runner.sparse.pruning.prune:Prune"),
     "channels": ("runner.sparse.channels.options:ChannelsOptions", "runner.sparse.channels.strategy:ChannelPruning"),
     "lottery": ("runner.sparse.pruning.options:LotteryOptions", "runner.sparse.pruning.lottery:Lottery"),
-    "rigl": ("runner.sparse.rewiring.options:RigLOptions", "runner.sparse.rewiring.rigl:RigL"),
+    "rigl": ("runner.sparse.pruning.options:RigLOptions", "runner.sparse.pruning.rigl:RigL"),
 }
 TASKS = {
     "classification": ("runner.tasks.options:ClassificationOptions", "runner.tasks.classification:Classification"),

@@ -13,7 +13,7 @@ from runner.reporting.figures import LOSS
 from runner.reporting.tables import sparsity_table
 from runner.run.build import Experiment
 from runner.run.request import Request
-from runner.sparse.pruning.census import count_zeros, overall_sparsity, prunable_names
+from runner.sparse.pruning.masks import count_zeros, overall_sparsity, prunable_names
 from runner.sparse.stages import Tensors
 from runner.sparse.structure.architecture import apply_architecture
 from runner.training.cost import measure_cost

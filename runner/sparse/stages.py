@@ -83,9 +83,6 @@ class RunFacts:
         return self.steps if self.steps is not None else self.epochs * self.steps_per_epoch(self.batch_size)
 
 
-Setting = RunFacts  # its released name
-
-
 @dataclass(frozen=True)
 class LiveWeights:
     """The tensors being trained, on the device. Change them only in place: some optimizers flatten them."""
@@ -133,9 +130,9 @@ class Strategy:
     # Whether `weights=` with channels removed grow back to the plain model, and do not keep their shape.
     regrows = False
 
-    def plan(self, setting: RunFacts) -> list[Stage]:
+    def plan(self, facts: RunFacts) -> list[Stage]:
         """The stages. Raises UserError for a schedule or a model that cannot work."""
-        return [Stage("dense", setting.total_steps, setting.batch_size)]
+        return [Stage("dense", facts.total_steps, facts.batch_size)]
 
     def adopt(self, model: nn.Module, tensors: Tensors) -> ModelState | None:
         """For a strategy that starts from a smaller model's `weights=`: their state, which `begin` then gets.

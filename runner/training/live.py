@@ -8,7 +8,7 @@ from torch import Tensor
 
 from runner.data.source import Batch, Feed
 from runner.optim.ema import MovingAverage
-from runner.sparse.pruning.census import count_masked_zeros
+from runner.sparse.pruning.masks import count_masked_zeros
 from runner.sparse.stages import LiveWeights, Stage
 from runner.training.components import Components
 from runner.training.engine import Engine

@@ -11,7 +11,7 @@ from runner.data.source import Batch, Data, HeldOut
 from runner.optim.schedule import Schedule
 from runner.reporting.figures import Figures, epoch_columns
 from runner.reporting.run import RunReporter
-from runner.sparse.pruning.census import overall_sparsity
+from runner.sparse.pruning.masks import overall_sparsity
 from runner.sparse.stages import Tensors, enter_stage
 from runner.training.best import beats_best, improves
 from runner.training.checkpoint import CheckpointWriter

@@ -20,7 +20,7 @@ PAIRS = ("width-O1", "depth-O3", "compound-O0", "prune-O2", "lottery-O3")
 
 def test_the_device_tests_pass_on_the_simulated_npu(tmp_path):
     selection = ["-k", " or ".join(["not trains_at_a_level", *PAIRS])]
-    paths = [".", "../sparse/rewiring"]
+    paths = [".", *map(str, HERE.parent.glob("sparse/pruning/test_rigl_*.py"))]
     plugins = ["-p", "no:cacheprovider", "-p", "tests.quick_hydra"]
     result = subprocess.run(
         [sys.executable, "-m", "pytest", *paths, "--device=npu", "-v", *selection, *plugins, f"--basetemp={tmp_path}"],

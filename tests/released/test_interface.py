@@ -22,7 +22,7 @@ DOCUMENTED = (
     ),
     *(
         f"runner.sparse.stages:{name}"
-        for name in ("Strategy", "Setting", "Stage", "ModelState", "LiveWeights", "StepHook")
+        for name in ("Strategy", "RunFacts", "Stage", "ModelState", "LiveWeights", "StepHook")
     ),
     "runner.errors:UserError",
 )

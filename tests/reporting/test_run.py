@@ -15,7 +15,7 @@ from runner.reporting.console import ConsoleHandler
 from runner.reporting.logger import Logger
 from runner.reporting.run import RunReporter
 from runner.reporting.summary import new_summary
-from runner.sparse.pruning.lottery_picture import draw_lottery
+from runner.sparse.pruning.lottery import draw_lottery
 from tests.reporting.samples import OUTLINE, board_values, epoch, run_info
 
 

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from runner.errors import UserError
-from runner.sparse.channels.allotment import Sizes, allot, ladder
-from runner.sparse.channels.importance import ByAxis, Taylor, magnitudes
+from runner.sparse.channels.allocation import ByAxis, Sizes, Taylor, allocate, ladder, magnitudes
 from runner.sparse.channels.options import ChannelsOptions
 from runner.sparse.stages import LiveWeights, ModelState, RunFacts, Stage, StepHook, Strategy
 from runner.sparse.structure.channels import Channels
@@ -104,7 +103,7 @@ class ChannelPruning(Strategy):
                 name: ladder(size, channels.step(name, multiple), channels.step(name, least))
                 for name, size in channels.sizes.items()
             }
-            tried.append(allot(scores, ladders, channels.flops, budget))
+            tried.append(allocate(scores, ladders, channels.flops, budget))
             if _CLOSE * budget <= channels.flops(tried[-1]) <= budget:
                 return tried[-1]
         within = [sizes for sizes in tried if channels.flops(sizes) <= budget]

@@ -12,12 +12,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from runner.errors import UserError, first_line
-from runner.sparse.growth.adoption import adopted
 from runner.sparse.growth.cohorts import Cohorts, births, newest_weights
+from runner.sparse.growth.from_weights import adopted, size_of
 from runner.sparse.growth.options import GrowthOptions
 from runner.sparse.growth.plan import AnySize, GrowthPlan, Size, stage_sizes
 from runner.sparse.growth.pretrained import sign_of_loading, sign_of_training
-from runner.sparse.growth.recognition import size_of
 from runner.sparse.stages import LiveWeights, ModelState, RunFacts, Stage, StepHook, Strategy, Tensors
 from runner.sparse.structure.trace import Inputs, record, spare_copy
 from runner.utils.model_calls import as_arguments

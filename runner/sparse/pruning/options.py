@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 from annotated_types import Interval
 
 from runner.errors import UserError
-from runner.utils.bounds import Count, NonNegative, PositiveInt, Share
+from runner.utils.bounds import Count, NonNegative, PositiveInt, Scale, Share
 
 Scope = Literal["global", "layer"]
 Rate = Annotated[float, Interval(gt=0, lt=1)]
@@ -83,3 +83,28 @@ class LotteryOptions:
     def check_budget(self, epochs: int | None) -> None:
         if epochs == 0:
             raise UserError("sparse=lottery trains before each pruning, so epochs must be at least 1.")
+
+
+@dataclass(frozen=True)
+class LayerSparsity:
+    """A sparsity of their own for the layers whose names match."""
+
+    match: str = ""
+    sparsity: Share | None = None
+
+    def __post_init__(self) -> None:
+        if not self.match or self.sparsity is None:
+            raise UserError("Each of sparse.layers needs a name and a sparsity, as in [{match:head,sparsity:0.5}].")
+
+
+@dataclass(frozen=True)
+class RigLOptions:
+    kind: Literal["rigl"] = "rigl"
+    sparsity: Share = 0.9
+    distribution: Literal["auto", "erk", "uniform", "magnitude"] = "auto"
+    layers: tuple[LayerSparsity, ...] = ()
+    exclude: tuple[str, ...] = ()
+    regrow: Literal["gradient", "random", "none"] = "gradient"
+    drop_fraction: Scale = 0.3
+    every: PositiveInt | None = None
+    until: Scale = 0.75

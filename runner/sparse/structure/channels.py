@@ -1,6 +1,8 @@
 """A model's sets of coupled channels, and their removal from a run's state as a strategy enters a stage."""
 
 import math
+import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -11,10 +13,10 @@ from torch import Tensor
 from runner.errors import UserError, suggest
 from runner.sparse.stages import ModelState, RunFacts
 from runner.sparse.structure.architecture import PRUNED, apply_architecture, combined
+from runner.sparse.structure.coupling import MATRIX_PRODUCTS, Coupling
 from runner.sparse.structure.extents import Extent, LeafSize
-from runner.sparse.structure.flops import Flops
 from runner.sparse.structure.resizing import IndexMap, Resizing
-from runner.sparse.structure.trace import Inputs, both_traces
+from runner.sparse.structure.trace import Inputs, Trace, both_traces
 from runner.sparse.structure.widths import Widths
 from runner.utils.model_calls import as_arguments
 from runner.utils.patterns import matches, require_matches
@@ -102,7 +104,7 @@ class Channels:
         return self._state
 
     @cached_property
-    def _flops(self) -> Flops:
+    def _flops(self) -> "Flops":
         return Flops(self._widths.coupling, self._traces[0])
 
     def _leaf_size(self, sizes: Sizes) -> LeafSize:
@@ -153,3 +155,30 @@ def _by_leaf(extent: Extent, values: Tensor) -> Iterator[tuple[Extent, Tensor]]:
             yield from _by_leaf(part, values.split(sizes)[index])
         else:
             yield from _by_leaf(part, values.reshape(sizes).movedim(index, 0).reshape(part.size, -1).sum(1))
+
+
+class Flops:
+    """Counts convolutions and matrix products, as torch's FlopCounterMode does."""
+
+    def __init__(self, coupling: Coupling, trace: Trace) -> None:
+        # Each operator's count is a constant times a product of the extents that can change.
+        self._terms: Counter[tuple[Extent, ...]] = Counter()
+        for op in trace.ops:
+            if op.name == "convolution":
+                positions = op.inputs[0] if op.arguments["transposed"] else op.outputs[0]
+                dims = [*coupling.dims(positions), *coupling.dims(op.arguments["weight"])[1:]]
+            elif re.fullmatch(MATRIX_PRODUCTS, op.name):
+                dims = [*coupling.dims(op.inputs[-2]), coupling.dims(op.inputs[-1])[-1]]
+            else:
+                continue
+            free = tuple(dim.resolved() for dim in dims if dim.free_leaves())
+            self._terms[free] += 2 * math.prod(dim.size for dim in dims if not dim.free_leaves())
+        self._touching: dict[Extent, list[tuple[Extent, ...]]] = {}
+        for term in self._terms:
+            for leaf in {leaf for dim in term for leaf in dim.leaves()}:
+                self._touching.setdefault(leaf, []).append(term)
+
+    def total(self, leaf_size: LeafSize, only: Extent | None = None) -> int:
+        """With `only`, just the operators that depend on that leaf."""
+        terms = self._terms if only is None else self._touching.get(only, [])
+        return sum(self._terms[term] * math.prod(dim.size_with(leaf_size) for dim in term) for term in terms)

@@ -18,17 +18,16 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from runner.errors import UserError
-from runner.sparse.growth import flat_optimizers
 from runner.sparse.growth.cohorts import Cohorts, newest_weights
 from runner.sparse.growth.in_place import AddGradient, Resizer, add_gradient
-from runner.sparse.growth.optimizer_guard import check_optimizer, release, reserve
 from runner.sparse.growth.options import GrowthOptions
 from runner.sparse.growth.plan import GrowthPlan, stage_sizes
 from runner.sparse.growth.pretrained import hint_of_training, sign_of_training
 from runner.sparse.stages import Tensors
 from runner.sparse.structure.architecture import apply_architecture, saved_tensors
 from runner.sparse.structure.trace import Inputs, copy_of
-from runner.sparse.wrappers import copies, parallel
+from runner.sparse.wrappers import copies, optimizers, parallel
+from runner.sparse.wrappers.optimizers import check_optimizer, release, reserve
 from runner.sparse.wrappers.settings import Settings
 from runner.sparse.wrappers.state_dicts import add_state, follow_state
 
@@ -127,7 +126,7 @@ class GrowingForward:
         if state["architecture"] != self._architecture:
             shaped = copy_of(self._whole_model(), [])
             apply_architecture(shaped, state["architecture"])
-            with torch.inference_mode(False), torch.no_grad(), flat_optimizers.released(self._model, self._optimizer):
+            with torch.inference_mode(False), torch.no_grad(), optimizers.released(self._model, self._optimizer):
                 self._resizer.resize(state["architecture"], dict(saved_tensors(shaped)))
             self._is_ddp_stale = True
             self._is_under_ddp |= parallel.is_distributed()  # only a forward pass would tell for sure
@@ -171,11 +170,11 @@ class GrowingForward:
             return  # activation checkpointing is repeating a forward pass
         ddp, inputs = parallel.running_ddp(), Inputs(args, kwargs)
         before = self._stage, self._is_ddp_stale, self._cohorts
-        with torch.inference_mode(False), torch.no_grad(), flat_optimizers.without_apex_casts():
+        with torch.inference_mode(False), torch.no_grad(), optimizers.without_apex_casts():
             if self._stage < 0:
                 self._begin(inputs)
             due = bisect.bisect_right(self._stage_starts, self._steps) - 1
-            while self._stage < due and flat_optimizers.can_resize(self._optimizer):
+            while self._stage < due and optimizers.can_resize(self._optimizer):
                 self._enter_next_stage(inputs, ddp)
             self._prepare_rewarming(inputs)
         if ddp is not None:
@@ -248,7 +247,7 @@ class GrowingForward:
             names = [name for name, _ in self._whole_model().named_parameters(remove_duplicate=False)]
             weights |= {name: weights[name].clone() for name in names if name in weights}
             parallel.take_first_ranks(ddp, (weights[name] for name in names if name in weights))
-        with flat_optimizers.carried(model, optimizer, weights, widening):
+        with optimizers.carried(model, optimizer, weights, widening):
             self._resizer.resize(architecture, weights, widening, add_late)
         self._stage, self._architecture, self._cohorts, self._is_ddp_stale = stage, architecture, None, True
         count = sum(parameter.numel() for parameter in model.parameters())
@@ -260,7 +259,7 @@ class GrowingForward:
             self._cohorts = None
             return
         if self._cohorts is None:
-            trained = flat_optimizers.trained_tensors(self._model, self._optimizer)
+            trained = optimizers.trained_tensors(self._model, self._optimizer)
             before, after = self._sizes[self._stage - 1 : self._stage + 1]
             newest = newest_weights(self._planned(inputs), before, after, trained)
             self._cohorts = Cohorts(self._settings.options, self._rewarm_steps, [], newest, [])
@@ -324,5 +323,5 @@ def _layout(architecture: dict[str, Any]) -> list[Any]:
 
 
 def _on_cpu(model: nn.Module, optimizer: Optimizer | None = None) -> Tensors:
-    masters = flat_optimizers.master_weights(optimizer)
+    masters = optimizers.master_weights(optimizer)
     return {name: masters.get(tensor, tensor).detach().cpu() for name, tensor in saved_tensors(model)}

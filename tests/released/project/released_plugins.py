@@ -7,7 +7,7 @@ from torch import nn
 
 from runner.hardware.devices import Device
 from runner.hardware.precision import Precision
-from runner.sparse.stages import LiveWeights, ModelState, Setting, Stage, StepHook, Strategy
+from runner.sparse.stages import LiveWeights, ModelState, RunFacts, Stage, StepHook, Strategy
 
 
 class Perceptron(nn.Module):
@@ -86,7 +86,7 @@ class HalfThenWhole(Strategy):
     def __init__(self, damping):
         self.damping = damping
 
-    def plan(self, setting: Setting):
+    def plan(self, setting: RunFacts):
         self.whole = setting.build_model(setting.seed).state_dict()
         units, inputs = self.whole["hidden.weight"].shape
         channels, height, width = setting.input_shape

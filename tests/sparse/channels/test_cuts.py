@@ -13,15 +13,14 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from runner.errors import UserError
 from runner.models.residual import CifarResNet
-from runner.sparse.channels.allotment import allot, ladder
-from runner.sparse.channels.importance import Taylor
+from runner.sparse.channels.allocation import Taylor, allocate, ladder
 from runner.sparse.channels.options import ChannelsOptions
 from runner.sparse.channels.strategy import ChannelPruning
 from runner.sparse.stages import LiveWeights, ModelState
 from runner.sparse.structure.architecture import apply_architecture
 from runner.sparse.structure.channels import Channels
 from tests.sparse.growth.nets import Branches, SizeInAttribute, Transformer, Tutorial, from_torchvision, roughen
-from tests.sparse.pruning.harness import setting
+from tests.sparse.pruning.harness import run_facts
 
 
 @pytest.fixture(autouse=True)
@@ -30,7 +29,7 @@ def _seeded():
 
 
 def facts_of(model, inputs, **changes):
-    return setting(lambda: copy.deepcopy(model), example=lambda side: inputs, **{"from_weights": True, **changes})
+    return run_facts(lambda: copy.deepcopy(model), example=lambda side: inputs, **{"from_weights": True, **changes})
 
 
 def built(model, state):
@@ -202,7 +201,7 @@ def test_an_allotment_fits_where_any_can_and_leaves_no_room_for_another_step(wid
     ladders = {str(index): ladder(width, step, step) for index, width in enumerate(widths)}
     scores = {name: torch.rand(rungs[0]) * (not are_dead) for name, rungs in ladders.items()}
     budget = share * cost({name: rungs[0] for name, rungs in ladders.items()}, None)
-    sizes, least = allot(scores, ladders, cost, budget), {name: rungs[-1] for name, rungs in ladders.items()}
+    sizes, least = allocate(scores, ladders, cost, budget), {name: rungs[-1] for name, rungs in ladders.items()}
     assert all(size > 0 and (size % step == 0 or size == ladders[name][0]) for name, size in sizes.items())
     assert cost(sizes, None) <= budget or sizes == least
     for name, rungs in ladders.items():

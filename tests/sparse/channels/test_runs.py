@@ -3,7 +3,7 @@ import shutil
 import pytest
 import torch
 
-from runner.sparse.channels.importance import Taylor
+from runner.sparse.channels.allocation import Taylor
 from tests.hardware.runs import SHORT, completed, interrupted, stopping_at, trained_state
 from tests.seams.kit import column
 

@@ -5,7 +5,7 @@ import torch
 
 from runner.sparse.growth.options import GrowthOptions
 from runner.sparse.growth.strategy import Growth
-from runner.sparse.stages import ModelState, Setting
+from runner.sparse.stages import ModelState, RunFacts
 from tests.support import MODELS, TINY
 
 
@@ -97,7 +97,7 @@ def test_cohort_rates_leave_the_first_cohort_alone_and_scale_the_second(run_cli)
 
 def test_optimizer_state_and_ema_pass_through_a_widening():
     growth = Growth(GrowthOptions(epochs_each_stage=(1, 1)))
-    growth.plan(Setting(lambda seed: MODELS["lenet300"](), (1, 28, 28), 0, 8, lambda batch: 5, epochs=2))
+    growth.plan(RunFacts(lambda seed: MODELS["lenet300"](), (1, 28, 28), 0, 8, lambda batch: 5, epochs=2))
     weights = growth.begin(ModelState(MODELS["lenet300"]().state_dict())).weights
     old = {"step": torch.tensor(5.0), "exp_avg": torch.randn(50, 150), "exp_avg_sq": torch.rand(50, 150) + 1}
     state = growth.enter(ModelState(weights, {"fc2.weight": dict(old)}, ema=dict(weights)), 1)

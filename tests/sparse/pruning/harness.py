@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import nn
 
-from runner.sparse.stages import LiveWeights, ModelState, Setting, Strategy
+from runner.sparse.stages import LiveWeights, ModelState, RunFacts, Strategy
 
 STEPS_PER_EPOCH = 5
 
@@ -16,14 +16,14 @@ def mlp() -> nn.Module:
     return nn.Sequential(nn.Linear(8, 20), nn.LayerNorm(20), nn.Tanh(), nn.Linear(20, 4))
 
 
-def setting(make: Callable[[], nn.Module] = mlp, epochs: int = 2, **changes) -> Setting:
+def run_facts(make: Callable[[], nn.Module] = mlp, epochs: int = 2, **changes) -> RunFacts:
     def build_model(seed: int) -> nn.Module:
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed)
             return make()
 
     values = {"input_shape": (1, 1, 8), "seed": 0, "batch_size": 4, "epochs": epochs, **changes}
-    return Setting(build_model, steps_per_epoch=lambda batch_size: STEPS_PER_EPOCH, **values)
+    return RunFacts(build_model, steps_per_epoch=lambda batch_size: STEPS_PER_EPOCH, **values)
 
 
 def cloned(tensors) -> dict[str, torch.Tensor]:
@@ -34,9 +34,9 @@ def zeros_in(tensors, names) -> int:
     return sum(int((tensors[name] == 0).sum()) for name in names)
 
 
-def begin(strategy: Strategy, setting: Setting, **fields) -> ModelState:
-    strategy.plan(setting)
-    weights = cloned(setting.build_model(setting.seed).state_dict())
+def begin(strategy: Strategy, facts: RunFacts, **fields) -> ModelState:
+    strategy.plan(facts)
+    weights = cloned(facts.build_model(facts.seed).state_dict())
     return strategy.begin(ModelState(weights, ema=cloned(weights), **fields))
 
 
@@ -45,17 +45,17 @@ def sgd(parameters) -> torch.optim.Optimizer:
 
 
 def train(
-    strategy: Strategy, setting: Setting, state: ModelState, stage: int = 0, steps=None, make_optimizer=sgd
+    strategy: Strategy, facts: RunFacts, state: ModelState, stage: int = 0, steps=None, make_optimizer=sgd
 ) -> Iterator[ModelState]:
     """Yields the state as it would be saved after each step."""
     state = copy.deepcopy(state)
-    model = setting.build_model(0)
+    model = facts.build_model(0)
     model.load_state_dict(state.weights)
     optimizer = make_optimizer(model.parameters())
     live = LiveWeights(dict(model.named_parameters()), state.ema, lambda: cloned(model.state_dict()))
     hook = strategy.attach(state, stage, live)
-    for step in steps or range(1, setting.total_steps + 1):
-        inputs = torch.randn(4, setting.input_shape[2], generator=torch.Generator().manual_seed(step))
+    for step in steps or range(1, facts.total_steps + 1):
+        inputs = torch.randn(4, facts.input_shape[2], generator=torch.Generator().manual_seed(step))
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(inputs), torch.arange(4)).backward()
         with torch.no_grad():

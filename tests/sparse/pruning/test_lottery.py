@@ -9,12 +9,12 @@ from runner.errors import UserError
 from runner.models.small import LeNet300
 from runner.sparse.pruning.lottery import Lottery
 from runner.sparse.pruning.options import LotteryOptions
-from tests.sparse.pruning.harness import begin, setting, train
+from tests.sparse.pruning.harness import begin, run_facts, train
 
 
 def play(run=None, masks=None, **options):
     """For each stage, its starting state and the state after each step. Every stage has a new strategy."""
-    run, stages = run or setting(epochs=1), []
+    run, stages = run or run_facts(epochs=1), []
     for index in range(len(Lottery(LotteryOptions(**options)).plan(run))):
         strategy = Lottery(LotteryOptions(**options))
         strategy.plan(run)
@@ -39,7 +39,7 @@ def assert_is_masked(state, source):
 
 
 def test_1000_weights_go_to_800_640_and_512_each_mask_inside_the_last():
-    stages = play(setting(lambda: nn.Linear(8, 125), epochs=1), rounds=3, rate=0.2)
+    stages = play(run_facts(lambda: nn.Linear(8, 125), epochs=1), rounds=3, rate=0.2)
     for stage, expected in zip(stages, (1000, 800, 640, 512), strict=True):
         assert {int(state.weights["weight"].count_nonzero()) for state in stage} == {expected}
     for old, new in pairwise(stage[-1] for stage in stages):
@@ -57,7 +57,7 @@ def test_a_round_begins_with_the_snapshot_times_the_mask_and_a_fresh_optimizer(s
 
 
 def test_the_snapshot_survives_a_resume_later_in_round_0():
-    run, strategy = setting(epochs=1), Lottery(LotteryOptions(rewind_step=2))
+    run, strategy = run_facts(epochs=1), Lottery(LotteryOptions(rewind_step=2))
     early = list(train(strategy, run, begin(strategy, run), steps=range(1, 4)))
     *_, end = train(strategy, run, early[-1], steps=range(4, 6))
     assert_is_masked(strategy.enter(end, 1), early[1].weights)
@@ -70,7 +70,7 @@ def test_rewinding_only_the_learning_rate_keeps_the_trained_weights():
 
 def test_controls_follow_the_rounds_and_are_never_the_target():
     strategy = Lottery(LotteryOptions(rounds=2, reinit_rounds=(2, 1), random_rounds=(2,)))
-    stages = strategy.plan(setting())
+    stages = strategy.plan(run_facts())
     assert [stage.name for stage in stages] == ["round 0", "round 1", "round 2", "reinit 1", "reinit 2", "random 2"]
     assert [stage.is_control for stage in stages] == [False] * 3 + [True] * 3
     assert all(stage.restarts_schedule and not stage.inherits and stage.steps == 10 for stage in stages)
@@ -106,7 +106,7 @@ def test_no_round_or_control_revives_the_masks_of_the_starting_weights():
 
 def test_the_papers_rates_leave_the_papers_fractions_of_lenet():
     strategy = Lottery(LotteryOptions(rounds=15, rate=0.2, output_rate=0.1, scope="layer"))
-    state, percent = begin(strategy, setting(LeNet300)), {}
+    state, percent = begin(strategy, run_facts(LeNet300)), {}
     for round_ in range(1, 16):
         state = strategy.enter(state, round_)
         percent[round_] = round(100 * sum(left(state)) / 266_200, 1)
@@ -124,4 +124,4 @@ def test_the_papers_rates_leave_the_papers_fractions_of_lenet():
 )
 def test_impossible_settings_are_refused_when_planning(options, message):
     with pytest.raises(UserError, match=message):
-        Lottery(LotteryOptions(**options)).plan(setting())
+        Lottery(LotteryOptions(**options)).plan(run_facts())

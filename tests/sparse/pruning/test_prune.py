@@ -7,18 +7,17 @@ import torch
 from torch import nn
 
 from runner.errors import UserError
-from runner.sparse.pruning.holding import HoldMasks
+from runner.sparse.pruning.masks import HoldMasks
 from runner.sparse.pruning.options import PruneOptions
-from runner.sparse.pruning.prune import Prune
-from runner.sparse.pruning.ramp import Ramp, fit_ramp
+from runner.sparse.pruning.prune import Prune, Ramp, fit_ramp
 from runner.sparse.stages import LiveWeights
-from tests.sparse.pruning.harness import begin, mlp, setting, sgd, train, zeros_in
+from tests.sparse.pruning.harness import begin, mlp, run_facts, sgd, train, zeros_in
 
 LAYERS = ("0.weight", "3.weight")
 
 
 def history(run=None, make_optimizer=sgd, masks=None, **options):
-    run = run or setting()
+    run = run or run_facts()
     strategy = Prune(PruneOptions(**options))
     state = begin(strategy, run, masks=masks or {})
     return [state, *train(strategy, run, state, make_optimizer=make_optimizer)]
@@ -64,7 +63,7 @@ def test_masks_follow_a_parameter_whose_storage_an_optimizer_moved():
 
 
 def test_the_ramp_is_cubic_and_each_mask_lies_inside_the_last():
-    states = history(setting(epochs=3), sparsity=0.8, start_epoch=1, end_epoch=2)
+    states = history(run_facts(epochs=3), sparsity=0.8, start_epoch=1, end_epoch=2)
     # 192 x (1 - 0.8^3), (1 - 0.6^3), (1 - 0.4^3), (1 - 0.2^3)
     assert [zeros_in(state.weights, LAYERS) for state in states[1:]] == [0] * 5 + [94, 151, 180, 190] + [192] * 6
     assert all(not (new.masks[name] & ~old.masks[name]).any() for old, new in pairwise(states) for name in LAYERS)
@@ -86,18 +85,18 @@ def test_the_ramp_prunes_only_as_often_as_asked():
     ],
 )
 def test_the_schedule_is_fitted_to_the_run(options, from_weights, steps):
-    ramp = fit_ramp(PruneOptions(**options), setting(epochs=20, from_weights=from_weights))
+    ramp = fit_ramp(PruneOptions(**options), run_facts(epochs=20, from_weights=from_weights))
     assert (ramp.start, ramp.end) == steps
 
 
 @pytest.mark.parametrize("steps", [0, 1, 2, 3])
 def test_the_shortest_runs_reach_the_target(steps):
-    assert zeros_in(history(setting(steps=steps), sparsity=0.5)[-1].weights, LAYERS) == 120
+    assert zeros_in(history(run_facts(steps=steps), sparsity=0.5)[-1].weights, LAYERS) == 120
 
 
 def test_the_model_is_the_target_once_the_ramp_has_ended():
     strategy = Prune(PruneOptions())
-    strategy.plan(setting())
+    strategy.plan(run_facts())
     assert [strategy.is_target(0, step) for step in (6, 7, 10, 99)] == [False, True, True, True]
 
 
@@ -106,8 +105,8 @@ def test_a_new_strategy_carries_on_from_the_saved_state_even_past_the_planned_en
     plain = partial(torch.optim.SGD, lr=0.1)
     unbroken = history(make_optimizer=plain, sparsity=0.5)
     strategy = Prune(PruneOptions(sparsity=0.5))
-    strategy.plan(setting())
-    resumed = list(train(strategy, setting(), unbroken[stop], steps=range(stop + 1, 14), make_optimizer=plain))
+    strategy.plan(run_facts())
+    resumed = list(train(strategy, run_facts(), unbroken[stop], steps=range(stop + 1, 14), make_optimizer=plain))
     torch.testing.assert_close(resumed[-4].weights, unbroken[-1].weights, rtol=0, atol=0)
     assert zeros_in(resumed[-1].weights, LAYERS) == 120
 
@@ -141,7 +140,7 @@ def test_a_layer_that_the_pattern_does_not_fit_stays_dense_with_a_notice(caplog)
 @pytest.mark.parametrize(("sparsity", "zeros"), [(0.75, 180), (0.1, 80)])
 def test_the_masks_of_starting_weights_are_never_revived(sparsity, zeros):
     old = torch.arange(160).view(20, 8) % 2 == 0
-    states = history(setting(from_weights=True), masks={"0.weight": old}, sparsity=sparsity)
+    states = history(run_facts(from_weights=True), masks={"0.weight": old}, sparsity=sparsity)
     assert all(not state.weights["0.weight"][~old].any() for state in states)
     assert zeros_in(states[-1].weights, LAYERS) == zeros
 
@@ -152,7 +151,7 @@ def test_a_tied_weight_is_pruned_under_each_of_its_names():
         model[1].weight = model[0].weight
         return model
 
-    states = history(setting(tied, from_weights=True), sparsity=0.5, schedule="one_shot")
+    states = history(run_facts(tied, from_weights=True), sparsity=0.5, schedule="one_shot")
     for state in (states[0], states[-1]):
         assert [zeros_in(copy, [name]) for copy in (state.weights, state.ema) for name in ("0.weight", "1.weight")] == [
             32
@@ -168,11 +167,11 @@ def lopsided():
 
 def test_one_shot_pruning_that_empties_a_layer_is_refused_before_the_first_step():
     with pytest.raises(UserError, match=r"no weight in 3\.weight"):
-        begin(Prune(PruneOptions(sparsity=0.5, schedule="one_shot")), setting(lopsided, from_weights=True))
+        begin(Prune(PruneOptions(sparsity=0.5, schedule="one_shot")), run_facts(lopsided, from_weights=True))
 
 
 def test_a_layer_emptied_in_mid_run_is_named_once_and_the_run_goes_on(caplog):
-    state = history(setting(lopsided), partial(torch.optim.SGD, lr=0), sparsity=0.5)[-1]
+    state = history(run_facts(lopsided), partial(torch.optim.SGD, lr=0), sparsity=0.5)[-1]
     assert caplog.text.count("would empty 3.weight") == 1
     assert [zeros_in(state.weights, [name]) for name in LAYERS] == [41, 79]
 
@@ -195,7 +194,7 @@ def test_a_layer_emptied_in_mid_run_is_named_once_and_the_run_goes_on(caplog):
 )
 def test_impossible_settings_are_refused_when_planning(options, message):
     with pytest.raises(UserError, match=message):
-        Prune(PruneOptions(**options)).plan(setting())
+        Prune(PruneOptions(**options)).plan(run_facts())
 
 
 def test_a_schedule_longer_than_the_epochs_is_refused_without_a_model():

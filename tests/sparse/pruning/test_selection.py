@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from runner.sparse.pruning.census import count_zeros, prunable_names
+from runner.sparse.pruning.masks import count_zeros, prunable_names
 from runner.sparse.pruning.selection import n_of_m_mask, prune_smallest, prune_sparing_layers
 
 

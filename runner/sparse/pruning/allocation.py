@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from fractions import Fraction
 
 from runner.errors import UserError
+from runner.sparse.pruning.options import RigLOptions
 from runner.sparse.pruning.selection import prune_sparing_layers, survivors
-from runner.sparse.rewiring.options import RigLOptions
 from runner.sparse.stages import Tensors
 from runner.utils.patterns import matches, require_matches
 
@@ -15,7 +15,7 @@ Counts = dict[str, int]
 _AGREEMENT = 1e-3  # between sparse.sparsity and what sparse.layers adds up to, when it names them all
 
 
-class Allotment:
+class Allocation:
     """The layers in `sparse.layers` get what they ask for. The others share what is left of the total."""
 
     def __init__(self, options: RigLOptions, shapes: Mapping[str, Sequence[int]]) -> None:

@@ -6,14 +6,12 @@ from dataclasses import asdict
 import numpy as np
 
 from runner.errors import UserError
-from runner.sparse.pruning.layers import Layers
-from runner.sparse.pruning.selection import survivors
-from runner.sparse.rewiring.allotment import Allotment
-from runner.sparse.rewiring.choice import at_random, largest
-from runner.sparse.rewiring.flops import measure_flops
-from runner.sparse.rewiring.hook import Rewire, Tally
-from runner.sparse.rewiring.options import RigLOptions
-from runner.sparse.rewiring.timetable import fit_timetable
+from runner.sparse.pruning.allocation import Allocation
+from runner.sparse.pruning.flops import measure_flops
+from runner.sparse.pruning.masks import Layers
+from runner.sparse.pruning.options import RigLOptions
+from runner.sparse.pruning.rewiring import Rewire, Tally, fit_schedule
+from runner.sparse.pruning.selection import at_random, largest, survivors
 from runner.sparse.stages import LiveWeights, ModelState, RunFacts, Stage, StepHook, Strategy, Tensors
 
 log = logging.getLogger(__name__)
@@ -31,11 +29,11 @@ class RigL(Strategy):
         options, self._facts = self.options, facts
         if options.distribution == "magnitude" and not facts.from_weights:
             raise UserError("sparse.distribution=magnitude ranks trained weights. Add weights=FOLDER, or use erk.")
-        self._timetable = fit_timetable(options, facts.total_steps)
+        self._timetable = fit_schedule(options, facts.total_steps)
         self._layers = Layers(facts.build_model(facts.seed), options.exclude)
-        self._allotment = Allotment(options, self._layers.shapes)
+        self._allocation = Allocation(options, self._layers.shapes)
         if not facts.from_weights:
-            self._allotment.by_shape(is_erk=options.distribution != "uniform")  # so that mode=plan refuses too
+            self._allocation.by_shape(is_erk=options.distribution != "uniform")  # so that mode=plan refuses too
         return [Stage(_STAGE_NAMES[options.regrow], facts.total_steps, facts.batch_size)]
 
     def begin(self, state: ModelState) -> ModelState:
@@ -45,9 +43,9 @@ class RigL(Strategy):
         if distribution == "auto":
             distribution = "magnitude" if is_masked else "erk"
         if distribution == "magnitude":
-            counts = self._allotment.by_magnitude(state.weights, given)
+            counts = self._allocation.by_magnitude(state.weights, given)
         else:
-            counts = self._allotment.by_shape(is_erk=distribution == "erk")
+            counts = self._allocation.by_shape(is_erk=distribution == "erk")
         masks = self._first_masks(state.weights, given, counts)
         state.masks = given | masks
         self._layers.zero(state.weights, state.masks)
@@ -55,7 +53,7 @@ class RigL(Strategy):
         state.memory.update(timetable=asdict(self._timetable), tally=asdict(Tally()))
 
         kept, size = sum(counts.values()), sum(mask.numel() for mask in masks.values())
-        spread = "sparse.layers" if self._allotment.names_all else distribution
+        spread = "sparse.layers" if self._allocation.names_all else distribution
         log.info(f"Training {kept:,} of {size:,} weights ({1 - kept / size:.1%} sparse), shared out by {spread}.")
         if self._facts.from_weights:
             dropped = sum(survivors(given[name] & ~mask) for name, mask in masks.items())

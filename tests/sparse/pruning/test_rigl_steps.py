@@ -6,10 +6,10 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from runner.optim.muon import Muon
-from runner.sparse.rewiring.options import RigLOptions
-from runner.sparse.rewiring.rigl import RigL
+from runner.sparse.pruning.options import RigLOptions
+from runner.sparse.pruning.rigl import RigL
 from runner.sparse.stages import LiveWeights
-from tests.sparse.pruning.harness import begin, setting
+from tests.sparse.pruning.harness import begin, run_facts
 
 RATE = 0.01
 OPTIMIZERS = {
@@ -24,7 +24,7 @@ class Bench:
     """One layer of 20 x 8, with 40 weights in use."""
 
     def __init__(self, optimizer="sgd", **options):
-        facts = setting(lambda: nn.Linear(8, 20, bias=False), steps=10_000)
+        facts = run_facts(lambda: nn.Linear(8, 20, bias=False), steps=10_000)
         strategy = RigL(RigLOptions(sparsity=0.75, **options))
         self.state = begin(strategy, facts)
         self.weight = nn.Parameter(self.state.weights["weight"])

@@ -7,12 +7,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from runner.sparse.pruning.census import count_masked_zeros, prunable_names
-from runner.sparse.rewiring.allotment import Allotment, apportion
-from runner.sparse.rewiring.choice import rewired_at_random, rewired_by_gradient
-from runner.sparse.rewiring.flops import measure_flops
-from runner.sparse.rewiring.options import LayerSparsity, RigLOptions
-from runner.sparse.rewiring.timetable import fit_timetable
+from runner.sparse.pruning.allocation import Allocation, apportion
+from runner.sparse.pruning.flops import measure_flops
+from runner.sparse.pruning.masks import count_masked_zeros, prunable_names
+from runner.sparse.pruning.options import LayerSparsity, RigLOptions
+from runner.sparse.pruning.rewiring import fit_schedule
+from runner.sparse.pruning.selection import rewired_at_random, rewired_by_gradient
 
 quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 # 1,800, 3,000 and 200 weights, whose dimensions add up to 36, 130 and 102.
@@ -35,7 +35,7 @@ SHAPES = {"conv.weight": (20, 10, 3, 3), "fc.weight": (100, 30), "head.weight": 
     ],
 )
 def test_layers_get_their_share(options, is_erk, counts):
-    assert Allotment(RigLOptions(**options), SHAPES).by_shape(is_erk) == dict(zip(SHAPES, counts, strict=True))
+    assert Allocation(RigLOptions(**options), SHAPES).by_shape(is_erk) == dict(zip(SHAPES, counts, strict=True))
 
 
 @quick
@@ -58,12 +58,12 @@ def test_apportioning_is_exact_and_within_one_of_the_water_level(layers, fullnes
     ("steps", "every", "end", "updates"), [(120_000, 100, 90_000, 899), (564, 21, 423, 20), (8, 1, 6, 5), (1, 1, 1, 0)]
 )
 def test_the_timetable_fits_the_run(steps, every, end, updates):
-    timetable = fit_timetable(RigLOptions(), steps)
+    timetable = fit_schedule(RigLOptions(), steps)
     assert (timetable.every, timetable.end, timetable.updates) == (every, end, updates)
 
 
 def test_the_fraction_falls_along_a_cosine():
-    timetable = fit_timetable(RigLOptions(), 800)
+    timetable = fit_schedule(RigLOptions(), 800)
     assert [timetable.fraction(step) for step in (0, 200, 300, 400, 600)] == pytest.approx([0.3, 0.225, 0.15, 0.075, 0])
 
 

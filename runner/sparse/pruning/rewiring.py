@@ -1,18 +1,47 @@
-"""Holds the masks in each step, and moves them when the timetable says so."""
+"""When to rewire, and how much."""
 
+import math
 from dataclasses import asdict, dataclass
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from runner.sparse.pruning.holding import HoldMasks
-from runner.sparse.pruning.layers import Layers
-from runner.sparse.pruning.selection import survivors
-from runner.sparse.rewiring.choice import rewired_at_random, rewired_by_gradient
-from runner.sparse.rewiring.flops import Flops
-from runner.sparse.rewiring.moments import Moments
-from runner.sparse.rewiring.timetable import Timetable
+from runner.errors import UserError
+from runner.sparse.pruning.flops import Flops
+from runner.sparse.pruning.masks import HoldMasks, Layers
+from runner.sparse.pruning.options import RigLOptions
+from runner.sparse.pruning.selection import rewired_at_random, rewired_by_gradient, survivors
 from runner.sparse.stages import LiveWeights, ModelState, Tensors
+
+_PUBLISHED_INTERVAL = 100
+_FEWEST_UPDATES = 20  # a short run rewires more often, so as to get about this many
+
+
+@dataclass(frozen=True)
+class UpdateSchedule:
+    every: int
+    end: int  # from this step on, the masks are fixed
+    first_fraction: float
+
+    @property
+    def updates(self) -> int:
+        return max(self.end - 1, 0) // self.every
+
+    def fraction(self, step: int) -> float:
+        """The share of each layer's weights to drop at `step`: half a cosine, down to nothing at the end."""
+        return self.first_fraction * (1 + math.cos(math.pi * step / self.end)) / 2
+
+
+def fit_schedule(options: RigLOptions, total_steps: int) -> UpdateSchedule:
+    end = 0 if options.regrow == "none" else round(options.until * total_steps)
+    if options.regrow != "none" and options.every is not None and options.every >= end:
+        raise UserError(
+            f"sparse.every={options.every} would never rewire: the masks are fixed from step {end} of {total_steps}. "
+            "Lower it, train longer, or set sparse.every=null to fit it to the run."
+        )
+    every = options.every or max(1, min(_PUBLISHED_INTERVAL, end // _FEWEST_UPDATES))
+    return UpdateSchedule(every, end, options.drop_fraction)
 
 
 @dataclass
@@ -31,7 +60,7 @@ class Rewire(HoldMasks):
     ) -> None:
         super().__init__(state.masks, live)
         self._layers, self._flops, self._seed, self._by_gradient = layers, flops, seed, by_gradient
-        self._timetable, self._tally = Timetable(**state.memory["timetable"]), Tally(**state.memory["tally"])
+        self._timetable, self._tally = UpdateSchedule(**state.memory["timetable"]), Tally(**state.memory["tally"])
         self._movable = [
             name for name in layers.shapes if live.parameters[name].requires_grad and not self.masks[name].all()
         ]
@@ -85,3 +114,35 @@ class Rewire(HoldMasks):
         # Before the optimizer, or weight decay would give the dropped weights momentum again.
         super().after_step(step)
         self._layers.zero(self.live.ema, moved)
+
+
+class Moments:
+    """For one rewiring."""
+
+    def __init__(self, live: LiveWeights) -> None:
+        self._moments = {name: live.moments(name) for name in live.parameters}
+        # Optimizers name their state as they like. What they divide by is told by being nowhere negative.
+        self._signed: set[tuple[int, int]] = set()
+        for moments in self._moments.values():
+            for index, moment in enumerate(moments):
+                if (index, len(moments)) not in self._signed and (moment < 0).any():
+                    self._signed.add((index, len(moments)))
+
+    def move(self, name: str, before: Tensor, after: Tensor, gradient: Tensor) -> None:
+        """From the mask `before` to the mask `after`. `gradient` is the dense one."""
+        moments = self._moments[name]
+        before, after = before.to(gradient.device), after.to(gradient.device)
+        for index, moment in enumerate(moments):
+            if (index, len(moments)) in self._signed:
+                moment.masked_fill_(~(before & after), 0)
+            else:
+                moment.copy_(torch.where(before, moment.float(), _estimate(moment, before, gradient)))
+                moment.masked_fill_(~after, 0)
+
+
+def _estimate(moment: Tensor, active: Tensor, gradient: Tensor) -> Tensor:
+    """The layer's mean, raised for a gradient above the layer's mean square. As a ratio, that holds under clipping."""
+    squares = gradient.float().square()
+    usual_moment, usual_square = ((values * active).sum() / active.sum() for values in (moment.float(), squares))
+    steepness = (squares / usual_square).nan_to_num(nan=1, posinf=1).clamp(min=1)
+    return (usual_moment * steepness).clamp(max=torch.finfo(moment.dtype).max)

@@ -1,0 +1,134 @@
+"""Which weights can be pruned, and how many of them are zero."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from runner.errors import UserError
+from runner.sparse.stages import LiveWeights, ModelState, StepHook, Tensors
+from runner.utils.patterns import matches, require_matches
+
+_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+
+
+def prunable_names(model: nn.Module) -> list[str]:
+    """The state_dict keys of every convolution, linear and attention weight. A tied weight appears once."""
+    prunable: set[int] = set()
+    for module in model.modules():
+        if isinstance(module, _LAYERS):
+            prunable.add(id(module.weight))
+        elif isinstance(module, nn.MultiheadAttention):
+            prunable.update(id(weight) for name, weight in module.named_parameters() if name.endswith("proj_weight"))
+    return [name for name, parameter in model.named_parameters() if id(parameter) in prunable]
+
+
+def count_zeros(tensors: Mapping[str, Tensor], names: Iterable[str]) -> dict[str, dict[str, int]]:
+    counts = {}
+    for name in names:
+        weights = tensors[name].numel()
+        counts[name] = {"weights": weights, "zeros": weights - int(torch.count_nonzero(tensors[name]))}
+    return counts
+
+
+def count_masked_zeros(tensors: Mapping[str, Tensor], masks: Mapping[str, Tensor]) -> dict[str, dict[str, int]]:
+    """As `count_zeros`, but a weight that its mask keeps is in use even at zero, where a regrown one starts."""
+    in_use = {name: (tensors[name] != 0).cpu() | mask for name, mask in masks.items()}
+    return count_zeros(in_use, masks)
+
+
+def overall_sparsity(by_layer: Mapping[str, Mapping[str, int]]) -> float:
+    weights = sum(layer["weights"] for layer in by_layer.values())
+    return sum(layer["zeros"] for layer in by_layer.values()) / weights if weights else 0.0
+
+
+class Layers:
+    """A model's prunable weights, less the user's exclusions."""
+
+    def __init__(self, model: nn.Module, exclude: Sequence[str]) -> None:
+        names = prunable_names(model)
+        if not names:
+            raise UserError("The model has no convolution or linear weights to prune; use sparse=none.")
+        require_matches("sparse.exclude", exclude, names, "prunable layer")
+        self.output = names[-1]
+        self.shapes = {
+            name: model.get_parameter(name).shape
+            for name in names
+            if not any(matches(name, pattern) for pattern in exclude)
+        }
+        if not self.shapes:
+            raise UserError("sparse.exclude leaves no layer to prune; exclude fewer, or use sparse=none.")
+        # A tied weight has several state_dict keys, and loading takes the last: all need the mask.
+        keys_by_tensor: dict[int, list[str]] = {}
+        for name, parameter in model.named_parameters(remove_duplicate=False):
+            keys_by_tensor.setdefault(id(parameter), []).append(name)
+        self._keys = {keys[0]: keys for keys in keys_by_tensor.values()}
+
+    def starting_masks(self, state: ModelState) -> Tensors:
+        """All-True masks, except where the starting weights came with their own."""
+        masks = {name: torch.ones(shape, dtype=torch.bool) for name, shape in self.shapes.items()}
+        for name, mask in state.masks.items():
+            fits = name in self._keys and mask.shape == state.weights[name].shape
+            if fits and not mask.all():
+                masks[name] = mask
+        return masks
+
+    def zero(self, tensors: Tensors | None, masks: Tensors) -> None:
+        """Zeroes the pruned entries of a state_dict in place."""
+        if tensors is None:
+            return
+        for name, mask in masks.items():
+            for key in self._keys[name]:
+                if key in tensors:
+                    tensors[key].detach().masked_fill_((~mask).to(tensors[key].device), 0)
+
+
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class HoldMasks(StepHook):
+    """Zeroes the weights after each step, which no optimizer state can undo.
+
+    The gradients are zeroed too, so that clipping sees only the survivors.
+    """
+
+    def __init__(self, masks: Tensors, live: LiveWeights) -> None:
+        self.live = live
+        self.hold(masks)
+
+    def hold(self, masks: Tensors) -> None:
+        self.masks = masks
+        parameters = self.live.parameters
+        self._held = [
+            (parameters[name], _stencil(parameters[name], mask, self.live.multiplies_integers))
+            for name, mask in masks.items()
+            if not mask.all()
+        ]
+
+    def before_step(self, step: int) -> None:
+        _erase([(parameter.grad, stencil) for parameter, stencil in self._held if parameter.grad is not None])
+
+    def after_step(self, step: int) -> None:
+        _erase(self._held)
+
+    def save(self, state: ModelState) -> None:
+        state.masks = dict(self.masks)
+
+
+def _stencil(parameter: nn.Parameter, mask: Tensor, as_integers: bool) -> Tensor:
+    """The mask in the form that `_erase` applies fastest on the parameter's device."""
+    if as_integers:
+        return torch.empty_like(parameter, dtype=_INTEGERS[parameter.element_size()]).copy_(mask)
+    return (~mask).to(parameter.device)
+
+
+def _erase(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
+    if not pairs:
+        return
+    if pairs[0][1].dtype == torch.bool:
+        for tensor, pruned in pairs:
+            tensor.masked_fill_(pruned, 0)
+        return
+    # Multiplying the bits as integers gives +0 even from inf and NaN, and is vectorised, unlike masked_fill_.
+    # The views are taken anew each time, because an optimizer may move a parameter's storage.
+    torch._foreach_mul_([tensor.view(stencil.dtype) for tensor, stencil in pairs], [stencil for _, stencil in pairs])

@@ -1,1 +1,0 @@
-"""Training that is sparse from the first step, and moves its connections: RigL and its controls."""
