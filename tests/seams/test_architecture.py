@@ -12,7 +12,7 @@ from runner.sparse.structure.architecture import apply_architecture
 from runner.sparse.structure.channels import Channels
 from tests.hardware.runs import completed, interrupted, stopping_at
 from tests.seams.kit import LENET, PROJECT, column
-from tests.sparse.pruning.harness import setting
+from tests.sparse.pruning.harness import run_facts
 from tests.support import assert_same_tensors
 
 
@@ -35,7 +35,7 @@ class Branches(nn.Module):
 @settings(max_examples=10, derandomize=True, deadline=None)
 @given(st.sets(st.integers(0, 5), min_size=1), st.sets(st.integers(0, 3), min_size=1))
 def test_a_cut_model_is_the_whole_one_with_those_channels_silenced(left, right):
-    facts = setting(Branches, input_shape=(1, 2, 2))
+    facts = run_facts(Branches, input_shape=(1, 2, 2))
     whole, images = facts.build_model(0).eval(), torch.randn(5, 1, 2, 2, generator=torch.Generator().manual_seed(0))
     weights = copy.deepcopy(whole.state_dict())
     moments = {"again.weight": {"momentum_buffer": 2 * weights["again.weight"], "step": 7}}
@@ -59,7 +59,7 @@ def test_a_cut_model_is_the_whole_one_with_those_channels_silenced(left, right):
 
 @pytest.mark.parametrize("kept", [{"left.weight": []}, {"left.weight": [6]}, {"head.weight": [0]}])
 def test_an_impossible_cut_is_refused(kept):
-    facts = setting(Branches, input_shape=(1, 2, 2))
+    facts = run_facts(Branches, input_shape=(1, 2, 2))
     with pytest.raises(UserError, match=next(iter(kept))):
         Channels(facts, ModelState(facts.build_model(0).state_dict())).keep(kept)
 
