@@ -2,27 +2,22 @@
 
 import json
 import os
-import pickle
-import signal
-import subprocess
-import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from runner.check.catalog import CHECKS
 from runner.check.report import Report
-from runner.check.worker import NEWS, ORDER, STEPPED_DOWN, Order
+from runner.check.worker import NEWS, STEPPED_DOWN, Order, main
 from runner.run.request import Request
+from runner.utils.processes import POLL_SECONDS, child_process, describe_exit
 from runner.utils.signals import on_stop_signal
 
 # Both are many times what a healthy machine needs. The first is for one part of a check, such as a run.
 SILENCE_SECONDS = 180.0
 TOTAL_SECONDS = 900.0
-_POLL_SECONDS = 0.1
 _OUTPUT_LINES = 60
 
 
@@ -46,10 +41,14 @@ def supervise(request: Request, report: Report) -> None:
 def _run_worker(request: Request, report: Report, folder: Path, stop: threading.Event, deadline: float) -> None:
     checks = {name: CHECKS[name] for name in report.pending}
     order = Order(request.values, checks, report.hardware, SILENCE_SECONDS)
-    (folder / ORDER).write_bytes(pickle.dumps(order))
     output, output_read, heard_at = folder / "output", 0, time.monotonic()
     began, is_probing = heard_at, False
-    with (folder / NEWS).open("w+b") as news, _worker(folder, output) as worker:
+    environment = {name: value for name, value in os.environ.items() if name not in ("RANK", "WORLD_SIZE")}
+    with (
+        (folder / NEWS).open("w+b") as news,
+        output.open("wb") as file,
+        child_process(partial(main, order, folder), environment, file) as worker,
+    ):
         while True:
             code = worker.poll()  # before the news is read, so that none of a dead worker's is missed
             while (line := news.readline()).endswith(b"\n"):
@@ -65,37 +64,14 @@ def _run_worker(request: Request, report: Report, folder: Path, stop: threading.
                 return
             if (hangs := now - heard_at > SILENCE_SECONDS) or code is not None:
                 break
-            time.sleep(_POLL_SECONDS)
+            time.sleep(POLL_SECONDS)
     if is_probing:  # the check that left the device in this state has its result, and the next has not begun
         return
-    message = f"It hung: nothing happened for {SILENCE_SECONDS:g} s." if hangs else _death(code or 0)
+    message = (
+        f"It hung: nothing happened for {SILENCE_SECONDS:g} s." if hangs else f"The process {describe_exit(code or 0)}."
+    )
     result = {"name": report.pending[0], "status": "failed", "message": message, "seconds": now - began}
     report.add(result, _tail(output, output_read, output.stat().st_size))
-
-
-@contextmanager
-def _worker(folder: Path, output: Path) -> Iterator[subprocess.Popen[bytes]]:
-    environment = {name: value for name, value in os.environ.items() if name not in ("RANK", "WORLD_SIZE")}
-    environment["PYTHONPATH"] = os.pathsep.join(entry or str(Path.cwd()) for entry in sys.path)
-    command = [sys.executable, "-P", "-u", "-c", "from runner.check.worker import main; main()", str(folder)]
-    # In a session of its own, it is spared the terminal's Ctrl-C, which would look like a failed check.
-    with output.open("wb") as file:
-        worker = subprocess.Popen(
-            command, env=environment, stdin=subprocess.PIPE, stdout=file, stderr=file, start_new_session=True
-        )
-    try:
-        yield worker
-    finally:
-        worker.kill()  # its ranks and data workers follow by themselves
-        with suppress(subprocess.TimeoutExpired):  # a process that is stuck in a driver cannot be ended
-            worker.communicate(timeout=10)
-
-
-def _death(code: int) -> str:
-    if code >= 0:
-        return f"The process exited with code {code}."
-    name = signal.Signals(-code).name
-    return f"The process was killed by {name}." + " That often means that memory ran out." * (name == "SIGKILL")
 
 
 def _tail(output: Path, start: int, end: int) -> str:

@@ -4,10 +4,8 @@ import faulthandler
 import gc
 import json
 import os
-import pickle
 import pkgutil
 import sys
-import threading
 import time
 import traceback
 from dataclasses import dataclass
@@ -20,7 +18,7 @@ from runner.check.session import Hardware, Session
 from runner.errors import UserError
 from runner.hardware.startup import prepare_process
 
-ORDER, NEWS = "order", "news"
+NEWS = "news"
 STEPPED_DOWN = 75  # the exit code of a worker that leaves the remaining checks to a new one
 _STACK_SHARE = 0.9  # of the silence allowed: a worker then prints where it hangs
 
@@ -33,11 +31,8 @@ class Order:
     silence_seconds: float
 
 
-def main() -> NoReturn:
-    folder = Path(sys.argv[1])
-    order: Order = pickle.loads((folder / ORDER).read_bytes())
+def main(order: Order, folder: Path) -> NoReturn:
     faulthandler.enable(all_threads=False)
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
 
     def tell(**news: Any) -> None:
         faulthandler.dump_traceback_later(_STACK_SHARE * order.silence_seconds)
@@ -78,8 +73,3 @@ def run_one(session: Session, name: str, check: Check) -> Figures:
 def _still_works(session: Session) -> bool:
     """After some errors a card refuses all further work from the same process."""
     return run_one(session, "", Check(f"{__package__}.device:check_arithmetic"))["status"] == "passed"
-
-
-def _exit_with_parent() -> None:
-    os.read(0, 1)  # nothing is ever sent, so this returns only when the parent is gone
-    os._exit(1)

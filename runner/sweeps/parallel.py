@@ -15,8 +15,7 @@ from omegaconf import DictConfig
 
 from runner.sweeps.status_files import StatusFiles
 from runner.utils.files import locked
-
-_POLL_SECONDS = 0.1
+from runner.utils.processes import POLL_SECONDS, exit_with_parent, send_signal
 
 
 @contextmanager
@@ -54,7 +53,7 @@ def take_slot(mailbox: StatusFiles, slots: int) -> Iterator[int]:
                     raise KeyboardInterrupt
                 yield slot
                 return
-        time.sleep(_POLL_SECONDS)
+        time.sleep(POLL_SECONDS)
 
 
 def stop_workers(mailbox: StatusFiles) -> None:
@@ -62,11 +61,9 @@ def stop_workers(mailbox: StatusFiles) -> None:
     mailbox.ask_to_stop()
     told: set[int] = {os.getpid()}
     while running := {pid for path in mailbox.folder.glob("slot*.pid") if (pid := _holder(path))} - {os.getpid()}:
-        for pid in running - told:
-            with suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGTERM)
+        send_signal(running - told, signal.SIGTERM)
         told |= running
-        time.sleep(_POLL_SECONDS)
+        time.sleep(POLL_SECONDS)
 
 
 @contextmanager
@@ -76,6 +73,7 @@ def as_worker(number: int) -> Iterator[None]:
     def interrupt(signal_number: int, frame: FrameType | None) -> None:
         raise KeyboardInterrupt
 
+    exit_with_parent(os.getppid())  # or it would keep its run's folder from the continued sweep
     # Not restored: if a worker died of Ctrl-C between jobs, joblib would kill the others before they had saved.
     signal.signal(signal.SIGINT, lambda *_: None)
     previous = signal.signal(signal.SIGTERM, interrupt)

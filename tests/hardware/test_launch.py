@@ -60,6 +60,7 @@ def started():
 
 
 @on_linux
+@pytest.mark.slow
 def test_two_jobs_share_a_machine_and_each_ends_with_all_its_ranks(started, tmp_path):
     endless = (*SEVEN_IMAGES, "devices=2", "epochs=100000")
     healthy, doomed, marker = tmp_path / "healthy", tmp_path / "doomed", tmp_path / "port"
@@ -86,6 +87,7 @@ def test_two_jobs_share_a_machine_and_each_ends_with_all_its_ranks(started, tmp_
     assert [rank.exists() for rank in (*healthy_ranks, *doomed_ranks)] == [False] * 4
 
 
+@pytest.mark.slow
 def test_a_sweep_runs_jobs_on_one_and_two_devices(run_cli, opened, is_simulated):
     if is_simulated or opened.kind == "mps" or (opened.kind != "cpu" and opened.api.device_count() < 2):
         pytest.skip("needs two cards")
@@ -111,6 +113,7 @@ def torchrun(*arguments, cwd):
     )
 
 
+@pytest.mark.slow
 def test_two_torchrun_nodes_write_one_folder(started, run_cli, tmp_path):
     overrides = (*ANY_MODEL, "model=lenet300")
     with _reserved_port() as port:
@@ -126,6 +129,7 @@ def test_two_torchrun_nodes_write_one_folder(started, run_cli, tmp_path):
     torch.testing.assert_close(first.checkpoint()["state_dict"], alone.checkpoint()["state_dict"])
 
 
+@pytest.mark.slow
 def test_every_rank_resumes_when_torchrun_restarts_them(started, run_cli, tmp_path):
     folder = tmp_path / "restarted"
     overrides = (*SEVEN_IMAGES, "model=dies", f"model.marker={tmp_path / 'died'}", f"hydra.run.dir={folder}")
@@ -157,6 +161,16 @@ def test_the_cause_of_a_failure_reaches_the_launcher(monkeypatch, sources, error
         monkeypatch.setattr(launch, "_GRACE_SECONDS", 0.1)
     with pytest.raises(error, match=message):
         run_on_ranks(on_each_rank(*sources), 2)
+
+
+def test_ranks_end_when_their_launcher_is_killed(started):
+    rank = "import os, time; os.write(1, b'up\\n'); time.sleep(600)"
+    work = f"functools.partial(exec, {rank!r})"
+    script = f"import functools; from runner.hardware.launch import run_on_ranks; run_on_ranks({work}, 2)"
+    launcher = started(subprocess.Popen([sys.executable, "-c", script], cwd=ROOT, stdout=subprocess.PIPE))
+    assert launcher.stdout.read(6) == b"up\nup\n"
+    launcher.kill()
+    assert launcher.communicate(timeout=PATIENCE)[0] == b""  # the pipe closes with the last rank
 
 
 def test_devices_under_torchrun_is_refused(monkeypatch):
