@@ -2,31 +2,54 @@ import contextlib
 import gc
 import itertools
 import os
+import sys
 from pathlib import Path
 
 import pytest
 
 from runner.hardware.startup import prepare_process
 
+SIMULATION = Path(__file__).parent / "hardware" / "simulation"
+
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--device", default="cpu", choices=["cpu", "cuda", "npu", "mps"], help="run the device tests on it"
+        "--device",
+        default="cpu",
+        choices=["cpu", "cuda", "npu", "mps", "simulated"],
+        help="run only the tests that take a device, on this one; `simulated` is an NPU that needs no card",
     )
 
 
 def pytest_configure(config):
     # The models here are tiny, and the tests run side by side.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
-    prepare_process([config.getoption("--device")])
-    if config.getoption("--device") == "npu":
+    prepare_process([device_kind(config)])
+    if config.getoption("--device") == "simulated":
+        put_simulation_on_path()
+    if device_kind(config) == "npu":
         from runner.hardware.ascend import load_torch_npu
 
         load_torch_npu()  # torch does not know the name before this
 
 
+def device_kind(config):
+    chosen = config.getoption("--device")
+    return "npu" if chosen == "simulated" else chosen
+
+
+def put_simulation_on_path():
+    """For this process and for its children."""
+    from tests.support import CAN_SIMULATE
+
+    if not CAN_SIMULATE:
+        pytest.exit("This torch is too old for the simulated NPU, so its tests are left out.", returncode=0)
+    sys.path.insert(0, str(SIMULATION))
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(SIMULATION), os.environ.get("PYTHONPATH")]))
+
+
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("--device") != "cpu":
+    if device_kind(config) != "cpu":
         items[:] = [item for item in items if "device" in item.fixturenames or item.get_closest_marker("device")]
 
 
@@ -36,7 +59,7 @@ def pytest_collection_finish():
 
 @pytest.fixture
 def device(request):
-    return request.config.getoption("--device")
+    return device_kind(request.config)
 
 
 @pytest.fixture(scope="session", autouse=True)

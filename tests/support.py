@@ -33,8 +33,9 @@ TINY = (
     "amp=O0",
 )
 
+CAN_SIMULATE = hasattr(backend_registration, "_setup_privateuseone_for_python_backend")
 needs_simulation = pytest.mark.skipif(
-    not hasattr(backend_registration, "_setup_privateuseone_for_python_backend"),
+    not CAN_SIMULATE,
     reason="this torch cannot register a device written in Python, as the simulated NPU is",
 )
 

@@ -52,7 +52,8 @@ def importers():
 
 def test_every_imported_package_is_declared(importers):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-    extras = [line for extra, lines in project["optional-dependencies"].items() if extra != "dev" for line in lines]
+    for_users = (lines for extra, lines in project["optional-dependencies"].items() if not extra.startswith("dev"))
+    extras = [line for lines in for_users for line in lines]
     declared = {"runner", *(normal(re.match(r"[\w.-]+", line)[0]) for line in project["dependencies"] + extras)}
     foreign = {name: path for name, path in importers.items() if name not in sys.stdlib_module_names}
     assert {"torch", "optuna", "torch_npu"} <= foreign.keys()

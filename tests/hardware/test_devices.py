@@ -7,11 +7,13 @@ import sys
 import numpy as np
 import pytest
 import torch
+from torch import nn
 
 from runner.errors import UserError
 from runner.hardware import ascend, startup
 from runner.hardware.devices import Device, open_device
 from runner.hardware.options import DeviceOptions
+from runner.hardware.probing import allow_cpu_inputs
 from tests.hardware.runs import SHORT
 
 
@@ -148,3 +150,16 @@ def test_a_cpu_job_loads_torch_npu_only_if_an_npu_job_may_follow(install_torch_n
     open_device(DeviceOptions(kind="cpu"))
     assert ("torch_npu" in sys.modules) == loaded
     assert os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] == "0"
+
+
+def test_a_model_that_hard_codes_cuda_can_be_measured_on_the_cpu():
+    class Adds(nn.Module):
+        def forward(self, images):
+            return images.cuda() + torch.ones(2, device="cuda:1") + torch.ones(2).to(torch.device("cuda"))
+
+    model = Adds()
+    allow_cpu_inputs(model)
+    assert model(torch.zeros(2)).tolist() == [2, 2]
+    with pytest.raises(RuntimeError, match="must match"):
+        model(torch.zeros(3))
+    assert not torch.overrides.has_torch_function((torch.zeros(1),))  # the redirection ended with the call

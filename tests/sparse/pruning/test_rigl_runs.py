@@ -1,4 +1,4 @@
-"""`sparse=rigl` in real runs. tests/hardware/test_simulation.py runs those that take `device` on the simulated NPU."""
+"""`sparse=rigl` in real runs. `pytest --device simulated` runs those that take `device` on the simulated NPU."""
 
 import math
 

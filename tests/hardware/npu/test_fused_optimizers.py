@@ -1,4 +1,4 @@
-"""What only an NPU has. These run under `pytest --device npu`, and on the simulated one."""
+"""torch_npu's fused optimizers. These run under `pytest --device npu` or `--device simulated`."""
 
 import pytest
 import torch

@@ -1,10 +1,11 @@
-"""What only an NPU has, through the command line. These run under `pytest --device npu`, and on the simulated one."""
+"""What only an NPU has, through the command line. These run under `pytest --device npu` or `--device simulated`."""
 
 import pytest
 
 from tests.hardware.runs import (
     ANY_MODEL,
     MIDDLE_STEP,
+    OWN_PROJECT,
     SHORT,
     STRATEGIES,
     assert_mostly_close,
@@ -12,6 +13,7 @@ from tests.hardware.runs import (
     interrupted,
     stopping_at,
 )
+from tests.support import Run, start_process
 
 pytestmark = pytest.mark.usefixtures("needs_npu")
 
@@ -63,3 +65,27 @@ def test_device_id_chooses_the_card_and_the_index_wins(run_cli, opened, monkeypa
         monkeypatch.setenv("DEVICE_ID", value)
         refused = run_cli(*brief)
         assert refused.code == 1 and cause in refused.output
+
+
+def run_in_new_process(*arguments):
+    process = start_process(*arguments)
+    output = process.communicate()[0]
+    assert process.returncode == 0, output
+
+
+@pytest.mark.parametrize("level", [pytest.param("O0", marks=pytest.mark.slow), "O1"])
+def test_a_model_that_hard_codes_cuda_trains_on_the_npu(tmp_path, level):
+    """In a process of its own, since transfer_to_npu cannot be undone."""
+    overrides = ("model=hard_codes_cuda", "device=npu", "device.transfer_to_npu=true", f"amp={level}", "sparse=prune")
+    run_in_new_process(*OWN_PROJECT, *ANY_MODEL, *overrides, f"hydra.run.dir={tmp_path}")
+    run = completed(Run(0, "", tmp_path))
+    assert (run.summary["device"], run.summary["params"]) == ("npu", 193 * 16 + 17 * 10)
+    assert run.summary["sparsity"] == pytest.approx(0.9, abs=1e-3)
+
+
+@pytest.mark.slow
+def test_a_sweep_may_reach_the_npu_after_a_job_on_the_cpu(tmp_path, is_simulated):
+    run_in_new_process("-m", *ANY_MODEL, "model=toy", "epochs=1", "device=cpu,npu", f"hydra.sweep.dir={tmp_path}")
+    cpu, npu = (Run(0, "", path.parent).summary for path in sorted(tmp_path.glob("*/checkpoint.pth.tar")))
+    assert (cpu["device"], npu["device"]) == ("cpu", "npu")
+    assert npu["val_loss"] == pytest.approx(cpu["val_loss"], rel=1e-4 if is_simulated else 1e-2)

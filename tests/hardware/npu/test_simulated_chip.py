@@ -1,4 +1,4 @@
-"""Tests that set or read the simulated chip's state. test_simulation.py runs them."""
+"""Tests that set or read the simulated chip's state. They run under `pytest --device simulated`."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""The wrappers with torch_npu's fused optimizers and under Ascend's Apex. test_simulation.py runs these."""
+"""The wrappers with torch_npu's fused optimizers and under Ascend's Apex."""
 
 import io
 
