@@ -12,7 +12,7 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, read_write
 
 from runner.config.overrides import key_of, value_of
-from runner.errors import UserError, install_command
+from runner.errors import UserError, first_line, install_command
 from runner.reporting.figures import objectives
 from runner.reporting.results import find_runs
 from runner.reporting.summary import read_summary
@@ -29,6 +29,10 @@ _EXTRAS = {
         ("hydra/launcher=submitit_local", "hydra/launcher=submitit_slurm", "hydra/launcher=slurm"),
     ),
 }
+
+
+class Refusal(BaseException):
+    """Carries a message out of a callback, where Hydra would turn a UserError into a warning and go on."""
 
 
 def require_plugins(overrides: list[str]) -> None:
@@ -122,6 +126,22 @@ def _fit_search(sweeper: DictConfig, objective: str) -> None:
 
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     sweeper.direction = "minimize" if objectives().get(objective) else "maximize"
+    if sweeper.storage:
+        _prepare_storage(sweeper.storage)
     # A seeded sampler that is told the same results asks for the same jobs, which is how a search continues.
-    if sweeper.sampler.get("seed", 0) is None:
+    # A stored study has its own memory, and each search that adds to it must ask for other jobs.
+    if sweeper.sampler.get("seed", 0) is None and not (sweeper.storage and sweeper.study_name):
         sweeper.sampler.seed = 0
+
+
+def _prepare_storage(url: str) -> None:
+    """Optuna 2, which the sweeper needs, never commits a new database's schema version under SQLAlchemy 2."""
+    from optuna.storages import RDBStorage
+    from sqlalchemy.exc import SQLAlchemyError
+
+    try:
+        RDBStorage(url, {"isolation_level": "AUTOCOMMIT"}).engine.dispose()
+    except (SQLAlchemyError, ImportError, RuntimeError) as error:
+        raise Refusal(
+            f"Cannot open hydra.sweeper.storage: {first_line(error)}. Give a URL such as sqlite:///study.db."
+        ) from None

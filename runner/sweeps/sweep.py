@@ -20,7 +20,7 @@ from runner.run.folder import resume_command
 from runner.sweeps.folder import Command, choose_folder, claim
 from runner.sweeps.names import job_name, swept_overrides
 from runner.sweeps.parallel import stop_workers
-from runner.sweeps.plugins import FitPlugins, lost_a_process, require_plugins
+from runner.sweeps.plugins import FitPlugins, Refusal, lost_a_process, require_plugins
 from runner.sweeps.status_files import Outcome, StatusFiles
 from runner.utils.signals import on_stop_signal
 
@@ -69,6 +69,8 @@ def run_sweep(arguments: list[str], launch: Callable[[list[str], Mapping[str, st
             stopped = True
             if value_of(command.overrides, "hydra/launcher") in ("slurm", "submitit_slurm"):
                 log.warning("The jobs already submitted go on. Stop them with scancel before you continue the sweep.")
+        except Refusal as refusal:
+            raise UserError(str(refusal)) from None
         except Exception as error:
             if not lost_a_process(error):
                 raise

@@ -60,6 +60,30 @@ def test_a_search_outlives_failed_trials_minimises_a_loss_and_continues(run_cli,
     assert OmegaConf.load(sweep.folder / "optimization_results.yaml").best_value == best
 
 
+def test_searches_add_their_trials_to_a_study_in_sqlite(run_cli, tmp_path):
+    needs("hydra_optuna_sweeper")
+    from optuna import load_study
+
+    url = f"sqlite:///{tmp_path}/study.db"
+    search = ("-m", *TINY, "epochs=1", "hydra/sweeper=optuna", "hydra.sweeper.n_trials=1")
+    stored = (f"hydra.sweeper.storage={url}", "hydra.sweeper.study_name=rates", "optimizer.lr=interval(0.01,0.1)")
+    refused, first = run_cli(*search, *stored, "label_smoothing=-1"), run_cli(*search, *stored)
+    assert (refused.code, first.code) == (1, 0), first.output
+    rows = results(refused.folder) + results(first.folder)
+    study = load_study(study_name="rates", storage=url)
+    assert [trial.params["optimizer.lr"] for trial in study.trials] == [float(row["optimizer.lr"]) for row in rows]
+    assert rows[0]["optimizer.lr"] != rows[1]["optimizer.lr"]
+    assert study.best_value == float(rows[1]["val_acc1"])
+
+
+@pytest.mark.parametrize("url", ["study.db", "sqlite:///no/such/folder/study.db"])
+def test_a_storage_that_does_not_open_is_refused(run_cli, url):
+    needs("hydra_optuna_sweeper")
+    sweep = run_cli("-m", "search=lr_growth", *TINY, f"hydra.sweeper.storage={url}")
+    assert sweep.code == 1 and "Cannot open hydra.sweeper.storage" in sweep.output, sweep.output
+    assert "Traceback" not in sweep.output and not sweep.folder.exists()
+
+
 def test_parallel_jobs_share_the_cores_save_on_ctrl_c_and_continue(run_cli, tmp_path, wires, monkeypatch):
     needs("hydra_joblib_launcher")
     from joblib import cpu_count
