@@ -92,8 +92,8 @@ TASKS = {
 }
 LOGGERS = {
     "none": (_NONE, "runner.reporting.logger:Logger"),
-    "wandb": ("runner.reporting.trackers.options:WandbOptions", "runner.reporting.trackers.to_wandb:WandbLogger"),
-    "mlflow": ("runner.reporting.trackers.options:MlflowOptions", "runner.reporting.trackers.to_mlflow:MlflowLogger"),
+    "wandb": ("runner.reporting.trackers.options:WandbOptions", "runner.reporting.trackers.tracker:build_tracker"),
+    "mlflow": ("runner.reporting.trackers.options:MlflowOptions", "runner.reporting.trackers.tracker:build_tracker"),
 }
 
 GROUPS = {

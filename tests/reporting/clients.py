@@ -1,4 +1,4 @@
-"""A client that keeps a diary and misbehaves on request, and surroundings that keep the real ones on this machine."""
+"""A client that records its calls and misbehaves on request, and an environment that keeps the real ones local."""
 
 import json
 import os
@@ -12,14 +12,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
-from runner.reporting.trackers.client import Client
 
-
-class DiaryClient(Client):
+class FakeClient:
     """`faults` has, for a call's name, what it does instead on its first uses."""
 
-    def __init__(self, path, where="here", **faults):
-        self.path, self.where, self.faults = Path(path), where, faults
+    def __init__(self, path, place="here", **faults):
+        self.path, self.place, self.faults = Path(path), place, faults
 
     def note(self, call, *entry):
         if self.faults.get(call):
@@ -30,9 +28,6 @@ class DiaryClient(Client):
     def read(self, call=None):
         entries = map(json.loads, self.path.read_text().splitlines() if self.path.exists() else ())
         return [entry[1:] if call else entry for entry in entries if call in (None, entry[0])]
-
-    def place(self):
-        return self.where
 
     def create(self, job):
         self.id = uuid.uuid4().hex

@@ -9,12 +9,14 @@ from pathlib import Path
 import pytest
 
 from runner.reporting.trackers.client import Job, Picture, Point
-from runner.reporting.trackers.courier import Courier
+from runner.reporting.trackers.mlflow_client import MlflowClient
 from runner.reporting.trackers.options import MlflowOptions
-from runner.reporting.trackers.to_mlflow import MlflowClient
+from runner.reporting.trackers.worker import Uploader
 from tests.hardware.runs import completed, interrupted, stopping_at
 from tests.reporting.clients import kept_local
 from tests.support import TINY
+
+pytestmark = pytest.mark.slow
 
 RUN = (*TINY, "epochs=2", "log_every=3")
 
@@ -111,7 +113,7 @@ def test_mlflow_gets_each_job_of_a_sweep_and_changes_no_result(run_cli, database
 def serve(folder, options, config, *messages, history=(), launched_in=None):
     folder.mkdir(exist_ok=True)
     notes, job = [], Job(folder, launched_in or folder.parent, folder.name, None, config, list(history))
-    Courier("mlflow", MlflowClient(options), job, lambda level, text: notes.append(text)).serve(iter([messages]))
+    Uploader("mlflow", MlflowClient(options), job, lambda level, text: notes.append(text)).serve(iter([messages]))
     return notes
 
 

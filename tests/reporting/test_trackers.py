@@ -17,13 +17,11 @@ from runner.reporting.logger import Logger
 from runner.reporting.run import RunReporter
 from runner.reporting.summary import new_summary
 from runner.reporting.trackers.client import Job, Picture, Point
-from runner.reporting.trackers.courier import Courier
 from runner.reporting.trackers.options import MlflowOptions, WandbOptions
 from runner.reporting.trackers.redaction import redacted, redacted_config
-from runner.reporting.trackers.to_mlflow import MlflowLogger
-from runner.reporting.trackers.to_wandb import WandbLogger
-from runner.reporting.trackers.tracker import Tracker
-from tests.reporting.clients import DiaryClient
+from runner.reporting.trackers.tracker import Tracker, build_tracker
+from runner.reporting.trackers.worker import Uploader
+from tests.reporting.clients import FakeClient
 from tests.reporting.samples import epoch, run_info
 
 
@@ -36,11 +34,11 @@ def surroundings(tmp_path, monkeypatch, caplog):
 
 @pytest.fixture
 def client(tmp_path):
-    return DiaryClient(tmp_path / "diary")
+    return FakeClient(tmp_path / "fake")
 
 
-def row(number, course=0):
-    return Point({"epoch": number, "train_seconds": number + course / 1000}, 5 * number, 0)
+def row(number, attempt=0):
+    return Point({"epoch": number, "train_seconds": number + attempt / 1000}, 5 * number, 0)
 
 
 def loss(step):
@@ -48,14 +46,14 @@ def loss(step):
 
 
 def serve(client, folder, *batches, history=()):
-    """One process's part of a run, with the courier in this process. Returns its notes."""
+    """One process's part of a run, with the worker in this process. Returns its notes."""
     folder.mkdir(exist_ok=True)
     notes, job = [], Job(folder, folder.parent, folder.name, None, {}, list(history))
-    Courier("diary", client, job, lambda level, text: notes.append(text)).serve(iter(batches))
+    Uploader("fake", client, job, lambda level, text: notes.append(text)).serve(iter(batches))
     return notes
 
 
-def courses(client):
+def tracked_steps(client):
     """Each tracked run's steps: those of its rows, and those of its losses."""
     runs = {entry[0]: ([], []) for entry in client.read("create")}
     for run_id, step, figures in client.read("figures"):
@@ -77,15 +75,15 @@ def test_however_a_run_is_killed_its_one_tracked_run_has_each_step_once(tmp_path
         if reached == 30:
             break
         saved = chance.randint(max(saved, reached - reached % 5), reached)  # a checkpoint comes before each row
-    [(rows, losses)] = courses(client)
+    [(rows, losses)] = tracked_steps(client)
     assert rows == [5, 10, 15, 20, 25, 30] and losses == sorted(set(losses)) and losses[-1] == 30
 
 
-@pytest.mark.parametrize("history", [[row(1)], [row(1), row(2, course=1)], []], ids=["earlier", "other", "fresh"])
+@pytest.mark.parametrize("history", [[row(1)], [row(1), row(2, attempt=1)], []], ids=["earlier", "other", "fresh"])
 def test_a_run_that_leaves_its_epochs_behind_gets_a_new_tracked_run(tmp_path, client, history):
     serve(client, tmp_path / "run", [row(1), row(2), "completed"])
     notes = serve(client, tmp_path / "run", [loss(5 * len(history) + 2), "interrupted"], history=history)
-    assert courses(client) == [([5, 10], []), ([point.step for point in history], [5 * len(history) + 2])]
+    assert tracked_steps(client) == [([5, 10], []), ([point.step for point in history], [5 * len(history) + 2])]
     assert "has gone back" in notes[0] and client.read("create")[0][0] in notes[0]
 
 
@@ -99,10 +97,10 @@ def test_which_folders_continue_a_tracked_run(tmp_path, client, change, reason):
     if change != "empty":
         (shutil.copytree if change == "copy" else shutil.move)(first, second)
     if change == "damage":
-        (second / "diary_run.json").write_text('{"id": ')
-    client.where = "there" if change == "place" else "here"
+        (second / "fake_run.json").write_text('{"id": ')
+    client.place = "there" if change == "place" else "here"
     notes = serve(client, second, [row(2), "completed"], history=[row(1)])
-    assert [rows for rows, _ in courses(client)] == ([[5], [5, 10]] if reason else [[5, 10]])
+    assert [rows for rows, _ in tracked_steps(client)] == ([[5], [5, 10]] if reason else [[5, 10]])
     assert (reason or "Continuing in") in notes[0]
 
 
@@ -110,18 +108,18 @@ def test_what_could_not_be_sent_is_sent_later_and_holds_nothing_else_up(tmp_path
     client.faults = {"figures": ["raise", "exit"], "picture": ["raise"] * 9}
     batches = [row(1), Picture(tmp_path / "curves.png", 5)], [row(2)], [row(3), {"steps": 15}, "completed"]
     notes = serve(client, tmp_path / "run", *batches)
-    assert courses(client) == [([5, 10, 15], [])]
+    assert tracked_steps(client) == [([5, 10, 15], [])]
     assert client.read()[-2:] == [["summary", {"steps": 15}], ["close", "completed"]]
     error = "ConnectionError: no way to https://me:***@example.invalid with ***"
     assert notes[1:] == [
-        f"Could not send the figures to diary: {error}",
-        f"Could not send curves.png to diary: {error}",
-        "Sent the figures to diary after all.",
+        f"Could not send the figures to fake: {error}",
+        f"Could not send curves.png to fake: {error}",
+        "Sent the figures to fake after all.",
     ]
 
 
 def track(folder, client, status="completed", timeout=600, meanwhile=lambda tracker: None):
-    """A whole run, with the courier in its own process."""
+    """A whole run, with the worker in its own process."""
     threads, tracker = set(threading.enumerate()), Tracker(MlflowOptions(timeout=timeout), client)
     tracker.start(run_info(folder, epochs=1, step=5))
     process = tracker._process
@@ -176,10 +174,10 @@ def test_the_tracked_run_is_closed_after_a_scheduler_signals_everything_and_kill
     until(lambda: client.read("config"))
     os.kill(tracker._process.pid, signal.SIGTERM)
     tracker.log(epoch(1), 5)
-    tracker._writer.submit(tracker._process.stdin.close)  # which is all that the courier sees of a kill
+    tracker._writer.submit(tracker._process.stdin.close)  # which is all that the worker sees of a kill
     assert tracker._process.wait(120) == 0
     tracker.close()
-    assert courses(client) == [([5], [])] and client.read("close") == [["unfinished"]]
+    assert tracked_steps(client) == [([5], [])] and client.read("close") == [["unfinished"]]
 
 
 @pytest.mark.parametrize("fault", ["raise", "exit"])
@@ -237,8 +235,8 @@ def test_what_wandb_would_refuse_is_refused_at_once(settings):
         WandbOptions(**settings)
 
 
-@pytest.mark.parametrize(("logger", "options"), [(WandbLogger, WandbOptions()), (MlflowLogger, MlflowOptions())])
-def test_a_missing_extra_is_named(monkeypatch, logger, options):
+@pytest.mark.parametrize("options", [WandbOptions(), MlflowOptions()])
+def test_a_missing_extra_is_named(monkeypatch, options):
     monkeypatch.setitem(sys.modules, options.kind, None)
     with pytest.raises(UserError, match=rf"logger={options.kind} needs .*\[{options.kind}\]"):
-        logger(options)
+        build_tracker(options)

@@ -1,8 +1,4 @@
-"""The logger behind every tracking service. The service's client runs in a process of its own, the courier.
-
-There it may hang, retry, exit, ask for a login, or take over the streams, signal handlers and random generators, and
-the run is none the worse. Nor do forked data workers or a sweep's next job inherit any of it.
-"""
+"""The logger behind every tracking service. It posts to the worker process, and waits for it only at the end."""
 
 import logging
 import math
@@ -17,20 +13,22 @@ from contextlib import suppress
 from numbers import Real
 from pathlib import Path
 from queue import SimpleQueue
-from typing import IO
+from typing import IO, Any
 
 from hydra.core.hydra_config import HydraConfig
+from omegaconf import OmegaConf
 
-from runner.config.record import hydra_path
 from runner.errors import require_extra
 from runner.reporting.figures import Figures
 from runner.reporting.logger import Logger, RunInfo
 from runner.reporting.results import SWEEP_FILE
 from runner.reporting.tables import printable
-from runner.reporting.trackers import courier
+from runner.reporting.trackers import worker
 from runner.reporting.trackers.client import Client, Job, Picture, Point
-from runner.reporting.trackers.options import TrackerOptions
+from runner.reporting.trackers.mlflow_client import MlflowClient
+from runner.reporting.trackers.options import MlflowOptions, TrackerOptions, WandbOptions
 from runner.reporting.trackers.redaction import redacted_config
+from runner.reporting.trackers.wandb_client import WandbClient
 from runner.utils.signals import on_stop_signal
 
 log = logging.getLogger(__name__)
@@ -38,11 +36,14 @@ log = logging.getLogger(__name__)
 _SILENT_WAIT = 3.0  # seconds
 
 
-class Tracker(Logger):
-    """Building one starts nothing, so a missing extra can be refused before any work."""
+def build_tracker(options: WandbOptions | MlflowOptions) -> Logger:
+    """Starts nothing, so a missing extra is refused before any work."""
+    require_extra(options.kind, f"logger={options.kind}")
+    return Tracker(options, WandbClient(options) if isinstance(options, WandbOptions) else MlflowClient(options))
 
+
+class Tracker(Logger):
     def __init__(self, options: TrackerOptions, client: Client) -> None:
-        require_extra(options.kind, f"logger={options.kind}")
         self._options, self._client = options, client
         self._process: subprocess.Popen[bytes] | None = None
         self._status = "failed"
@@ -51,23 +52,23 @@ class Tracker(Logger):
         folder, self._step = run.folder.resolve(), run.step
         job = Job(
             folder,
-            launched_in=hydra_path("cwd") if HydraConfig.initialized() else Path.cwd(),
+            launched_in=_launch_folder(),
             name=printable(self._options.run_name or folder.name),
             sweep=printable(folder.parent.name) if (folder.parent / SWEEP_FILE).is_file() else None,
             config=redacted_config(run.config),
             history=[_point(row, row["step"]) for row in run.history],
         )
-        self._notes: SimpleQueue[tuple[int, str]] = SimpleQueue()
+        self._messages: SimpleQueue[tuple[int, str]] = SimpleQueue()
         self._reader, self._writer = ThreadPoolExecutor(1), ThreadPoolExecutor(1)  # so that no call here waits
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", courier.__name__],
+            [sys.executable, "-P", "-m", worker.__name__],
             env=os.environ | {"PYTHONPATH": os.pathsep.join(entry or str(Path.cwd()) for entry in sys.path)},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,  # a client's own messages may hold a password
             start_new_session=True,  # with no terminal to prompt on, or to get Ctrl-C from
         )
-        self._reader.submit(courier.receive, self._process.stdout, self._notes)
+        self._reader.submit(worker.receive, self._process.stdout, self._messages)
         self._post((self._options, self._client, job))
 
     def log(self, figures: Figures, step: int) -> None:
@@ -97,7 +98,7 @@ class Tracker(Logger):
             self._end(process)
 
     def _post(self, message: object) -> None:
-        self._show_notes()
+        self._show_messages()
         if (process := self._process) is None:
             return
         if process.poll() is None:
@@ -112,7 +113,7 @@ class Tracker(Logger):
             with suppress(subprocess.TimeoutExpired):
                 process.wait(min(seconds, _SILENT_WAIT))
             if process.returncode is None and seconds > _SILENT_WAIT:
-                self._show_notes()
+                self._show_messages()
                 log.info("Waiting for %s, %gs at most", kind, seconds)
             process.wait(max(seconds - _SILENT_WAIT, 0))
         except subprocess.TimeoutExpired:
@@ -129,11 +130,19 @@ class Tracker(Logger):
         self._reader.shutdown()
         with suppress(OSError), process:  # closes the pipes
             process.wait()
-        self._show_notes()
+        self._show_messages()
 
-    def _show_notes(self) -> None:
-        while not self._notes.empty():
-            log.log(*self._notes.get())
+    def _show_messages(self) -> None:
+        while not self._messages.empty():
+            log.log(*self._messages.get())
+
+
+def _launch_folder() -> Path:
+    """Where the command was given, even with hydra.job.chdir."""
+    if not HydraConfig.initialized():
+        return Path.cwd()
+    runtime: Any = OmegaConf.to_container(HydraConfig.get().runtime)  # unresolved: a folder's name may hold ${
+    return Path(runtime["cwd"])
 
 
 def _write(pipe: IO[bytes] | None, message: object) -> None:

@@ -6,15 +6,14 @@ import posixpath
 import re
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 from runner.reporting.figures import Figures
 from runner.reporting.tables import printable, shortened
-from runner.reporting.trackers.client import Client, Job, Picture, Point
+from runner.reporting.trackers.client import Job, Picture, Point
 from runner.reporting.trackers.options import MlflowOptions
-from runner.reporting.trackers.tracker import Tracker
 from runner.utils.files import locked
 from runner.utils.typed import shown
 
@@ -27,23 +26,17 @@ _ENVIRONMENT = {
 }
 
 
-class MlflowLogger(Tracker):
-    def __init__(self, options: MlflowOptions) -> None:
-        super().__init__(options, MlflowClient(options))
-
-
-class MlflowClient(Client):
+class MlflowClient:
     def __init__(self, options: MlflowOptions) -> None:
         self._tags = options.tags
         self._uri = options.uri or os.environ.get("MLFLOW_TRACKING_URI") or "sqlite:///mlflow.db"
         self._experiment = options.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "runner"
-
-    def place(self) -> str:
-        return f"the experiment {self._experiment} of {self._uri}"
+        self.place = f"the experiment {self._experiment} of {self._uri}"
 
     def create(self, job: Job) -> str:
         self._connect()
-        self._job, self._run = job, self._store.create_run(self._experiment_id, run_name=job.name[:_LONGEST_KEY])
+        experiment: Any = self._store.get_experiment_by_name(self._experiment)
+        self._job, self._run = job, self._store.create_run(experiment.experiment_id, run_name=job.name[:_LONGEST_KEY])
         return self._id
 
     def reopen(self, job: Job, run_id: str, entries: int) -> bool:
@@ -64,24 +57,21 @@ class MlflowClient(Client):
         os.environ.update(_ENVIRONMENT | os.environ)
         import mlflow
 
-        with ExitStack() as stack:
-            uri, pictures = self._uri, None
-            if local := re.fullmatch(r"sqlite:///([^?]+)", uri):
-                database = Path(local[1]).expanduser().absolute()
-                database.parent.mkdir(parents=True, exist_ok=True)
-                # Two jobs that set one database up at the same time would break it.
-                stack.enter_context(locked(database.with_name(f".{database.name}.lock")))
-                uri, pictures = f"sqlite:///{database}", (database.parent / "mlartifacts").as_uri()
+        uri, pictures, lock = self._uri, None, None
+        if local := re.fullmatch(r"sqlite:///([^?]+)", uri):
+            database = Path(local[1]).expanduser().absolute()
+            database.parent.mkdir(parents=True, exist_ok=True)
+            uri, pictures = f"sqlite:///{database}", (database.parent / "mlartifacts").as_uri()
+            lock = locked(database.with_name(f".{database.name}.lock"))  # two jobs that set it up at once break it
+        with lock or nullcontext():
             mlflow.set_tracking_uri(uri)  # a server's artifact store is found through this one
             self._store = mlflow.MlflowClient(uri)
-            if not (experiment := self._store.get_experiment_by_name(self._experiment)):
+            if not self._store.get_experiment_by_name(self._experiment):
                 try:
-                    self._experiment_id = self._store.create_experiment(self._experiment, pictures)
-                    return
+                    self._store.create_experiment(self._experiment, pictures)
                 except mlflow.MlflowException:
-                    if not (experiment := self._store.get_experiment_by_name(self._experiment)):  # another job's
+                    if not self._store.get_experiment_by_name(self._experiment):  # another job may have made it
                         raise
-            self._experiment_id = experiment.experiment_id
 
     @property
     def _id(self) -> str:

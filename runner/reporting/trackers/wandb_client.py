@@ -5,28 +5,20 @@ import uuid
 from typing import Any
 
 from runner.reporting.figures import Figures
-from runner.reporting.trackers.client import Client, Job, Picture, Point
+from runner.reporting.trackers.client import Job, Picture, Point
 from runner.reporting.trackers.options import WandbOptions
-from runner.reporting.trackers.tracker import Tracker
 
 _EXIT_CODES = {"completed": 0, "failed": 1}
 _STOPPED = 255  # wandb's own code for Ctrl-C
 _LONGEST_NAME = 128
 
 
-class WandbLogger(Tracker):
-    def __init__(self, options: WandbOptions) -> None:
-        super().__init__(options, WandbClient(options))
-
-
-class WandbClient(Client):
+class WandbClient:
     def __init__(self, options: WandbOptions) -> None:
         self._options = options
         self._project = options.project or os.environ.get("WANDB_PROJECT") or "runner"
         self._entity = options.entity or os.environ.get("WANDB_ENTITY")
-
-    def place(self) -> str:
-        return "/".join(filter(None, (self._entity, self._project)))
+        self.place = "/".join(filter(None, (self._entity, self._project)))
 
     def create(self, job: Job) -> str:
         run_id = uuid.uuid4().hex[:12]
