@@ -7,7 +7,7 @@ from pathlib import Path
 from omegaconf import OmegaConf
 
 from benchmarks.harness import ROOT, Bench, Result, print_table, spread
-from runner.reporting.canvas import colours, picture
+from runner.reporting.plotting import colours, picture
 
 TARGET = 80.0
 # Found on the validation split, with the runner's `sparse=width sparse.init=copy` standing in for msModelSlim.

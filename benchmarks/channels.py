@@ -12,7 +12,7 @@ import runner
 from benchmarks.convnets import MUON, STEPS_PER_EPOCH, forward_flops, train
 from benchmarks.harness import Bench, Result, print_table
 from runner.config.overrides import quote_literal
-from runner.reporting.canvas import colours, picture
+from runner.reporting.plotting import colours, picture
 
 DENSE_EPOCHS, RECOVERY_EPOCHS = 8, 3
 NARROW_WIDTHS = {0.5: 11, 0.25: 8}  # by share of the FLOPs; the dense model has 16

@@ -21,8 +21,7 @@ from runner.errors import UserError
 from runner.modes.input_spec import Described, described
 from runner.modes.predictions import Cells, PredictionsFile, answer_cells
 from runner.modes.score import trained_model
-from runner.reporting.console import Bar
-from runner.reporting.progress import SECONDS_BETWEEN_LINES
+from runner.reporting.console import SECONDS_BETWEEN_LINES, Bar
 from runner.reporting.tables import format_table, printable
 from runner.run.build import Experiment
 from runner.run.request import Request

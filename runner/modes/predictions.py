@@ -8,8 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from runner.errors import UserError
-from runner.reporting.comparison import as_text
-from runner.reporting.metrics import csv_text
+from runner.reporting.tables import as_text, csv_text
 from runner.tasks.classification import Ranking
 
 PREDICTIONS_FILE = "predictions.csv"

@@ -8,7 +8,8 @@ from typing import cast
 from torch import nn
 
 from runner.data.source import DataInfo, HeldOut
-from runner.reporting.classes import CONFUSION_FILE, draw_confusion, report_classes
+from runner.reporting.classes import report_classes
+from runner.reporting.confusion import CONFUSION_FILE, draw_confusion
 from runner.reporting.figures import LOSS
 from runner.reporting.tables import sparsity_table
 from runner.run.build import Experiment

@@ -6,10 +6,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-from runner.reporting.groups import Group, headlines, objective_of, ranked_groups
-from runner.reporting.metrics import csv_text
+from runner.reporting.ranking import Group, headlines, objective_of, ranked_groups
 from runner.reporting.results import RunResult
-from runner.reporting.tables import MASKS_NOTE, format_table, printable
+from runner.reporting.tables import MASKS_NOTE, as_text, csv_text, format_table, printable
 from runner.utils import units
 from runner.utils.files import write_atomically
 
@@ -21,7 +20,6 @@ _SUMMARY_COLUMNS = (
     *("sparsity", "epochs", "steps", "train_seconds", "train_flops", "skipped_steps", "peak_memory_bytes"),
     *("device", "amp", "amp_dtype", "world_size", "error"),
 )
-_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.ASCII | re.IGNORECASE)
 
 
 def compare(runs: Sequence[RunResult], folder: Path) -> str:
@@ -96,13 +94,6 @@ def results_csv(runs: Sequence[RunResult], folder: Path) -> str:
             ]
         )
     return csv_text([as_text(cell) for cell in row] for row in rows)
-
-
-def as_text(cell: object) -> str:
-    """A CSV cell that a spreadsheet will not run as a formula."""
-    text = "" if cell is None else str(cell)
-    risky = text.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r", "\n"))
-    return f"'{text}" if risky and not _NUMBER.fullmatch(text) else text
 
 
 def _command(group: Group) -> str:

@@ -1,13 +1,12 @@
 """metrics.csv: a row an epoch."""
 
 import csv
-import io
 import os
-from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from runner.reporting.figures import Figures, epoch_columns
 from runner.reporting.logger import Logger, RunInfo
+from runner.reporting.tables import csv_text
 from runner.utils.files import write_atomically
 
 METRICS_FILE = "metrics.csv"
@@ -37,12 +36,6 @@ class MetricsFile(Logger):
         self._columns = list(dict.fromkeys([*self._columns, *(name for row in self._rows for name in row)]))
         rows = (list(map(row.get, self._columns)) for row in self._rows)
         write_atomically(self._path, csv_text([self._columns, *rows]))
-
-
-def csv_text(rows: Iterable[Sequence[object]]) -> str:
-    text = io.StringIO()
-    csv.writer(text).writerows(rows)
-    return text.getvalue()
 
 
 def read_metrics(folder: Path) -> list[dict[str, float]]:

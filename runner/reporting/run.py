@@ -9,12 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from runner.reporting.board import Board
-from runner.reporting.classes import CONFUSION_FILE, draw_confusion
+from runner.reporting.confusion import CONFUSION_FILE, draw_confusion
+from runner.reporting.console import Console
+from runner.reporting.curves import draw_curves
 from runner.reporting.figures import Figures
 from runner.reporting.logger import Logger, RunInfo
 from runner.reporting.metrics import MetricsFile
-from runner.reporting.progress import Console
+from runner.reporting.plotting import picture
+from runner.reporting.tensorboard import TensorBoardLogger
 from runner.reporting.trackers.redaction import redacted_error
 
 log = logging.getLogger(__name__)
@@ -29,7 +31,7 @@ class RunReporter(Logger):
         self, tracker: Logger, pictures: Mapping[str, Callable[[Any, Figures], None]], *, draws: bool = True
     ) -> None:
         self.console = Console()
-        self._loggers = [MetricsFile(), Board(), self.console]
+        self._loggers = [MetricsFile(), TensorBoardLogger(), self.console]
         self._tracker = tracker
         self._pictures, self._draws = pictures, draws
         self.confusion: tuple[Sequence[str], np.ndarray] | None = None  # of a classifier, to be set before `finish`
@@ -72,9 +74,6 @@ class RunReporter(Logger):
             return
         run = self._run
         try:
-            from runner.reporting.canvas import picture  # matplotlib is slow to load, so training starts first
-            from runner.reporting.curves import draw_curves
-
             draw_curves(run.folder / "curves.png", run.outline, self._history, run.metrics[0])
             self.log_picture(run.folder / "curves.png")
             for name, draw in self._pictures.items() if summary else ():
@@ -84,7 +83,7 @@ class RunReporter(Logger):
             if self.confusion:
                 draw_confusion(run.folder / CONFUSION_FILE, *self.confusion)
                 self.log_picture(run.folder / CONFUSION_FILE)
-        except Exception as error:  # nor is a picture
+        except Exception as error:  # a picture is not worth a run
             log.warning("Could not draw the run's pictures: %s", error)
         self._drawn_at = time.monotonic()
 

@@ -1,8 +1,10 @@
-"""Plain-text tables."""
+"""Tables, as plain text and as CSV, and text that is safe to put in them."""
 
+import csv
+import io
 import re
 import unicodedata
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from runner.reporting.figures import Figures, Metric
@@ -10,6 +12,7 @@ from runner.utils import units
 
 MASKS_NOTE = "Masks do not make dense kernels faster: a pruned model trains and runs at the dense model's speed."
 
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.ASCII | re.IGNORECASE)
 _FIGURE = re.compile(r"-?$|[-+~]?\d[^=\s]*( \+- \S+| [a-zA-Z]{1,3})?$")
 
 
@@ -76,3 +79,16 @@ def stage_table(stages: Sequence[Figures], headline: Metric) -> str:
 
 def _width(text: str) -> int:
     return sum(2 if unicodedata.east_asian_width(letter) in "WF" else 1 for letter in text)
+
+
+def csv_text(rows: Iterable[Sequence[object]]) -> str:
+    text = io.StringIO()
+    csv.writer(text).writerows(rows)
+    return text.getvalue()
+
+
+def as_text(cell: object) -> str:
+    """A CSV cell that a spreadsheet will not run as a formula."""
+    text = "" if cell is None else str(cell)
+    risky = text.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r", "\n"))
+    return f"'{text}" if risky and not _NUMBER.fullmatch(text) else text

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from matplotlib.lines import Line2D
 
-from runner.reporting.canvas import colours, picture, time_unit
 from runner.reporting.figures import Metric
-from runner.reporting.groups import Group
+from runner.reporting.plotting import colours, picture, time_unit
+from runner.reporting.ranking import Group
 from runner.reporting.tables import printable, shortened
 
 _MOST_NAMED = 10

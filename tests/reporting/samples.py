@@ -1,8 +1,12 @@
 """Made-up records and run folders, and TensorBoard's own reading of them."""
 
+from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
+import numpy as np
 import yaml
+from PIL import Image
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 from runner.reporting.figures import ACCURACY, LOSS, Metric, epoch_columns
@@ -46,3 +50,22 @@ def board_values(folder: Path) -> dict[str, dict[str, list]]:
                 content = value.simple_value if value.HasField("simple_value") else value.metadata.plugin_data.content
                 tags.setdefault(value.tag, []).append((event.step, content))
     return runs
+
+
+@contextmanager
+def drawn_texts(path: Path):
+    """Yields the lines of text in the picture that the block draws, and checks that its edges cut nothing off."""
+    from matplotlib.figure import Figure
+    from matplotlib.text import Text
+
+    texts, save = [], Figure.savefig
+
+    def watched(figure, *args, **kwargs):
+        save(figure, *args, **kwargs)
+        texts.extend(line for text in figure.findobj(Text) for line in text.get_text().splitlines())
+
+    with mock.patch.object(Figure, "savefig", watched):
+        yield texts
+    with Image.open(path) as image:
+        inked = np.asarray(image.convert("L")) < 255
+    assert inked[5:-5, 5:-5].sum() == inked.sum() > 0

@@ -4,11 +4,10 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from matplotlib.figure import Figure
-from matplotlib.text import Text
-from sklearn.metrics import confusion_matrix, precision_recall_fscore_support
 
-from runner.reporting.classes import draw_confusion, report_classes
+from runner.reporting.classes import report_classes
+from runner.reporting.confusion import draw_confusion
+from tests.reporting.samples import drawn_texts
 
 NAMES = ["plane", "bird", "cat", "ship"]
 UNEVEN = np.array([[0, 0, 40], [1, 0, 4], [1, 2, 1], [2, 2, 9], [2, 1, 3], [3, 3, 7]])
@@ -20,27 +19,20 @@ def table(folder):
 
 
 @pytest.fixture
-def drawn(tmp_path, monkeypatch):
-    """Draws, checks that no text is cut off by the picture's edge, and returns the texts."""
-    texts, save = [], Figure.savefig
-
-    def watched(figure, *args, **kwargs):
-        save(figure, *args, **kwargs)
-        inked = figure.get_tightbbox()
-        assert figure.bbox_inches.contains(*inked.min) and figure.bbox_inches.contains(*inked.max)
-        texts.extend(text.get_text() for text in figure.findobj(Text))
-
+def drawn(tmp_path):
     def draw(classes, confusion):
-        draw_confusion(tmp_path / "confusion.png", classes, confusion)
-        assert (tmp_path / "confusion.png").read_bytes().startswith(b"\x89PNG")
+        with drawn_texts(tmp_path / "confusion.png") as texts:
+            draw_confusion(tmp_path / "confusion.png", classes, confusion)
         return texts
 
-    monkeypatch.setattr(Figure, "savefig", watched)
     return draw
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(20))
 def test_the_table_agrees_with_scikit_learn(tmp_path, seed):
+    from sklearn.metrics import confusion_matrix, precision_recall_fscore_support
+
     random = np.random.default_rng(seed)
     classes, samples = random.integers(2, 30), random.integers(1, 200)
     true = random.choice(classes, samples, p=random.dirichlet(np.full(classes, 0.4)))
@@ -58,6 +50,18 @@ def test_the_table_agrees_with_scikit_learn(tmp_path, seed):
         np.testing.assert_allclose([float(row[column] or "nan") for row in rows], 100 * expected)
     wrong = confusion_matrix(true, predicted, labels=labels) * (1 - np.eye(classes))
     assert [row["most_often_taken_for"] for row in rows] == [f"c{row.argmax()}" if row.any() else "" for row in wrong]
+
+
+def test_the_table_has_each_classs_scores(tmp_path):
+    report_classes(tmp_path, NAMES, UNEVEN)
+    cat = table(tmp_path)[2]  # 9 of its 12 are right, and one bird is taken for it
+    assert (cat["samples"], cat["recall"], cat["precision"], cat["most_often_taken_for"]) == (
+        "12",
+        "75.0",
+        "90.0",
+        "bird",
+    )
+    assert float(cat["f1"]) == pytest.approx(2 * 75 * 90 / (75 + 90))
 
 
 def test_names_stay_text(tmp_path, caplog):
@@ -110,6 +114,7 @@ def test_names_that_would_look_alike_are_numbered(drawn, monkeypatch):
     assert {"? #0", "? #1", "crane #2", "crane #3"} <= set(drawn(["猫", "犬", "crane", "crane"], UNEVEN))
 
 
+@pytest.mark.slow
 def test_of_many_classes_the_weakest_are_named_without_a_dense_matrix(drawn):
     every = np.arange(21_000)
     right = np.column_stack([every, every, np.full_like(every, 10)])
@@ -125,3 +130,8 @@ def test_of_many_classes_the_weakest_are_named_without_a_dense_matrix(drawn):
 def test_many_classes_without_a_mistake_are_drawn(drawn):
     texts = drawn([str(index) for index in range(30)], np.array([[3, 3, 5]]))
     assert "Classes with a mistake: 0 of 30." in texts
+
+
+def test_a_class_among_many_is_named_with_what_it_is_taken_for(drawn):
+    texts = drawn([f"n{index}" for index in range(30)], np.array([[3, 3, 5], [29, 7, 3], [29, 29, 1]]))
+    assert {"n29", "1 of 4; taken for n7 (3)"} <= set(texts)

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from runner.cli import report
-from runner.reporting.comparison import as_text
+from runner.reporting.tables import as_text
 from tests.reporting.samples import leave_run
 
 

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from PIL import Image
 from tensorboard.plugins.hparams import plugin_data_pb2
 
-from runner.reporting import curves, progress, run
-from runner.reporting.console import ConsoleHandler
+from runner.reporting import run
+from runner.reporting.console import ConsoleHandler, seconds_left
 from runner.reporting.logger import Logger
 from runner.reporting.run import RunReporter
 from runner.reporting.summary import new_summary
@@ -22,7 +22,7 @@ from tests.reporting.samples import OUTLINE, board_values, epoch, run_info
 @pytest.fixture
 def no_curves(monkeypatch):
     drawn = []
-    monkeypatch.setattr(curves, "draw_curves", lambda path, outline, history, headline: drawn.append(len(history)))
+    monkeypatch.setattr(run, "draw_curves", lambda path, outline, history, headline: drawn.append(len(history)))
     return drawn
 
 
@@ -200,7 +200,7 @@ def test_curves_are_redrawn_by_the_clock_and_not_each_epoch(tmp_path, monkeypatc
 
 def test_off_a_terminal_a_long_epoch_gets_plain_lines(tmp_path, monkeypatch, capsys):
     now = [0.0]
-    monkeypatch.setattr(progress, "monotonic", lambda: now[0])
+    monkeypatch.setattr("runner.reporting.console.monotonic", lambda: now[0])
     reporter = start(tmp_path)
     reporter.console.begin_epoch(1, 0, 5, 0, True)
     for _ in range(5):
@@ -215,7 +215,7 @@ def test_off_a_terminal_a_long_epoch_gets_plain_lines(tmp_path, monkeypatch, cap
 
 def test_the_time_left_learns_how_much_slower_a_growth_made_a_step():
     # Four times the FLOPs doubled the time, so the last stage's 10 steps will take 4 s each.
-    assert progress.seconds_left(OUTLINE, 1, 15, {0: 1.0, 1: 2.0}) == pytest.approx(5 * 2 + 10 * 4)
+    assert seconds_left(OUTLINE, 1, 15, {0: 1.0, 1: 2.0}) == pytest.approx(5 * 2 + 10 * 4)
 
 
 def test_on_a_terminal_lines_never_share_a_row_with_the_bar(tmp_path, monkeypatch):

@@ -13,17 +13,32 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from tensorboard.plugins.hparams import summary_v2
+from torch.utils.tensorboard import SummaryWriter
 
-from runner.reporting.events import EVENT_FILES, EventFile, read_scalars
 from runner.reporting.figures import Figures
 from runner.reporting.logger import Logger, RunInfo
 from runner.reporting.results import SWEEP_FILE, read_overrides, settings_of
 from runner.reporting.tables import printable
 
 _UNCHARTED = re.compile(r"epoch|step|train_seconds|train_flops|image_size|batch_size|skipped_steps|.*_change")
+_OF_A_STEP = ("train/loss", "train/lr", "train/loss_scale", "model/stage")
 
 
-class Board(Logger):
+class EventFile(SummaryWriter):
+    """One TensorBoard run. Each tag's steps only rise: a second value for a step is dropped."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(str(folder))
+        self._last_step: dict[str, int] = {}
+
+    def add(self, scalars: Figures, step: int, wall_time: float) -> None:
+        for tag, value in scalars.items():
+            if value is not None and step > self._last_step.get(tag, -1):
+                self._last_step[tag] = step
+                self.add_scalar(tag, value, step, wall_time)
+
+
+class TensorBoardLogger(Logger):
     def __init__(self) -> None:
         self._files: dict[str, EventFile] = {}
         self._cleanup = ExitStack()
@@ -38,7 +53,8 @@ class Board(Logger):
         in_sweep = (run.folder.parent / SWEEP_FILE).is_file()
         self._by_stage = len(run.outline) > 1 and not in_sweep
         # The files are written afresh: a killed run's events past its checkpoint would give a step two values.
-        old_files = sorted(self._root.rglob(EVENT_FILES))
+        # purge_step cannot do this, since it would also purge the charts whose steps are milliseconds.
+        old_files = sorted(self._root.rglob("events.out.tfevents.*"))
         self._whole = self._files[""] = EventFile(self._root)
         self._replay([path for path in old_files if path.parent == self._root and run.step])
         swept = settings_of(read_overrides(run.folder)) if in_sweep else {}  # every job has the same keys
@@ -103,7 +119,14 @@ class Board(Logger):
             stage.add({f"by_stage/{key}_vs_train_ms": figures[key]}, self._milliseconds, wall_time)
 
     def _replay(self, files: list[Path]) -> None:
-        events = {step: event for path in files for step, event in read_scalars(path).items() if step <= self._run.step}
+        """Up to the checkpoint: its rows, and from the old files what is logged between rows."""
+        from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+
+        events: dict[int, tuple[float, Figures]] = {}
+        for event in (event for path in files for event in LegacyEventFileLoader(str(path)).Load()):
+            for item in event.summary.value:
+                if item.tag in _OF_A_STEP and event.step <= self._run.step:
+                    events.setdefault(event.step, (event.wall_time, {}))[1][item.tag] = item.simple_value
         rows = list(self._run.history)
         for step in sorted(events.keys() | {row["step"] for row in rows}):
             wall_time, scalars = events.get(step, (time.time(), {}))
