@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 from torchvision import datasets, transforms
 
 from benchmarks.image_trees import linked_tree, write_photos
-from runner.data import framing
+from runner.data import resizing
 from runner.data.catalog import open_data
 from runner.data.options import AugmentOptions, DatasetOptions
 from runner.data.source import Batch, Feed
@@ -37,7 +37,7 @@ def decoding(scratch: Path, photos: int, rounds: int, clock: Callable[[], float]
     folder = datasets.ImageFolder(root / "train", transforms.Compose([*steps, transforms.Normalize(_MEAN, _STD)]))
 
     def whole_jpegs(epoch: int) -> Iterator[Batch]:
-        with mock.patch.object(framing, "top_rows", lambda image, rows: image):
+        with mock.patch.object(resizing, "top_rows", lambda image, rows: image):
             yield from data.train_batches(feed, epoch, 0, photos)
 
     contenders = {

@@ -47,7 +47,7 @@ def read_pixels(flags: argparse.Namespace) -> list[tuple[np.ndarray, list[int]]]
     data, feed = open_data(options, seed=flags.seed, workers=0), Feed(1000, torch.device("cpu"))
     splits = []
     for batches in (data.train_batches(feed, 0, 0, data.info.train_samples), data.eval_batches(feed, "val", None)):
-        parts = [(batch.images.round().byte().permute(0, 2, 3, 1).squeeze(3), batch.targets) for batch in batches]
+        parts = [(batch.inputs.round().byte().permute(0, 2, 3, 1).squeeze(3), batch.targets) for batch in batches]
         splits.append((torch.cat([part[0] for part in parts]).numpy(), torch.cat([part[1] for part in parts]).tolist()))
     return splits
 

@@ -7,13 +7,18 @@ FOLDER holds the four .gz files, as Debian's dataset-fashion-mnist package insta
 
 import argparse
 import gzip
+import struct
 from pathlib import Path
 
 import numpy as np
 
-from runner.data.idx import idx_bytes, read_idx
+from runner.data.mnist import read_idx
 
 PER_CLASS = {"train": 600, "t10k": 200}
+
+
+def idx_bytes(array: np.ndarray) -> bytes:
+    return struct.pack(f">2xBB{array.ndim}I", 0x08, array.ndim, *array.shape) + array.tobytes()
 
 
 def main() -> None:

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from runner import cli
-from runner.data.resident import Resident
+from runner.data.augment import DeviceImages
 from runner.errors import UserError
 from runner.hardware.base import Device
 from runner.run import slurm
@@ -68,7 +68,7 @@ def test_a_later_stage_that_cannot_fit_fails_before_the_first_step(run_cli):
 def test_a_later_stage_is_tried_beside_the_dataset_that_will_share_its_card(run_cli):
     with (
         mock.patch.object(Device, "room_for_data", 10**9),
-        mock.patch("runner.data.batches.Resident", wraps=Resident) as placed,
+        mock.patch("runner.data.batches.DeviceImages", wraps=DeviceImages) as placed,
         mock.patch.object(LiveStage, "train_step", side_effect=MemoryError),
     ):
         run = run_cli(*TINY, "sparse=width", "sparse.epochs_each_stage=[2,1]")

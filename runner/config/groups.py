@@ -34,6 +34,7 @@ def _alike(kinds: str, settings: str, builder: str) -> dict[str, tuple[str, str]
 
 _NONE = "runner.config.groups:NoOptions"
 _DATA = "runner.data.options:DatasetOptions"
+_READ = "runner.data.catalog:read_corpus"
 _OPTIMIZER = "runner.optim.optimizers:optimizer_factory"
 _CURVE = "runner.optim.schedule:built_in_curve"
 
@@ -49,12 +50,8 @@ MODELS = {
     "timm": ("runner.models.options:TimmOptions", "runner.models.zoo:timm_model"),
 }
 DATASETS = {
-    **_alike("sample mnist fashion_mnist", _DATA, "runner.data.catalog:mnist_corpus"),
-    **_alike("cifar10 cifar100", _DATA, "runner.data.catalog:cifar_corpus"),
-    **_alike("folder imagenet", _DATA, "runner.data.catalog:folder_corpus"),
-    "huggingface": ("runner.data.options:HuggingFaceOptions", "runner.data.huggingface:huggingface_corpus"),
-    "synthetic": (_DATA, "runner.data.catalog:synthetic_corpus"),
-    "custom": (_DATA, "runner.data.custom:read_custom"),
+    **_alike("sample mnist fashion_mnist cifar10 cifar100 folder imagenet synthetic custom", _DATA, _READ),
+    "huggingface": ("runner.data.options:HuggingFaceOptions", _READ),
 }
 OPTIMIZERS = {
     **_alike("sgd npu_fused_sgd", "runner.hardware.options:SgdOptions", _OPTIMIZER),

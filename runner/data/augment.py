@@ -9,11 +9,12 @@ import numpy as np
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
+from torch.nn.functional import pad
 
 from runner.data.decoding import image_of, pixels_of
-from runner.data.framing import Framing, planes_of, size_of
 from runner.data.images import Picture, Size
 from runner.data.options import AugmentOptions
+from runner.data.resizing import Resizer, planes_of, size_of
 from runner.data.sampling import derive, generator
 from runner.data.source import Feed
 
@@ -46,6 +47,31 @@ def mirror(batch: np.ndarray) -> np.ndarray:
     return planes_of(batch).flip(3).permute(0, 2, 3, 1).numpy()
 
 
+class DeviceImages:
+    """Images that stay on an accelerator, so that a batch costs the host one small copy of indices.
+
+    Its pixels equal those of `shift` and `mirror`.
+    """
+
+    def __init__(self, pixels: np.ndarray, feed: Feed) -> None:
+        self.source, self._put = pixels, feed.put
+        self._pixels = torch.from_numpy(np.require(pixels, requirements=["C", "W"])).to(feed.device)
+
+    def take(self, indices: np.ndarray) -> Tensor:
+        return self._pixels.index_select(0, self._put(torch.from_numpy(indices.astype(np.int64))))
+
+    def take_moved(self, indices: np.ndarray, padding: int, offsets: np.ndarray, mirrored: np.ndarray) -> Tensor:
+        _, height, width, channels = self._pixels.shape
+        rows, columns = offsets[:, :1] + np.arange(height), offsets[:, 1:] + np.arange(width)
+        columns = np.where(mirrored[:, None], columns[:, ::-1], columns)
+        plan = self._put(torch.from_numpy(np.column_stack([indices, rows, columns]).astype(np.int64)))
+        batch = self._pixels.index_select(0, plan[:, 0])
+        if padding:
+            batch = pad(batch, (0, 0, *[padding] * 4))
+            batch = batch.gather(1, plan[:, 1 : 1 + height, None, None].expand(-1, -1, *batch.shape[2:]))
+        return batch.gather(2, plan[:, None, 1 + height :, None].expand(-1, height, -1, channels))
+
+
 def random_region(size: Size, min_area: float, shape: float = 1) -> tuple[int, int, int, int]:
     """Top, left, height and width, distributed as RandomResizedCrop's, whose tensor calls cost a tenth of an image.
 
@@ -66,22 +92,22 @@ def random_region(size: Size, min_area: float, shape: float = 1) -> tuple[int, i
 class SampleAugment:
     """Crop, flip and TrivialAugmentWide for one image, drawn from torch's global generator."""
 
-    def __init__(self, options: AugmentOptions, framing: Framing, padding: int, shape: float = 1) -> None:
+    def __init__(self, options: AugmentOptions, resizer: Resizer, padding: int, shape: float = 1) -> None:
         self._options = options
         self._shape = shape
-        self._framing = framing
+        self._resizer = resizer
         self._padding = padding
         if options.trivial_augment:
             from torchvision.transforms import InterpolationMode, v2
 
-            self._trivial = v2.TrivialAugmentWide(interpolation=InterpolationMode(framing.interpolation))
+            self._trivial = v2.TrivialAugmentWide(interpolation=InterpolationMode(resizer.interpolation))
 
     def __call__(self, picture: Picture) -> np.ndarray:
         if self._options.crop == "resized":
             region = random_region(size_of(picture), self._options.min_area, self._shape)
-            pixels = self._framing.region(picture, *region)
+            pixels = self._resizer.region(picture, *region)
         else:
-            pixels = self._framing.centre(picture)
+            pixels = self._resizer.centre(picture)
         if self._padding:
             pixels = shift(pixels[None], self._padding, torch.randint(2 * self._padding + 1, (1, 2)).numpy())[0]
         if self._options.flip and torch.rand(()).item() < 0.5:
@@ -106,7 +132,6 @@ class BatchAugment:
     def __call__(self, images: Tensor, labels: Tensor, positions: np.ndarray, number: int) -> tuple[Tensor, Tensor]:
         for row in np.flatnonzero(self._erased[positions]).tolist():
             with seeded(derive(self._seed, "erase", int(positions[row]))):
-                torch.rand(1)  # the transform's coin, without which stored runs would erase other places
                 box = self._erase.make_params([images[row]])
             if box["v"] is not None:  # the transform itself would copy its fill from the host, and wait
                 images[row, :, box["i"] : box["i"] + box["h"], box["j"] : box["j"] + box["w"]].zero_()
@@ -118,12 +143,12 @@ class BatchAugment:
             return self._mixers[int(torch.randint(len(self._mixers), ()))](images, labels)
 
 
-class Delivery:
+class Normalize:
     """Turns pixels into normalised float32 on the device, crossing over while they are still bytes."""
 
     def __init__(
         self,
-        framing: Framing,
+        resizer: Resizer,
         full_scale: float,
         mean: np.ndarray,
         std: np.ndarray,
@@ -134,7 +159,7 @@ class Delivery:
         self.layout = torch.channels_last if feed.channels_last else torch.contiguous_format
         # As whole images in the batch's layout: broadcasting over three interleaved channels does not vectorise.
         self._scale, self._offset = (
-            torch.from_numpy(np.broadcast_to(values, (1, *framing.size, framing.channels)).astype(np.float32))
+            torch.from_numpy(np.broadcast_to(values, (1, *resizer.size, resizer.channels)).astype(np.float32))
             .permute(0, 3, 1, 2)
             .contiguous(memory_format=self.layout)
             .to(feed.device)

@@ -8,12 +8,11 @@ from functools import partial
 import numpy as np
 from torch import Tensor
 
-from runner.data.augment import BatchAugment, Delivery, SampleAugment, mirror, shift
-from runner.data.framing import Framing
-from runner.data.images import ArrayImages, Images, Size, Split
+from runner.data.augment import BatchAugment, DeviceImages, Normalize, SampleAugment, mirror, shift
+from runner.data.images import ArrayImages, Images, Split
 from runner.data.options import DatasetOptions
 from runner.data.rendering import Job, Renderer, RenderPool, render_here
-from runner.data.resident import Resident
+from runner.data.resizing import Resizer
 from runner.data.sampling import batch_positions, derive, epoch_order, generator, scored_shares, share
 from runner.data.source import Batch, DataInfo, Feed, HeldOut
 
@@ -23,7 +22,7 @@ Pixels = Generator[tuple[np.ndarray | Tensor, np.ndarray], None, None]  # here o
 class Batches:
     """The `Data` protocol, for every kind of dataset.
 
-    Images in memory are framed once for each size and then indexed, cropped and flipped a batch at a time, on the
+    Images in memory are resized once for each size and then indexed, cropped and flipped a batch at a time, on the
     device if they fit there. Files, and augmentations that differ in kind from image to image, go through workers.
     """
 
@@ -33,15 +32,15 @@ class Batches:
         self._options = options
         self._seed = seed
         self._workers = workers
-        self._framed: dict[str, tuple[Framing, np.ndarray]] = {}
-        self._on_device: dict[str, Resident] = {}
+        self._resized: dict[str, tuple[Resizer, np.ndarray]] = {}
+        self._on_device: dict[str, DeviceImages] = {}
         self._pool = RenderPool([split.images for split in splits.values()], workers)
 
     def train_batches(self, feed: Feed, epoch: int, start: int, stop: int) -> Generator[Batch, None, None]:
         split, augment = self._splits["train"], self._options.augment.in_epoch(epoch)
         seed = derive(self._seed, epoch)
         count = len(split)
-        framing = self._framing(feed, self._options.train_size)
+        resizer = self._resizer(feed, self._options.train_size)
         order = split.indices[epoch_order(count, self._seed, epoch, augment.repeats)]
         numbers = range(start, min(stop, math.ceil(count / feed.batch_size)))
         mixes = augment.mixup > 0 or augment.cutmix > 0
@@ -56,38 +55,38 @@ class Batches:
             return everyone[np.arange(own.start - borrowed, own.stop)]
 
         jobs = ((order[at], at) for at in map(positions, numbers))
-        rendered = self._augmented(feed, jobs, framing, self._largest(feed, split) + borrowed, epoch)
-        deliver = self._delivery(feed, framing, split.images)
+        rendered = self._augmented(feed, jobs, resizer, self._largest(feed, split) + borrowed, epoch)
+        normalize = self._normalize(feed, resizer, split.images)
         finish = BatchAugment(augment, len(self.info.classes), count, seed) if mixes or augment.erasing else None
         with closing(rendered):
             for number, (pixels, labels) in zip(numbers, rendered, strict=False):
-                images, targets = deliver(pixels, labels)
+                images, targets = normalize(pixels, labels)
                 if finish is not None:
                     images, targets = finish(images, targets, positions(number), number)
-                    images, targets = images[borrowed:].contiguous(memory_format=deliver.layout), targets[borrowed:]
+                    images, targets = images[borrowed:].contiguous(memory_format=normalize.layout), targets[borrowed:]
                 if feed.window is not None:
                     # One place for the whole batch: a view, which the engine lays out anew.
                     size = self.info.shape_at(feed.window)[1:]
-                    top, left = generator(seed, "window", number).integers(np.subtract(framing.size, size).clip(0) + 1)
+                    top, left = generator(seed, "window", number).integers(np.subtract(resizer.size, size).clip(0) + 1)
                     images = images[:, :, top : top + size[0], left : left + size[1]]
                 yield Batch(images, targets, min(feed.batch_size, count - number * feed.batch_size))
 
     def eval_batches(self, feed: Feed, split: HeldOut, limit: int | None) -> Generator[Batch, None, None]:
         images, indices = self._splits[split].images, self._splits[split].indices
-        framing = self._framing(feed)
+        resizer = self._resizer(feed)
         shares = scored_shares(indices, feed.batch_size, feed.rank, feed.world_size, limit)
         if not shares:
             return
-        if (held := self._held(split, framing)) is not None:
+        if (held := self._held(split, resizer)) is not None:
             take = resident.take if (resident := self._resident(split, held, feed)) else partial(held.take, axis=0)
             rendered: Pixels = ((take(own), images.labels[own]) for own, _ in shares)
         else:
-            renderer = Renderer(images, framing.centre, (*framing.size, framing.channels), seed=0)
+            renderer = Renderer(images, resizer.centre, (*resizer.size, resizer.channels), seed=0)
             rendered = self._stream(renderer, ((own, own) for own, _ in shares), len(shares[0][0]))
-        deliver = self._delivery(feed, framing, images)
+        normalize = self._normalize(feed, resizer, images)
         with closing(rendered):
             for (_, global_size), (pixels, labels) in zip(shares, rendered, strict=False):
-                yield Batch(*deliver(pixels, labels), global_size)
+                yield Batch(*normalize(pixels, labels), global_size)
 
     def class_counts(self) -> np.ndarray | None:
         """Of the training samples. None when only reading them all would tell."""
@@ -97,21 +96,21 @@ class Batches:
 
     def close(self) -> None:
         self._pool.close()
-        self._framed.clear()
+        self._resized.clear()
         self._on_device.clear()
 
-    def _augmented(self, feed: Feed, jobs: Iterable[Job], framing: Framing, largest: int, epoch: int) -> Pixels:
+    def _augmented(self, feed: Feed, jobs: Iterable[Job], resizer: Resizer, largest: int, epoch: int) -> Pixels:
         split, augment = self._splits["train"], self._options.augment.in_epoch(epoch)
         seed = derive(self._seed, epoch)
         padding = 0
         if augment.crop == "padded" and augment.padding:
-            padding = max(1, round(augment.padding * framing.size[0] / self.info.input_shape[1]))
-        held = None if augment.crop == "resized" or augment.trivial_augment else self._held("train", framing)
+            padding = max(1, round(augment.padding * resizer.size[0] / self.info.input_shape[1]))
+        held = None if augment.crop == "resized" or augment.trivial_augment else self._held("train", resizer)
         self.needs_workers = held is None
         if held is None:
             height, width = self._options.size or (1, 1)
-            transform = SampleAugment(augment, framing, padding, width / height)
-            renderer = Renderer(split.images, transform, (*framing.size, framing.channels), seed)
+            transform = SampleAugment(augment, resizer, padding, width / height)
+            renderer = Renderer(split.images, transform, (*resizer.size, resizer.channels), seed)
             yield from self._stream(renderer, jobs, largest)
             return
         offsets = generator(seed, "shift").integers(2 * padding + 1, size=(len(split), 2))
@@ -134,7 +133,7 @@ class Batches:
     def _stream(self, renderer: Renderer, jobs: Iterable[Job], largest: int) -> Pixels:
         return (self._pool.render if self._workers else render_here)(renderer, jobs, largest)
 
-    def _resident(self, name: str, held: np.ndarray, feed: Feed) -> Resident | None:
+    def _resident(self, name: str, held: np.ndarray, feed: Feed) -> DeviceImages | None:
         """`held` on the device, if there is room for it beside the other splits."""
         if not feed.room:
             return None
@@ -142,45 +141,39 @@ class Batches:
         self._on_device.pop(name, None)  # an earlier stage's size
         if id(held) not in kept and held.nbytes + sum(it.source.nbytes for it in kept.values()) > feed.room:
             return None
-        self._on_device[name] = kept.get(id(held)) or Resident(held, feed)
+        self._on_device[name] = kept.get(id(held)) or DeviceImages(held, feed)
         return self._on_device[name]
 
-    def _held(self, name: str, framing: Framing) -> np.ndarray | None:
-        """All the images behind a split at this framing, or None when they are not to be kept in memory."""
+    def _held(self, name: str, resizer: Resizer) -> np.ndarray | None:
+        """All the images behind a split at this size, or None when they are not to be kept in memory."""
         split = self._splits[name]
-        images, shape = split.images, (*framing.size, framing.channels)
-        if isinstance(images, ArrayImages) and images.array.shape[1:] == shape and framing.size == framing.cover:
+        images, shape = split.images, (*resizer.size, resizer.channels)
+        if isinstance(images, ArrayImages) and images.array.shape[1:] == shape and resizer.size == resizer.cover:
             return images.array
         if not images.in_memory or len(images) * math.prod(shape) > self._options.hold_mb * 2**20:
             return None
-        if name not in self._framed or self._framed[name][0] != framing:
-            framed = np.zeros((len(images), *shape), np.uint8)
-            if name == "train" and isinstance(images, ArrayImages) and images.channels == framing.channels:
+        if name not in self._resized or self._resized[name][0] != resizer:
+            fitted = np.zeros((len(images), *shape), np.uint8)
+            if name == "train" and isinstance(images, ArrayImages) and images.channels == resizer.channels:
                 for first in range(0, len(images), 1024):
-                    resized = framing.resize(images.array[first : first + 1024], framing.covering(images.size))
-                    framed[first : first + 1024] = framing.cut(resized)
+                    resized = resizer.resize(images.array[first : first + 1024], resizer.covering(images.size))
+                    fitted[first : first + 1024] = resizer.cut(resized)
             else:
                 for index in split.indices.tolist():
                     with images.open(index, 0) as (picture, _):
-                        framed[index] = framing.centre(picture)
-            self._framed[name] = framing, framed
-        return self._framed[name][1]
+                        fitted[index] = resizer.centre(picture)
+            self._resized[name] = resizer, fitted
+        return self._resized[name][1]
 
-    def _framing(self, feed: Feed, side: int | None = None) -> Framing:
+    def _resizer(self, feed: Feed, side: int | None = None) -> Resizer:
         """For images as high as the feed asks, or else `side`, or else the evaluation size."""
-        channels, height, width = self.info.input_shape
-        scale = (feed.image_size or side or height) / height
+        shape, options = self.info.input_shape, self._options
+        return Resizer.scaled(shape, options.resize_for(shape[1]), options.interpolation, feed.image_size or side)
 
-        def scaled(factor: float) -> Size:
-            return max(1, round(height * factor)), max(1, round(width * factor))
-
-        margin = self._options.resize_for(height) / height
-        return Framing(scaled(scale), scaled(scale * margin), channels, self._options.interpolation)
-
-    def _delivery(self, feed: Feed, framing: Framing, images: Images) -> Delivery:
+    def _normalize(self, feed: Feed, resizer: Resizer, images: Images) -> Normalize:
         mean, std = np.array(self._options.mean), np.array(self._options.std)
         full_scale = 255 if images.dtype is np.uint8 else 1
-        return Delivery(framing, full_scale, mean, std, feed)
+        return Normalize(resizer, full_scale, mean, std, feed)
 
     @staticmethod
     def _largest(feed: Feed, split: Split) -> int:

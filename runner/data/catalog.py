@@ -8,17 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from runner.config.groups import GROUPS
 from runner.data.batches import Batches
 from runner.data.cifar import CIFAR10, CIFAR10_CLASSES, CIFAR100, read_cifar
+from runner.data.custom import read_custom
 from runner.data.folders.reader import read_folders
-from runner.data.history import Pool, Trained
+from runner.data.history import SampleKeys, Trained
+from runner.data.huggingface import read_huggingface
 from runner.data.images import Corpus, Images, Split
 from runner.data.mnist import FASHION_MNIST, MNIST, SAMPLE_FOLDER, read_mnist
-from runner.data.options import DatasetOptions
+from runner.data.options import DatasetOptions, HuggingFaceOptions
 from runner.data.sampling import held_out_count
 from runner.data.source import Data, DataInfo
-from runner.data.splitting import Division, Purpose
+from runner.data.splitting import Purpose, ValidationSplit
 from runner.data.synthetic import generate
 from runner.errors import UserError
 from runner.utils.user_classes import accepted
@@ -63,8 +64,43 @@ def stored_description(info: DataInfo, options: DatasetOptions) -> dict[str, Any
         return {"input_shape": [], "sample": info.sample, **found}
     channels, height, _ = info.input_shape
     scaling = {key: np.broadcast_to(getattr(options, key), channels).tolist() for key in ("mean", "std")}
-    framing = {"resize": options.resize_for(height), "interpolation": options.interpolation}
-    return {"input_shape": list(info.input_shape), **framing, **scaling, **found}
+    resizing = {"resize": options.resize_for(height), "interpolation": options.interpolation}
+    return {"input_shape": list(info.input_shape), **resizing, **scaling, **found}
+
+
+def read_corpus(
+    options: DatasetOptions,
+    need_train: bool,
+    classes: tuple[str, ...] | None,
+    workers: int,
+    imagenet_head: bool | None,
+    factory: Callable[..., Any] | None,
+) -> Corpus:
+    """The builder of every built-in dataset."""
+    if isinstance(options, HuggingFaceOptions):
+        return read_huggingface(options, need_train, classes, workers, imagenet_head)
+    match options.kind:
+        case "sample":
+            return read_mnist(FASHION_MNIST, SAMPLE_FOLDER, need_train, download=False)
+        case "mnist" | "fashion_mnist":
+            edition = MNIST if options.kind == "mnist" else FASHION_MNIST
+            return read_mnist(edition, _root(options), need_train, options.download)
+        case "cifar10" | "cifar100":
+            return read_cifar(
+                CIFAR10 if options.kind == "cifar10" else CIFAR100,
+                _root(options),
+                options,
+                need_train,
+                classes,
+                workers,
+            )
+        case "synthetic":
+            return generate(_declared(options), need_train)
+        case "custom":
+            return read_custom(factory, options, need_train, classes)
+    if options.root is None:
+        raise UserError(f"dataset={options.kind} needs dataset.root=FOLDER, the folder that holds the images.")
+    return read_folders(Path(options.root).expanduser(), options, need_train, classes, workers, imagenet_head)
 
 
 def open_data(
@@ -74,6 +110,7 @@ def open_data(
     workers: int,
     classes: tuple[str, ...] | None = None,
     train: bool = True,
+    read: Callable[..., Corpus] = read_corpus,
     factory: Callable[..., Any] | None = None,
     models: Sequence[Trained] = (),
     resumed: bool = False,
@@ -87,7 +124,6 @@ def open_data(
     purpose: Purpose = "resume" if resumed else "train" if train else "score"
     if models and purpose != "train" and options.pixels == "seen" and options.white_level is None:
         options = replace(options, white_level=(models[0].data or {}).get("white_level"))
-    read = GROUPS["dataset"].builder(options.kind)
     offered = {"options": options, "need_train": train or options.val_fraction > 0, "workers": workers}
     offered |= {"factory": factory, "classes": None if train else classes}
     try:
@@ -101,13 +137,15 @@ def open_data(
         classes = classes or order
     if classes is not None and tuple(classes) != corpus.classes:
         corpus = _relabelled(corpus, tuple(classes), train)
-    division = Division(_pool(corpus, options.kind), corpus.held_out is not None, options, seed, models, purpose)
-    splits = _splits(corpus, division.held, train)
+    validation = ValidationSplit(
+        _pool(corpus, options.kind), corpus.held_out is not None, options, seed, models, purpose
+    )
+    splits = _splits(corpus, validation.held, train)
     sizes = [len(splits.get(name, ())) for name in ("train", "val", "test")]
     shape = _input_shape(options, splits["val"].images)
     _announce_classes(corpus.classes, splits)
     info = DataInfo(shape, corpus.classes, sizes[0], sizes[1], sizes[2], white_level=corpus.white_level)
-    info = replace(info, split=division.record, trained_on=division.count_trained_on(corpus.held_out))
+    info = replace(info, split=validation.record, trained_on=validation.count_trained_on(corpus.held_out))
     return Batches(info, splits, options, seed, workers)
 
 
@@ -119,29 +157,6 @@ def _declared(options: DatasetOptions) -> DataInfo:
         options.train_samples or usual.train_samples,
         options.val_samples or usual.val_samples,
     )
-
-
-def mnist_corpus(options: DatasetOptions, need_train: bool) -> Corpus:
-    if options.kind == "sample":
-        return read_mnist(FASHION_MNIST, SAMPLE_FOLDER, need_train, download=False)
-    return read_mnist(MNIST if options.kind == "mnist" else FASHION_MNIST, _root(options), need_train, options.download)
-
-
-def cifar_corpus(options: DatasetOptions, need_train: bool, classes: tuple[str, ...] | None, workers: int) -> Corpus:
-    edition = CIFAR10 if options.kind == "cifar10" else CIFAR100
-    return read_cifar(edition, _root(options), options, need_train, classes, workers)
-
-
-def folder_corpus(
-    options: DatasetOptions, need_train: bool, classes: tuple[str, ...] | None, workers: int, imagenet_head: bool | None
-) -> Corpus:
-    if options.root is None:
-        raise UserError(f"dataset={options.kind} needs dataset.root=FOLDER, the folder that holds the images.")
-    return read_folders(Path(options.root).expanduser(), options, need_train, classes, workers, imagenet_head)
-
-
-def synthetic_corpus(options: DatasetOptions, need_train: bool) -> Corpus:
-    return generate(_declared(options), need_train)
 
 
 def _root(options: DatasetOptions) -> Path:
@@ -181,12 +196,12 @@ def _relabelled(corpus: Corpus, classes: tuple[str, ...], train: bool) -> Corpus
     return replace(corpus, classes=classes)
 
 
-def _pool(corpus: Corpus, kind: str) -> Pool | None:
+def _pool(corpus: Corpus, kind: str) -> SampleKeys | None:
     if (images := corpus.train) is None:
         return None
     if images.keys is None:
-        return Pool.by_position(kind, corpus.classes, images.labels)
-    return Pool(corpus.classes, images.labels, images.keys, images.marks())
+        return SampleKeys.by_position(kind, corpus.classes, images.labels)
+    return SampleKeys(corpus.classes, images.labels, images.keys, images.marks())
 
 
 def _splits(corpus: Corpus, held: np.ndarray, train: bool) -> dict[str, Split]:

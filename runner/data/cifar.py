@@ -12,9 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from runner.data.archives import read_members
+from runner.data.archives import fetch, read_members
 from runner.data.cache import Arrays, cached_from_files, pack, unpack
-from runner.data.download import fetch
 from runner.data.folders.layout import find_layout
 from runner.data.folders.reader import read_folders
 from runner.data.images import ArrayImages, Corpus

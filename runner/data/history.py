@@ -42,7 +42,7 @@ def united(sets: Iterable[np.ndarray]) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Pool:
+class SampleKeys:
     """The samples that training may use, before any are held out."""
 
     classes: tuple[str, ...]
@@ -52,7 +52,7 @@ class Pool:
     is_named: bool = True
 
     @classmethod
-    def by_position(cls, kind: str, classes: tuple[str, ...], labels: np.ndarray) -> "Pool":
+    def by_position(cls, kind: str, classes: tuple[str, ...], labels: np.ndarray) -> "SampleKeys":
         # Consecutive keys take almost no room in a record.
         keys = keys_of([repr((kind, classes)).encode()]) + np.arange(len(labels))
         return cls(classes, labels, keys, is_named=False)
@@ -75,7 +75,7 @@ class History:
     has_marks: bool
 
     @classmethod
-    def of(cls, pool: Pool, held: np.ndarray, fraction: float, earlier: Sequence["History"] = ()) -> "History":
+    def of(cls, pool: SampleKeys, held: np.ndarray, fraction: float, earlier: Sequence["History"] = ()) -> "History":
         """After training on all of the pool but `held`, a mask."""
         used = united(keys[~held] for keys in (pool.keys, pool.marks) if keys is not None)
         trained = united([used, *(history.trained for history in earlier)]) if earlier else used

@@ -74,7 +74,7 @@ class RowIndex(PackedIndex):
         return [name or "" for name in names]
 
 
-def huggingface_corpus(
+def read_huggingface(
     options: HuggingFaceOptions, need_train: bool, classes: Classes | None, workers: int, imagenet_head: bool | None
 ) -> Corpus:
     if options.name is None:

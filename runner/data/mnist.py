@@ -1,17 +1,25 @@
 """MNIST, Fashion-MNIST and the sample of it that ships in the package."""
 
+import gzip
 import logging
+import math
+import struct
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
-from runner.data.download import fetch
-from runner.data.idx import read_idx
+import numpy as np
+
+from runner.data.archives import fetch
 from runner.data.images import ArrayImages, Corpus
 from runner.errors import UserError
 
 log = logging.getLogger(__name__)
 
 SAMPLE_FOLDER = Path(__file__).parent / "sample"
+_MAX_BYTES = 2**31
+_UNSIGNED_BYTE = 0x08
+_CHUNK = 2**24
 _TRAIN = ("train-images-idx3-ubyte", "train-labels-idx1-ubyte")
 _TEST = ("t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte")
 
@@ -85,3 +93,33 @@ def _read_split(folder: Path, images_name: str, labels_name: str) -> ArrayImages
     if labels.max() > 9:
         raise UserError(f"{labels_path} holds the label {labels.max()}, but this dataset's labels are 0 to 9.")
     return ArrayImages(images[..., None], labels)
+
+
+def read_idx(path: Path, dimensions: int) -> np.ndarray:
+    """An array of bytes, from a file that is gzipped or not, whatever its name says."""
+    try:
+        with path.open("rb") as raw:
+            file = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+            shape = _shape(file.read(4 + 4 * dimensions), dimensions, path)
+            size = math.prod(shape)
+            # Memory follows what the file holds, not what its header claims.
+            content = bytearray()
+            while len(content) <= size and (chunk := file.read(min(_CHUNK, size + 1 - len(content)))):
+                content += chunk
+    except (OSError, EOFError, zlib.error) as error:
+        raise UserError(f"Cannot read {path}: {error}. Replace it with a complete copy.") from None
+    if len(content) != size:
+        found = f"is cut short at {len(content):,}" if len(content) < size else "holds more"
+        raise UserError(f"{path} declares {size:,} bytes of data but {found}. Replace it with a complete copy.")
+    return np.frombuffer(content, np.uint8).reshape(shape)
+
+
+def _shape(header: bytes, dimensions: int, path: Path) -> tuple[int, ...]:
+    if len(header) < 4 + 4 * dimensions or header[:4] != bytes([0, 0, _UNSIGNED_BYTE, dimensions]):
+        content = "labels" if dimensions == 1 else "images"
+        raise UserError(f"{path} is not an IDX file of 8-bit {content}. Replace it with a complete copy.")
+    shape = struct.unpack(f">{dimensions}I", header[4:])
+    if not 0 < math.prod(shape) <= _MAX_BYTES:
+        declared = " x ".join(f"{side:,}" for side in shape)
+        raise UserError(f"{path} declares {declared} bytes; an IDX file must hold between 1 byte and 2 GiB.")
+    return shape

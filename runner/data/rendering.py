@@ -57,7 +57,7 @@ class RenderPool:
 
     def __init__(self, sources: Sequence[Images], count: int) -> None:
         self._sources, self._count, self._streams = list(sources), count, itertools.count()
-        self._pool = Pool(_Painter(self._sources), count)
+        self._pool = Pool(_RenderWorker(self._sources), count)
 
     def render(self, renderer: Renderer, jobs: Iterable[Job], largest: int) -> Rendered:
         """Every worker writes a part of every batch into a ring of shared slots.
@@ -110,7 +110,7 @@ class _Part(NamedTuple):
     first_row: int
 
 
-class _Painter:
+class _RenderWorker:
     """A worker's side. It is told to open a stream, to render a part, or, by its number, to forget a stream."""
 
     def __init__(self, sources: list[Images]) -> None:

@@ -9,11 +9,11 @@ import torch
 from torch.utils.data import default_collate
 
 from runner.data.custom import explained, make_datasets, seeded_everywhere
-from runner.data.history import Pool, Trained
+from runner.data.history import SampleKeys, Trained
 from runner.data.options import DatasetOptions
 from runner.data.sampling import derive, epoch_order, scored_shares, share
 from runner.data.source import Batch, DataInfo, Feed, HeldOut
-from runner.data.splitting import Division, Purpose
+from runner.data.splitting import Purpose, ValidationSplit
 from runner.errors import UserError
 from runner.utils.model_calls import each_tensor
 
@@ -39,15 +39,15 @@ class Samples:
         *training, held_out = make_datasets(factory, options, purpose != "score" or options.val_fraction > 0)
         self._splits = {"test" if options.val_fraction else "val": (held_out, np.arange(len(held_out)))}
         classes = tuple(map(str, getattr(held_out, "classes", ())))
-        pool = Pool.by_position(options.kind, classes, np.zeros(len(training[0]))) if training else None
-        division = Division(pool, True, options, seed, models, purpose)
+        pool = SampleKeys.by_position(options.kind, classes, np.zeros(len(training[0]))) if training else None
+        validation = ValidationSplit(pool, True, options, seed, models, purpose)
         for dataset in training:
-            self._splits["train"] = dataset, np.flatnonzero(~division.held)
+            self._splits["train"] = dataset, np.flatnonzero(~validation.held)
             if options.val_fraction:
-                self._splits["val"] = dataset, np.flatnonzero(division.held)
+                self._splits["val"] = dataset, np.flatnonzero(validation.held)
         sizes = [len(self._splits[name][1]) if name in self._splits else 0 for name in ("train", "val", "test")]
         info = DataInfo((), classes, sizes[0], sizes[1], sizes[2])
-        info = replace(info, split=division.record, trained_on=division.count_trained_on())
+        info = replace(info, split=validation.record, trained_on=validation.count_trained_on())
         inputs, targets = _collated(held_out, [0], [0])
         self.info = replace(info, sample={"inputs": each_tensor(_form, inputs), "targets": each_tensor(_form, targets)})
 

@@ -20,10 +20,6 @@ class Batch(NamedTuple):
     global_size: int  # samples in the batch over all ranks
 
     @property
-    def images(self) -> Tensor:
-        return self.inputs
-
-    @property
     def size(self) -> int:
         return len(next(iter(self.inputs.values())) if isinstance(self.inputs, dict) else self.inputs)
 

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from runner.data.history import History, Pool, Trained, among, united
+from runner.data.history import History, SampleKeys, Trained, among, united
 from runner.data.images import Images
 from runner.data.options import DatasetOptions
 from runner.data.sampling import held_out_count, hold_out, hold_out_by_name
@@ -17,7 +17,7 @@ Purpose = Literal["train", "resume", "score"]
 _UNSPLIT_FRACTION = 0.1
 
 
-class Division:
+class ValidationSplit:
     """`models` are all whose training bears on the scores. The first that held out some of the pool keeps its split.
 
     `pool` is None when only the dataset's own held-out split is open. `has_own` says whether it has such a split.
@@ -25,7 +25,7 @@ class Division:
 
     def __init__(
         self,
-        pool: Pool | None,
+        pool: SampleKeys | None,
         has_own: bool,
         options: DatasetOptions,
         seed: int,
@@ -65,7 +65,7 @@ class Division:
             )
         return counts
 
-    def _choose(self, pool: Pool, may_take_all: bool) -> np.ndarray:
+    def _choose(self, pool: SampleKeys, may_take_all: bool) -> np.ndarray:
         for history in self._histories:
             held = among(pool.keys, history.held)
             if held.any() and (self._purpose == "score" or not held.all()):
@@ -85,7 +85,7 @@ class Division:
             )
         return held
 
-    def _inherited(self, pool: Pool, held: np.ndarray, history: History) -> np.ndarray:
+    def _inherited(self, pool: SampleKeys, held: np.ndarray, history: History) -> np.ndarray:
         asked = self._options.val_fraction or history.fraction
         new, self._fraction = ~held & ~pool.within(history.trained), min(asked, history.fraction)
         if asked < history.fraction:
@@ -102,7 +102,7 @@ class Division:
             return wider
         return held
 
-    def _drawn(self, pool: Pool) -> np.ndarray:
+    def _drawn(self, pool: SampleKeys) -> np.ndarray:
         if pool.is_named and self._options.split_by == "name":
             return hold_out_by_name(pool.keys, pool.labels, self._fraction, self._seed)
         return _by_position(pool, self._fraction, self._seed)
@@ -132,7 +132,7 @@ class Division:
                 self._warn_of_unknown_change()
         return history
 
-    def _redrawn(self, pool: Pool, record: dict[str, Any]) -> History | None:
+    def _redrawn(self, pool: SampleKeys, record: dict[str, Any]) -> History | None:
         """Format 1 kept only the settings that drew its split, which give it again on the same data."""
         count, total = record.get("train_samples"), len(pool.keys)
         fraction, seed = (record["fraction"], record["seed"]) if record["fraction"] else (_UNSPLIT_FRACTION, 0)
@@ -158,13 +158,13 @@ class Division:
         log.warning("The data has changed since the weights were trained.%s", risk * self._draws)
 
 
-def _share_classes(model: Trained, pool: Pool) -> bool:
+def _share_classes(model: Trained, pool: SampleKeys) -> bool:
     """As after a few classes were added, removed or renamed."""
     theirs, ours = set(model.classes or ()), set(pool.classes)
     return 2 * len(theirs & ours) >= min(len(theirs), len(ours)) > 0
 
 
-def _by_position(pool: Pool, fraction: float, seed: int) -> np.ndarray:
+def _by_position(pool: SampleKeys, fraction: float, seed: int) -> np.ndarray:
     held = np.zeros(len(pool.keys), bool)
     held[hold_out(pool.labels, held_out_count(len(held), fraction), seed)[1]] = True
     return held

@@ -3,7 +3,9 @@
 import os
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Literal
 
 import numpy as np
 from PIL import Image
@@ -12,10 +14,40 @@ from runner.data.batches import Batches
 from runner.data.decoding import EXTENSIONS, UNSUPPORTED_EXTENSIONS, UnreadableImageError, as_seen, eight_bit, opened
 from runner.data.folders.index import FileIndex, listing
 from runner.data.images import Images, Picture, Split
-from runner.data.options import DatasetOptions
-from runner.data.preprocessing import Preprocessing
+from runner.data.options import DatasetOptions, Interpolation
+from runner.data.resizing import Resizer
 from runner.data.source import Batch, DataInfo, Feed
 from runner.errors import UserError, suggest
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """How a file becomes a trained model's input, with nothing left to a default or to the training data."""
+
+    input_shape: tuple[int, int, int]  # of the run's dataset: channels, height and width
+    resize: int  # at that height
+    interpolation: Interpolation
+    mean: tuple[float, ...]  # one for each channel
+    std: tuple[float, ...]
+    pixels: Literal["seen", "stored"]
+    white_level: int | None  # None with `stored` pixels
+    stage_height: int | None  # of weights that trained on smaller images than the dataset's
+
+    def record(self) -> dict[str, Any]:
+        """Plain values for another program, at the size that the model takes."""
+        resizer = Resizer.scaled(self.input_shape, self.resize, self.interpolation, self.stage_height)
+        size, cover = resizer.size, resizer.cover
+        is_square = size[0] == size[1] and cover[0] == cover[1]
+        return {
+            "channels": resizer.channels,
+            "image_size": size[0] if is_square else list(size),
+            "resize": cover[0] if is_square else list(cover),
+            "interpolation": self.interpolation,
+            "mean": list(self.mean),
+            "std": list(self.std),
+            "pixels": self.pixels,
+            "white_level": self.white_level,
+        }
 
 
 class InputFiles:

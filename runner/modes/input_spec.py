@@ -10,8 +10,8 @@ import numpy as np
 from runner.config.overrides import key_of
 from runner.data.catalog import describe, stored_description
 from runner.data.folders.outputs import imagenet_ids
-from runner.data.preprocessing import Preprocessing
 from runner.data.source import DataInfo
+from runner.data.unlabelled import Preprocessing
 from runner.errors import UserError
 from runner.run.build import Experiment
 from runner.run.request import Request

@@ -13,10 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runner.data.preprocessing import Preprocessing
 from runner.data.sampling import share
 from runner.data.source import Feed
-from runner.data.unlabelled import InputFiles, UnlabelledImages
+from runner.data.unlabelled import InputFiles, Preprocessing, UnlabelledImages
 from runner.errors import UserError
 from runner.modes.input_spec import Described, described
 from runner.modes.predictions import Cells, PredictionsFile, answer_cells

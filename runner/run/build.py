@@ -130,6 +130,7 @@ class Experiment:
                 workers=self.workers,
                 classes=classes,
                 train=train,
+                read=GROUPS["dataset"].builder(config.dataset.kind),
                 factory=factory,
                 models=models,
                 resumed=resumed,

@@ -69,7 +69,7 @@ def test_the_global_generators_are_left_alone(augment):
 
 def test_an_epoch_has_each_sample_once_and_a_short_last_batch():
     batches = list(synthetic().train_batches(Feed(11, CPU), 0, 0, 99))
-    assert [(len(batch.images), batch.global_size) for batch in batches] == [(11, 11), (11, 11), (1, 1)]
+    assert [(len(batch.inputs), batch.global_size) for batch in batches] == [(11, 11), (11, 11), (1, 1)]
     assert sorted(torch.cat([batch.targets for batch in batches]).tolist()) == list(range(23))
 
 
@@ -121,9 +121,9 @@ def test_resized_crops_are_distributed_as_torchvisions(size):
 
 def test_a_large_batchs_memory_is_reused_only_once_nothing_needs_it():
     batches = synthetic(90, size=200).train_batches(Feed(18, CPU), 0, 0, 5)
-    view = next(batches).images[0].detach()
+    view = next(batches).inputs[0].detach()
     kept = view.clone()
-    addresses = {batch.images.data_ptr() for batch in batches}
+    addresses = {batch.inputs.data_ptr() for batch in batches}
     assert torch.equal(view, kept)
     assert len(addresses) == 2
 
@@ -138,7 +138,7 @@ def test_mixup_blends_images_as_it_blends_labels():
 def test_repeats_put_copies_in_one_batch():
     batch = next(synthetic(augment={"repeats": 4, "crop": "resized"}).train_batches(Feed(8, CPU), 0, 0, 1))
     assert batch.targets.unique(return_counts=True)[1].tolist() == [4, 4]
-    assert len(batch.images.unique(dim=0)) > 2
+    assert len(batch.inputs.unique(dim=0)) > 2
 
 
 @pytest.mark.parametrize("channels_last", [False, True])
@@ -147,7 +147,7 @@ def test_normalisation_and_layout(size, channels_last):
     mean, std = (0.1, 0.2, 0.3), (0.5, 0.25, 2.0)
     pixels = torch.from_numpy(as_bytes(epoch(synthetic(size=size))[0])).permute(0, 3, 1, 2)
     feed = Feed(23, CPU, channels_last=channels_last)
-    images = next(synthetic(size=size, mean=mean, std=std).train_batches(feed, 0, 0, 1)).images
+    images = next(synthetic(size=size, mean=mean, std=std).train_batches(feed, 0, 0, 1)).inputs
     torch.testing.assert_close(
         images, (pixels / 255 - torch.tensor(mean).view(3, 1, 1)) / torch.tensor(std).view(3, 1, 1)
     )
@@ -189,7 +189,8 @@ def test_erasing_blanks_the_boxes_that_torchvision_would():
     erased, same_labels = epoch(synthetic(augment={"erasing": 1.0}), batch_size=23)
     for position, image in enumerate(plain):
         with seeded(derive(derive(0, 0), "erase", position)):
-            assert torch.equal(erased[position], v2.RandomErasing(p=1)(image))
+            box = v2.RandomErasing().make_params([image])
+        assert torch.equal(erased[position], image if box["v"] is None else v2.functional.erase(image, **box))
     assert torch.equal(labels, same_labels) and not torch.equal(plain, erased)
 
 

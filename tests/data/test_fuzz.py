@@ -8,7 +8,7 @@ import pytest
 
 from runner.data.decoding import opened
 from runner.data.folders.labels import read_labels
-from runner.data.framing import Framing
+from runner.data.resizing import Resizer
 from runner.errors import UserError
 from tests.data import kit
 from tests.data.test_labels import DEVKIT, IDS, SAVED, SOLUTION
@@ -52,7 +52,7 @@ def labels(path):
 
 def image(path):
     with opened(str(path)) as picture:
-        pixels = Framing((8, 8), (8, 8), 3, "bilinear").region(picture, 0, 0, 8, 8)
+        pixels = Resizer((8, 8), (8, 8), 3, "bilinear").region(picture, 0, 0, 8, 8)
     assert pixels.shape == (8, 8, 3)
 
 

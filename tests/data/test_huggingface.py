@@ -7,7 +7,7 @@ import pytest
 
 from runner.data.catalog import open_data
 from runner.data.folders.outputs import imagenet_ids
-from runner.data.huggingface import huggingface_corpus
+from runner.data.huggingface import read_huggingface
 from runner.data.options import HuggingFaceOptions
 from runner.errors import UserError
 from tests.data.kit import SMALL, as_bytes, checked_labels, epoch, flat, held_out, load, tidy, write, write_all
@@ -128,7 +128,7 @@ def test_the_bytes_go_through_our_decoder(saved, notices):
 
 def test_a_spawned_worker_is_sent_no_image(saved):
     options = HuggingFaceOptions("huggingface", name=str(saved(train={"image": CELLS, "label": NAMES})), hold_mb=0)
-    sent = pickle.dumps(huggingface_corpus(options, True, None, 0, None).train)
+    sent = pickle.dumps(read_huggingface(options, True, None, 0, None).train)
     assert FILES[0] not in sent
     with pickle.loads(sent).open(5, 0) as (picture, label):
         assert (picture.getpixel((0, 0)), label) == ((200, 200, 200), 2)

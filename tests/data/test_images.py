@@ -12,8 +12,7 @@ from PIL import Image
 from torchvision import transforms
 
 from runner.data.decoding import UnreadableImageError, opened
-from runner.data.framing import Framing
-from runner.data.jpeg import top_rows
+from runner.data.resizing import Resizer, top_rows
 from runner.errors import UserError
 from tests.data.kit import as_bytes, checked_labels, class_folders, encoded, epoch, held_out, load, texture, tidy, write
 
@@ -109,7 +108,7 @@ def test_evaluation_equals_torchvisions_pil_pipeline(tmp_path, hold_mb, size, re
 def test_a_training_crop_is_close_to_pils(tmp_path, region, tolerance):
     path = write(tmp_path / "a.jpg", encoded(texture(240, 320), "JPEG"))
     with opened(str(path)) as image:
-        ours = Framing((48, 48), (48, 48), 3, "bilinear").region(image, *region)
+        ours = Resizer((48, 48), (48, 48), 3, "bilinear").region(image, *region)
     theirs = np.array(transforms.functional.resized_crop(Image.open(path), *region, [48, 48]))
     assert np.abs(ours.astype(int) - theirs).mean() < tolerance
 

@@ -94,7 +94,7 @@ def first_batch(epoch=0, train_size=None, augment=None, **feed):
     options = DatasetOptions("synthetic", image_size=12, train_size=train_size, augment=augment or AugmentOptions())
     return next(
         open_data(options, seed=0, workers=0).train_batches(Feed(4, torch.device("cpu"), **feed), epoch, 0, 1)
-    ).images
+    ).inputs
 
 
 def test_a_window_is_a_part_of_the_whole_image_and_moves():

@@ -16,7 +16,7 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from PIL import Image
 from torch import nn
 
-from runner.data import download
+from runner.data import archives
 from runner.errors import UserError
 from runner.models.residual import ConvNet
 from runner.models.small import BatchNormMlp
@@ -152,7 +152,7 @@ def test_images_that_were_trained_on_are_owned_up_to_and_a_broken_one_spoils_onl
 
 
 def test_without_data_nothing_is_downloaded_or_scored_and_int8_is_refused(run_cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(download, "_download", lambda *_: pytest.fail("it began a download"))
+    monkeypatch.setattr(archives, "_download", lambda *_: pytest.fail("it began a download"))
     torch.save(BatchNormMlp((1, 28, 28), 10).state_dict(), tmp_path / "weights")
     command = ("mode=export", f"weights={tmp_path / 'weights'}", "model=mlp_bn", "dataset=mnist", *QUIET)
     run = completed(run_cli(*command, f"dataset.root={tmp_path / 'none'}"))

@@ -6,23 +6,38 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from PIL import Image
+from PIL.JpegImagePlugin import JpegImageFile
 from torch import Tensor
 from torch.nn.functional import interpolate
 
 from runner.data.decoding import eight_bit, image_of, pixels_of
 from runner.data.images import Picture, Size
-from runner.data.jpeg import top_rows
 from runner.data.options import Interpolation
 
 _MAX_ASPECT = 32
+_BASELINE_FRAME, _SCAN = 0xC0, 0xDA
+_END = b"\xff\xd9"
+# Colour is stored at a lower resolution and interpolated, so a row also depends on those just below it.
+_MARGIN = 8
 
 
 @dataclass(frozen=True)
-class Framing:
+class Resizer:
     size: Size
     cover: Size  # an image is scaled until it just covers this, and `size` is cut from its centre
     channels: int
     interpolation: Interpolation
+
+    @classmethod
+    def scaled(cls, shape: tuple[int, ...], resize: int, interpolation: Interpolation, height: int | None) -> "Resizer":
+        """For inputs of `shape` that are cropped from images `resize` high, with both scaled to `height`."""
+        channels, *sides = shape
+        scale = (height or sides[0]) / sides[0]
+
+        def times(factor: float) -> Size:
+            return max(1, round(sides[0] * factor)), max(1, round(sides[1] * factor))
+
+        return cls(times(scale), times(scale * (resize / sides[0])), channels, interpolation)
 
     def centre(self, picture: Picture) -> np.ndarray:
         """torchvision's Resize and CenterCrop on a PIL image, pixel for pixel."""
@@ -94,3 +109,36 @@ def _without_far_ends(image: Image.Image, cover: Size) -> Image.Image:
         return image
     left, top = (image.width - width) // 2, (image.height - height) // 2
     return image.crop((left, top, left + width, top + height))
+
+
+def top_rows(image: Image.Image, rows: int) -> Image.Image:
+    """An image whose first `rows` rows are exactly those of `image`, which must not have been drafted.
+
+    A JPEG's decoder is given a header that declares fewer rows, which renders about 11% more images a second. It
+    would not notice a file cut short below them, so one that lacks the end marker is decoded whole.
+    """
+    rows += _MARGIN
+    if not (isinstance(image, JpegImageFile) and image.fp and image.mode in ("RGB", "L") and rows < image.height):
+        return image
+    image.fp.seek(0)
+    content = bytearray(image.fp.read())
+    at = _frame_size_at(content) if content.endswith(_END) else None
+    if at is None or content[at : at + 4] != image.height.to_bytes(2) + image.width.to_bytes(2):
+        return image
+    content[at : at + 2] = rows.to_bytes(2)
+    try:
+        return Image.frombytes(image.mode, (image.width, rows), content, "jpeg", image.mode, "")
+    except ValueError:
+        return image  # decoding all of it gives the proper message
+
+
+def _frame_size_at(content: bytearray) -> int | None:
+    """Walks the segments, since a thumbnail inside one has a frame header of its own."""
+    at = 2
+    while at + 9 <= len(content) and content[at] == 0xFF and _BASELINE_FRAME <= content[at + 1] < 0xFF:
+        if content[at + 1] == _BASELINE_FRAME:
+            return at + 5
+        if 0xD0 <= content[at + 1] <= _SCAN:
+            break
+        at += 2 + int.from_bytes(content[at + 2 : at + 4])
+    return None
