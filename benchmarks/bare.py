@@ -10,7 +10,7 @@ import torchvision
 from runner.hardware.devices import open_device
 from runner.hardware.options import AmpOptions, DeviceOptions
 from runner.hardware.precision import choose_precision
-from runner.hardware.small_maps import use_matrix_products
+from runner.hardware.small_maps import guard_strided_1x1, use_matrix_products
 
 
 def main() -> None:
@@ -27,6 +27,7 @@ def main() -> None:
     layout = torch.channels_last if device.wants_channels_last(model) else torch.contiguous_format
     model.to(place, memory_format=layout)
     if device.kind == "cpu":
+        guard_strided_1x1(model)
         use_matrix_products(model)
     optimizer = torch.optim.SGD(model.parameters(), 0.01, 0.9, weight_decay=5e-4, fused=device.has_fused_optimizers)
     images = torch.randn(flags.samples, 32, 32, 3, device=place)

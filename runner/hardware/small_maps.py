@@ -1,23 +1,74 @@
-"""Runs a convolution on a tiny feature map as one matrix product.
+"""Two detours around the CPU's convolution kernels: one avoids a crash, and the other saves time.
 
-On a 1x1 map, eight of a 3x3 kernel's nine taps only ever meet padding, and on a 2x2 map five of nine. The CPU's
-convolution kernels still work through them, and reorder the whole weight for each pass. Deep layers see such maps
-whenever images are small, as in CIFAR or in a growth stage. The result is the same, up to rounding.
+Both give the convolution's result, up to rounding, and leave classes, parameters and their names as they are.
 """
 
+from collections.abc import Callable
 from functools import cache
 from types import MethodType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 Sizes = tuple[int, ...]
 
 _VECTOR = 16  # floats, with AVX-512
 
 
+def guard_strided_1x1(model: nn.Module) -> None:
+    """Has each narrow strided 1x1 convolution skip the pixels itself, and then convolve with a stride of 1.
+
+    oneDNN's kernel for these writes out of bounds when the channels come last in memory and do not fill a vector.
+    Any model may meet that layout: torch.compile chooses it, and so does a `permute` before the layer.
+    """
+    for layer in model.modules():
+        if isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Conv3d):
+            is_narrow = layer.in_channels // layer.groups < _VECTOR
+            if is_narrow and max(layer.kernel_size) == 1 and max(layer.stride) > 1:
+                layer.forward = MethodType(_guarded_forward, layer)  # type: ignore[method-assign]
+
+
+def _guarded_forward(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    with _SubsampleFirst():
+        return type(layer).forward(layer, *args, **kwargs)
+
+
+class _SubsampleFirst(TorchFunctionMode):
+    """Catches the call itself, since a subclass may pad its input or standardize its weight on the way there."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.conv1d, torch.conv2d, torch.conv3d):
+            return _subsample_and_convolve(func, *args, **(kwargs or {}))
+        return func(*args, **(kwargs or {}))
+
+
+def _subsample_and_convolve(
+    convolve: Callable[..., Tensor],
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: int | Sizes = 1,
+    padding: str | int | Sizes = 0,
+    dilation: int | Sizes = 1,
+    groups: int = 1,
+) -> Tensor:
+    kernel = weight.shape[2:]
+    is_padded = any(padding) if isinstance(padding, (tuple, list)) else padding not in (0, "valid")
+    if is_padded or max(kernel) > 1:
+        return convolve(input, weight, bias, stride, padding, dilation, groups)
+    steps = [stride] * len(kernel) if isinstance(stride, int) else stride
+    return convolve(input[(..., *[slice(None, None, step) for step in steps])], weight, bias, groups=groups)
+
+
 def use_matrix_products(model: nn.Module) -> None:
-    """Leaves classes, parameters and their names as they are."""
+    """Runs each convolution on a tiny feature map as one matrix product.
+
+    On a 1x1 map, eight of a 3x3 kernel's nine taps only ever meet padding, and on a 2x2 map five of nine. The CPU's
+    kernels still work through them, and reorder the whole weight for each pass. Deep layers see such maps whenever
+    images are small, as in CIFAR or in a growth stage.
+    """
     for module in model.modules():
         if (
             isinstance(module, nn.Conv2d)
@@ -31,10 +82,6 @@ def use_matrix_products(model: nn.Module) -> None:
 def _convolve(layer: nn.Conv2d, images: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     layout = _layout(images.shape[2:], layer.kernel_size, layer.stride, layer.padding)
     if layout is None:
-        stride = layer.stride
-        if (layer.kernel_size, layer.padding) == ((1, 1), (0, 0)) and stride != (1, 1) and images.shape[-3] < _VECTOR:
-            # In channels_last, oneDNN's strided 1x1 kernel writes out of bounds when the inputs do not fill a vector.
-            return nn.functional.conv2d(images[..., :: stride[0], :: stride[1]], weight, bias)
         return nn.functional.conv2d(images, weight, bias, layer.stride, layer.padding)
     (rows, columns), (height, width), taps = layout
     batch, channels = len(images), len(weight)

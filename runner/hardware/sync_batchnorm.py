@@ -10,29 +10,43 @@ from runner.errors import UserError
 from runner.hardware.precision import Precision
 from runner.utils.torch_private import BatchNorm
 
+# timm's EfficientNet, MobileNetV3 and RegNet keep a dropout and the activation inside their norm layers.
+_TIMM_FORWARDS = {f"timm.layers.norm_act.{name}.forward" for name in ("BatchNormAct2d", "SyncBatchNormAct")}
+
 
 def synchronize_batchnorm(model: nn.Module, device: torch.device, precision: Precision) -> nn.Module:
-    for name, module in model.named_modules():
-        if isinstance(module, BatchNorm) and type(module).forward not in (
-            BatchNorm.forward,
-            nn.SyncBatchNorm.forward,
-        ):
-            raise UserError(
-                f"sync_batchnorm would drop what {name} ({type(module).__name__}) adds to BatchNorm. "
-                "Use plain BatchNorm layers, or sync_batchnorm=false."
-            )
-    if device.type != "cpu":
-        is_half = precision.casts_model and not precision.keep_batchnorm_fp32 and precision.dtype == torch.float16
-        if is_half and any(isinstance(module, BatchNorm) for module in model.modules()):
+    norms = {name: it for name, it in model.named_modules(remove_duplicate=False) if isinstance(it, BatchNorm)}
+    activated = [name for name, norm in norms.items() if _has_activation(name, norm)]
+    if device.type == "cpu":
+        for norm in norms.values():
+            norm.__class__ = CpuSyncBatchNorm
+    else:
+        if norms and precision.casts_model and not precision.keep_batchnorm_fp32 and precision.dtype == torch.float16:
             raise UserError(
                 "sync_batchnorm counts a batch's values in BatchNorm's own type, and float16 ends at 65,504. "
                 "Set amp.keep_batchnorm_fp32=true."
             )
-        return nn.SyncBatchNorm.convert_sync_batchnorm(model)
-    for module in model.modules():
-        if isinstance(module, BatchNorm):
-            module.__class__ = CpuSyncBatchNorm
+        model = nn.SyncBatchNorm.convert_sync_batchnorm(model)  # the new layers keep the old ones' children
+    for layer in {model.get_submodule(name) for name in activated}:
+        layer.register_forward_hook(_activate, prepend=True)
     return model
+
+
+def _has_activation(name: str, norm: nn.Module) -> bool:
+    """Refuses a layer that adds anything else to BatchNorm."""
+    forward = type(norm).forward
+    if forward in (BatchNorm.forward, nn.SyncBatchNorm.forward):
+        return False
+    if f"{forward.__module__}.{forward.__qualname__}" in _TIMM_FORWARDS:
+        return True
+    raise UserError(
+        f"sync_batchnorm would drop what {name} ({type(norm).__name__}) adds to BatchNorm. "
+        "Use plain BatchNorm layers, or sync_batchnorm=false."
+    )
+
+
+def _activate(norm: Any, _inputs: Any, output: Tensor) -> Tensor:
+    return norm.act(norm.drop(output))
 
 
 class CpuSyncBatchNorm(BatchNorm):

@@ -19,7 +19,7 @@ from runner.hardware.options import OptimizerOptions
 from runner.hardware.precision import Precision
 from runner.hardware.ranks import Ranks
 from runner.hardware.scaling import DynamicScaler, StaticScaler
-from runner.hardware.small_maps import use_matrix_products
+from runner.hardware.small_maps import guard_strided_1x1, use_matrix_products
 from runner.hardware.sync_batchnorm import synchronize_batchnorm
 from runner.optim.optimizers import NamedOptimizer, NamedState, OptimizerFactory, group_parameters, portable
 from runner.utils.model_calls import ModelInputs, call, each_tensor, logits_of
@@ -61,6 +61,8 @@ class Engine:
         if sync_batchnorm and ranks.world_size > 1:
             model = synchronize_batchnorm(model, device.torch_device, precision)
         self._model = _place(model, device.torch_device, self.channels_last)
+        if device.torch_device.type == "cpu":
+            guard_strided_1x1(model)
         if self.channels_last and device.kind == "cpu" and not compile:
             use_matrix_products(model)
         ranks.copy_from_main([*model.parameters(), *model.buffers()])

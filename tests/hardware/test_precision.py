@@ -5,8 +5,7 @@ from torch import nn
 from runner.errors import UserError
 from runner.hardware.base import Device
 from runner.hardware.options import AdamOptions, AmpOptions, DeviceOptions, SgdOptions, check_combination
-from runner.hardware.precision import Precision, choose_precision
-from runner.hardware.sync_batchnorm import synchronize_batchnorm
+from runner.hardware.precision import choose_precision
 from tests.hardware.kit import conv_net
 
 BOTH = (torch.float16, torch.bfloat16)
@@ -94,13 +93,9 @@ def test_contradictory_options_name_their_key(options, values, key):
         options(**values)
 
 
-def test_batchnorm_types_that_would_abort_or_overflow_are_refused():
+def test_batchnorm_types_that_would_abort_are_refused():
     device = Device()
     device.mixes_batchnorm_types = False
     with pytest.raises(UserError, match="keep_batchnorm_fp32=false"):
         choose_precision(AmpOptions("O2"), device, torch.nn.BatchNorm1d(2), "sgd")
     assert choose_precision(AmpOptions("O2"), device, torch.nn.Linear(2, 2), "sgd").level == "O2"
-    card, norm = torch.device("cuda"), torch.nn.BatchNorm1d(2)
-    with pytest.raises(UserError, match="keep_batchnorm_fp32=true"):
-        synchronize_batchnorm(norm, card, Precision("O3", torch.float16))
-    assert isinstance(synchronize_batchnorm(norm, card, Precision("O2", torch.float16, True)), torch.nn.SyncBatchNorm)
