@@ -65,6 +65,7 @@ def test_the_wheel_holds_every_module_and_claims_no_other_name(site):
     assert {path.relative_to(site) for path in site.rglob("*.py")} == modules
 
 
+@pytest.mark.slow
 def test_every_recipe_composes_from_the_installed_package(site, run):
     found = json.loads(run(sys.executable, "-c", _COMPOSE_ALL).splitlines()[-1])
     assert Path(found["package"]).is_relative_to(site)

@@ -7,6 +7,7 @@ import signal
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -92,6 +93,7 @@ def everything(root):
     }
 
 
+@pytest.mark.slow
 def test_steps_stops_and_errors_on_two_ranks(tmp_path):
     """In one set of processes, since starting them costs more than the runs."""
     outcomes = run_on_ranks(functools.partial(everything, tmp_path), 2)

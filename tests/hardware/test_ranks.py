@@ -13,6 +13,7 @@ from tests.hardware.runs import (
     SEVEN_IMAGES,
     SHORT,
     STRATEGIES,
+    assert_mostly_close,
     completed,
     interrupted,
     trained_state,
@@ -32,6 +33,7 @@ def assert_same_training(run, expected):
         assert ours == pytest.approx(theirs, rel=1e-4), key
 
 
+@pytest.mark.slow
 def test_two_ranks_agree_under_every_strategy_and_resume_exactly(tmp_path):
     # Growth and masks each meet every level. The first level of each strategy is also stopped and resumed.
     levels = {
@@ -69,6 +71,7 @@ def test_one_rank_scores_four_of_seven(run_cli):
     assert_four_of_seven(run_cli(*BRIGHTEST))
 
 
+@pytest.mark.slow
 def test_three_ranks_train_and_score_as_one_does(run_cli, tmp_path):
     commands = [Command(tmp_path / "synchronized", SYNCHRONIZED), Command(tmp_path / "seven", BRIGHTEST)]
     synchronized, seven = run_commands(commands, 3)
@@ -119,3 +122,21 @@ def test_two_ranks_train_score_stop_and_diverge_as_one_does(run_cli, tmp_path):
 
     assert diverged.code == 1
     assert "Training diverged" in diverged.summary["error"]
+
+
+@pytest.mark.slow
+def test_timms_networks_train_on_two_ranks_as_on_one(run_cli, tmp_path):
+    common = (
+        *ANY_MODEL,
+        "model=timm",
+        "dataset.image_size=64",
+        "epochs=1",
+        "optimizer.lr=0.001",
+        "sync_batchnorm=true",
+    )
+    names = ("test_efficientnet", "mobilenetv3_small_050", "regnetx_002")
+    commands = [Command(tmp_path / name, (*common, f"model.name={name}")) for name in names]
+    for command, run in zip(commands, run_commands(commands, 2), strict=True):
+        ours, theirs = completed(run), completed(run_cli(*command.overrides))
+        assert_mostly_close(ours.checkpoint()["state_dict"], theirs.checkpoint()["state_dict"], 1e-3)
+        assert float(ours.metrics[0]["train_loss"]) == pytest.approx(float(theirs.metrics[0]["train_loss"]), rel=1e-3)

@@ -29,13 +29,16 @@ ON_THE_CPU = {
     "channels": ["O1", "O3"],
     "lottery": ["O1", "O2"],
 }
+QUICK = {("width", "O2"), ("channels", "O1"), ("prune", "O3")}
 
 
 def pytest_generate_tests(metafunc):
     """An accelerator gets every pair."""
     if metafunc.function is test_a_strategy_trains_at_a_level_and_resumes:
         levels = ON_THE_CPU if metafunc.config.getoption("--device") == "cpu" else dict.fromkeys(STRATEGIES, LEVELS)
-        metafunc.parametrize(("strategy", "level"), [(name, level) for name in STRATEGIES for level in levels[name]])
+        pairs = [(name, level) for name in STRATEGIES for level in levels[name]]
+        marked = [pair if pair in QUICK else pytest.param(*pair, marks=pytest.mark.slow) for pair in pairs]
+        metafunc.parametrize(("strategy", "level"), marked)
 
 
 @pytest.fixture
@@ -104,7 +107,9 @@ def spoil_losses(monkeypatch):
     return arm
 
 
-@pytest.mark.parametrize("strategy", ["width", "prune", "lottery"])
+@pytest.mark.parametrize(
+    "strategy", ["width", *(pytest.param(it, marks=pytest.mark.slow) for it in ("prune", "lottery"))]
+)
 def test_the_scale_and_the_masters_survive_stages_and_resume(run_cli, spoil_losses, strategy):
     spoil_losses({1, 4})
     with stopping_at(MIDDLE_STEP):
@@ -132,6 +137,7 @@ def test_a_loss_that_stays_nan_stops_the_run_and_keeps_the_last_good_checkpoint(
     assert all(tensor.isfinite().all() for tensor in run.checkpoint()["state_dict"].values())
 
 
+@pytest.mark.slow
 def test_a_run_that_diverges_within_a_long_epoch_stops_soon_and_can_resume_more_gently(run_cli):
     run = run_cli(*ANY_MODEL, "model=toy", "dataset.train_samples=3200", "optimizer.lr=1e12", "epochs=1")
     assert (run.code, run.checkpoint()["step"]) == (1, 0), run.output

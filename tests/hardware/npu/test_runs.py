@@ -22,10 +22,10 @@ pytestmark = pytest.mark.usefixtures("needs_npu")
     ("kind", "strategy", "level"),
     [
         ("sgd", "width", "O2"),
-        ("sgd", "prune", "O0"),
-        ("adam", "depth", "O2"),
-        ("adam", "channels", "O2"),
-        ("adam", "width", "O0"),
+        pytest.param("sgd", "prune", "O0", marks=pytest.mark.slow),
+        pytest.param("adam", "depth", "O2", marks=pytest.mark.slow),
+        pytest.param("adam", "channels", "O2", marks=pytest.mark.slow),
+        pytest.param("adam", "width", "O0", marks=pytest.mark.slow),
     ],
 )
 def test_a_fused_optimizer_follows_its_twin_through_stages_and_resume(run_cli, is_simulated, kind, strategy, level):
@@ -40,6 +40,7 @@ def test_a_fused_optimizer_follows_its_twin_through_stages_and_resume(run_cli, i
     assert steps[0] == steps[1]
 
 
+@pytest.mark.slow
 def test_a_run_moves_from_the_npu_to_the_cpu_and_back(run_cli, is_simulated):
     overrides = (*SHORT, *STRATEGIES["depth"], "ema.decay=0.5", "amp.loss_scale=dynamic")
     on_cpu = completed(run_cli(*overrides))
@@ -53,6 +54,7 @@ def test_a_run_moves_from_the_npu_to_the_cpu_and_back(run_cli, is_simulated):
         assert_mostly_close(moved.checkpoint()[part], on_cpu.checkpoint()[part], 1e-4 if is_simulated else 1e-2)
 
 
+@pytest.mark.slow
 def test_device_id_chooses_the_card_and_the_index_wins(run_cli, opened, monkeypatch):
     last = opened.api.device_count() - 1
     brief = (*ANY_MODEL, "model=toy", "epochs=1", "device=npu")

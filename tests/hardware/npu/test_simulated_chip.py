@@ -70,6 +70,7 @@ def test_an_old_chip_trains_in_float16_and_refuses_bfloat16(chip, run_cli):
     assert refused.code == 1 and "cannot compute in bfloat16" in refused.output
 
 
+@pytest.mark.slow
 def test_dropout_on_the_npu_resumes_exactly(run_cli, assert_repeats):
     overrides = (*OWN_PROJECT, *ANY_MODEL, "model=with_dropout", "device=npu")
     with stopping_at(MIDDLE_STEP):

@@ -83,6 +83,7 @@ def test_a_step_never_waits(waits_of, settings):
     assert waits_of(*settings) == [[]] * 3
 
 
+@pytest.mark.slow
 def test_nor_with_a_teacher(waits_of, run_cli):
     teacher = completed(run_cli(*SHORT, "epochs=1", "model.blocks=1")).folder
     assert waits_of("task=distillation", f"task.teacher={teacher}") == [[]] * 3

@@ -11,7 +11,9 @@ from tests.sparse.growth.nets import count
 from tests.support import MODELS
 
 pytestmark = pytest.mark.usefixtures("needs_npu", "opened")
-both = pytest.mark.parametrize("wrap", [sparse.sparse_model_width, sparse.sparse_model_depth])
+both = pytest.mark.parametrize(
+    "wrap", [sparse.sparse_model_width, pytest.param(sparse.sparse_model_depth, marks=pytest.mark.slow)]
+)
 SETTINGS = {"lr": 0.05, "momentum": 0.9, "weight_decay": 1e-3}
 
 
@@ -65,6 +67,7 @@ def with_torchs_sgd(wrap, passes, **options):
     ("wrap", "counts"),
     [(sparse.sparse_model_width, (1_256, 4_560, 17_312)), (sparse.sparse_model_depth, (4_640, 8_864, 17_312))],
 )
+@pytest.mark.slow
 def test_msmodelslims_sample(apex, wrap, counts):
     def run(optimizer_class):
         torch.manual_seed(0)
