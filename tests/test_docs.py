@@ -37,8 +37,19 @@ def single_values(argument):
     return [argument]
 
 
-@pytest.mark.parametrize("command", commands("runner"))
-def test_a_command_composes(command, monkeypatch, tmp_path, capsys):
+def jobs(command):
+    """A command's arguments or, for a sweep, those of its first and last jobs."""
+    words = [word for word in shlex.split(command) if word != "-m" and not word.startswith("resume=")]
+    choices = [single_values(word) for word in words]
+    first, last = ([values[end] for values in choices] for end in (0, -1))
+    marks = [pytest.mark.slow] if "-m" in shlex.split(command) else []
+    yield pytest.param(first, id=command, marks=marks)
+    if last != first:
+        yield pytest.param(last, id=f"{command}, last job", marks=marks)
+
+
+@pytest.mark.parametrize("arguments", [job for command in commands("runner") for job in jobs(command)])
+def test_a_command_composes(arguments, monkeypatch, tmp_path, capsys):
     configs = []
 
     def check(cfg, *_, **__):
@@ -47,12 +58,8 @@ def test_a_command_composes(command, monkeypatch, tmp_path, capsys):
 
     monkeypatch.setattr(cli, "run_job", check)
     monkeypatch.chdir(ROOT)
-    words = [word for word in shlex.split(command) if word != "-m" and not word.startswith("resume=")]
-    choices = [single_values(word) for word in words]
-    for pick in {0, max(map(len, choices), default=1) - 1}:
-        arguments = [values[pick % len(values)] for values in choices]
-        flag = [] if "--cfg" in words else ["--run"]
-        assert cli.main([*flag, *arguments, f"hydra.run.dir={tmp_path}"]) == 0, capsys.readouterr().err
+    flag = [] if "--cfg" in arguments else ["--run"]
+    assert cli.main([*flag, *arguments, f"hydra.run.dir={tmp_path}"]) == 0, capsys.readouterr().err
     assert configs or capsys.readouterr().out
 
 
@@ -79,6 +86,7 @@ def test_the_strategy_on_the_extending_page_halves_its_layer(run_cli, tmp_path):
     assert [stage["params"] for stage in run.summary["stages"]] == [266_610, 266_610 - 150 * (784 + 1 + 100)]
 
 
+@pytest.mark.slow
 def test_the_custom_model_on_the_growth_page_grows(run_cli, tmp_path):
     write_files_of("growth.md", tmp_path)
     trial = ("sparse.epochs_each_stage=[1,1]", "epochs=2", "limit_train_batches=2", "limit_val_batches=1")
