@@ -1,22 +1,23 @@
-"""Gathers the runs that differ only in their seed, and ranks them."""
+"""Gathers the runs that differ only in their seed, ranks them, and tells a lead from noise."""
 
 import math
 import statistics
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from runner.reporting.figures import Metric, metrics_of, objectives
 from runner.reporting.results import RunResult
-from runner.utils.units import MISSING
+
+# Student's t for a two-sided test at 95%, for 1 to 10 degrees of freedom. The last is on the safe side for more.
+_CRITICAL_T = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23)
 
 
 @dataclass(frozen=True)
 class Group:
     """Completed runs with the same settings, or one run that did not complete."""
 
-    labels: dict[str, str]  # what tells it from the other groups
+    settings: dict[str, Any]  # its overrides, but for those that all groups share
     runs: list[RunResult]
 
     @property
@@ -24,7 +25,7 @@ class Group:
         return self.runs[0].status
 
     @property
-    def is_flattered(self) -> bool:
+    def has_leak(self) -> bool:
         return any(run.figure("val_trained_on") for run in self.runs)
 
     def statistic(self, name: str) -> tuple[float, float | None] | None:
@@ -46,31 +47,42 @@ def objective_of(runs: Sequence[RunResult]) -> str:
     return asked.pop() if len(asked) == 1 else headlines(runs)[0].key
 
 
-def ranked_groups(runs: Sequence[RunResult]) -> list[Group]:
+def ranked_groups(runs: Sequence[RunResult], objective: str) -> list[Group]:
     """Best first, then the runs that were validated on training samples, then those that did not complete."""
     keys = dict.fromkeys(key for run in runs for key in run.settings if key != "seed")
     varied = [key for key in keys if len({str(run.settings.get(key)) for run in runs}) > 1]
-    members: dict[str, list[RunResult]] = {}
+    groups: dict[str, Group] = {}
     for run in runs:
-        settings = [run.settings.get(key) for key in varied]
+        settings = {key: run.settings[key] for key in varied if key in run.settings}
+        # The same command can give two configs, as when a recipe was edited between two runs.
         identity = (settings, _config_but_seed(run.config)) if run.status == "completed" else run.folder
-        members.setdefault(repr(identity), []).append(run)
-    groups = [Group({key: _shown(runs[0].settings.get(key)) for key in varied}, runs) for runs in members.values()]
-
-    # The same command can give two configs, as when a recipe was edited between two runs.
-    repeats = Counter(str(group.labels) for group in groups if group.status == "completed")
-    if any(count > 1 for count in repeats.values()):
-        groups = [Group({**group.labels, "folder": group.runs[0].folder.name}, group.runs) for group in groups]
-
-    objective = objective_of(runs)
+        groups.setdefault(repr(identity), Group(settings, [])).runs.append(run)
     is_minimised = any(objectives(metrics_of(run.summary)).get(objective) for run in runs)
 
     def rank(group: Group) -> tuple[bool, bool, float, float]:
         score, seconds = group.statistic(objective), group.statistic("train_seconds")
         badness = math.inf if score is None else score[0] if is_minimised else -score[0]
-        return group.status != "completed", group.is_flattered, badness, seconds[0] if seconds else math.inf
+        return group.status != "completed", group.has_leak, badness, seconds[0] if seconds else math.inf
 
-    return sorted(groups, key=rank)
+    return sorted(groups.values(), key=rank)
+
+
+def is_within_noise(first: Group, other: Group, objective: str) -> bool:
+    """Whether chance explains the gap, at 95%: by the spread over seeds, or else by the number of samples scored."""
+    one, two = first.statistic(objective), other.statistic(objective)
+    if one is None or two is None:
+        return False
+    gap, sizes = abs(one[0] - two[0]), (len(first.runs), len(other.runs))
+    if squares := (sizes[0] - 1) * (one[1] or 0) ** 2 + (sizes[1] - 1) * (two[1] or 0) ** 2:
+        freedom = sum(sizes) - 2
+        error = math.sqrt(squares / freedom * (1 / sizes[0] + 1 / sizes[1]))
+        return gap <= _CRITICAL_T[min(freedom, len(_CRITICAL_T)) - 1] * error
+    run = first.runs[0]
+    shares = [metric.name for metric in metrics_of(run.summary) if metric.percent]
+    if objective.removeprefix("ema_").partition("_")[2] in shares and (samples := run.figure("val_samples")):
+        variance = sum(max(percent * (100 - percent), 0) / samples for percent in (one[0], two[0]))  # binomial
+        return gap <= 1.96 * math.sqrt(variance)
+    return gap == 0
 
 
 def _config_but_seed(config: dict[str, Any]) -> list[tuple[str, Any]]:
@@ -78,9 +90,3 @@ def _config_but_seed(config: dict[str, Any]) -> list[tuple[str, Any]]:
     if isinstance(device := rest.get("device"), dict):  # parallel jobs each get their own share of the machine
         rest["device"] = {key: value for key, value in device.items() if key not in ("index", "threads")}
     return sorted(rest.items())
-
-
-def _shown(value: Any) -> str:
-    if value is None:
-        return MISSING
-    return f"{value:.5g}" if isinstance(value, float) else str(value)

@@ -41,6 +41,12 @@ class RunResult:
     def headline(self) -> Metric:
         return metrics_of(self.summary)[0]
 
+    @property
+    def scored_on(self) -> tuple[Any, ...]:
+        """Two runs' scores can be compared only if this is the same."""
+        dataset = self.config.get("dataset")
+        return self.headline, self.figure("val_samples"), isinstance(dataset, dict) and dataset.get("kind")
+
     def figure(self, name: str) -> float | None:
         value = self.summary.get(name)
         return value if isinstance(value, int | float) else None
@@ -65,7 +71,7 @@ def read_run(folder: Path) -> RunResult:
     overrides = read_overrides(folder)
     metrics = read_metrics(folder)
     summary = read_summary(folder)
-    # A run that an earlier release resumed kept its last summary until it wrote the next.
+    # A summary that is behind metrics.csv is from before a resume.
     if summary is None or 0 < (summary.get("steps") or 0) < (metrics[-1].get("step", 0) if metrics else 0):
         summary = _summary_so_far(metrics)
     elif summary.get("status") == UNFINISHED:

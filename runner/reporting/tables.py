@@ -13,7 +13,7 @@ from runner.utils import units
 MASKS_NOTE = "Masks do not make dense kernels faster: a pruned model trains and runs at the dense model's speed."
 
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.ASCII | re.IGNORECASE)
-_FIGURE = re.compile(r"-?$|[-+~]?\d[^=\s]*( \+- \S+| [a-zA-Z]{1,3})?$")
+_FIGURE = re.compile(r"-?$|[-+~]?\d[^=_\s]*( \+- \S+| [a-zA-Z]{1,3})?$")
 
 
 def format_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from runner.cli import report
 from runner.reporting.tables import as_text
-from tests.reporting.samples import leave_run
+from tests.reporting.samples import drawn_texts, leave_run
 
 
 @pytest.fixture
@@ -24,7 +24,8 @@ def show(tmp_path, capsys):
 
 
 def test_seeds_are_averaged_and_the_best_comes_first(tmp_path, show):
-    results = {"none": [(80, 10), (82, 20), (84, 30)], "width": [(85, 4), (85, 5), (88, 6)]}
+    results = {"none": [(80, 10), (82, 20), (84, 30)], "width": [(87, 4), (87, 5), (90, 6)]}
+    (tmp_path / "sweep.json").write_text("{}")
     for sparse, runs in results.items():
         for seed, (accuracy, seconds) in enumerate(runs):
             overrides = ["epochs=3", f"sparse={sparse}", f"seed={seed}"]
@@ -33,7 +34,7 @@ def test_seeds_are_averaged_and_the_best_comes_first(tmp_path, show):
     table, rows, output = show()
     same = {"seeds": "0,1,2", "FLOPs": "2T", "sparsity": "0.0%"}
     assert table == [
-        {"sparse": "width", "val acc": "86.00 +- 1.73", "time": "5.0s +- 1.0s", **same},
+        {"sparse": "width", "val acc": "88.00 +- 1.73", "time": "5.0s +- 1.0s", **same},
         {"sparse": "none", "val acc": "82.00 +- 2.00", "time": "20.0s +- 10.0s", **same},
     ]
     assert "Best: python -m runner epochs=3 sparse=width\n" in output
@@ -106,3 +107,52 @@ def test_bad_folders_get_a_message(tmp_path, capsys):
     assert "missing is not a folder" in capsys.readouterr().err
     assert report.main([str(tmp_path)]) == 1
     assert "No runs in" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "samples", "is_clear"),
+    [
+        ([78.29, 79.03, 79.77], [77.96, 78.65, 79.34], 10_000, False),  # 79.03 +- 0.74 against 78.65 +- 0.69
+        ([81.2, 82.2, 83.2], [79, 80, 81], 10_000, False),  # t = 2.69, and 4 degrees of freedom need 2.78
+        ([81.3, 82.3, 83.3], [79, 80, 81], 10_000, True),  # t = 2.82
+        ([90, 91], [85], 10_000, False),  # t = 6.35, and 1 degree needs 12.71
+        ([100 * 19 / 21], [100 * 17 / 21], 21, False),
+        ([80.5], [79.5], 10_000, False),  # z = 1.77
+        ([80.6], [79.4], 10_000, True),  # z = 2.12
+        ([100, 100], [100, 100], 50, False),
+    ],
+)
+def test_no_verdict_within_noise(tmp_path, show, first, second, samples, is_clear):
+    for model, scores in (("a", first), ("b", second), ("c", [10, 10.1, 10.2])):
+        for seed, score in enumerate(scores):
+            overrides = [f"model={model}", f"seed={seed}"]
+            leave_run(tmp_path / f"{model}{seed}", overrides, val_acc1=score, val_samples=samples)
+    table, _, output = show()
+    assert [row.get("rank") for row in table] == ([None] * 3 if is_clear else ["1=", "1=", "3"])
+    assert ("Best:" in output, "No clear best" in output) == (is_clear, not is_clear)
+    assert f"{'Best' if is_clear else 'First row'}: python -m runner model=a" in output
+
+
+def test_a_verdict_from_one_seed_says_so(tmp_path, show):
+    for name, loss in (("a", 0.5), ("b", 0.49)):
+        leave_run(tmp_path / name, [f"model={name}"], config={"objective": "val_loss"}, val_loss=loss, val_samples=9)
+    assert "another seed may change the order. Try seed=0,1,2.\nBest: python -m runner model=b" in show()[2]
+
+
+def test_unlike_runs_are_named_by_their_folders_and_none_is_called_best(tmp_path, show):
+    photos = ["dataset=folder", f"dataset.root=/data/{'photos/' * 12}"]
+    commands = {
+        "cifar": ["recipe=cifar10_quick"],
+        "pets/tuned": [*photos, "model=timm", "model.name=resnet18.a1_in1k", "optimizer.lr=0.001"],
+        "pets/cut": [*photos, "weights=outputs/pets/tuned", "sparse=channels", "sparse.flops=0.5"],
+        "_grown": ["sparse=width", "sparse.epochs_each_stage=[1,1,-1]"],
+        "plain": [],
+    }
+    for at, (name, overrides) in enumerate(commands.items()):
+        leave_run(tmp_path / name, overrides, epochs=2, val_acc1=90 - 10 * at, val_samples=100 + at, train_seconds=3)
+    with drawn_texts(tmp_path / "report/results.png") as texts:
+        table, _, output = show()
+    assert [row["folder"] for row in table] == list(commands) and set(commands) <= set(texts)
+    assert len(output.splitlines()[1]) <= 80
+    assert "\n_grown: sparse=width sparse.epochs_each_stage=[1,1,-1]\n" in output
+    assert "Best:" not in output and "not all scored on the same data" in output

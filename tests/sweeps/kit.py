@@ -34,5 +34,5 @@ def log_of(folder):
 
 
 def best_arguments(output):
-    [line] = [line for line in output.splitlines() if line.startswith("Best: ")]
-    return shlex.split(line)[4:]
+    [line] = [line for line in output.splitlines() if line.startswith(("Best: ", "First row: "))]
+    return shlex.split(line.partition(": ")[2])[3:]
