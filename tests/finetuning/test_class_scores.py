@@ -10,8 +10,6 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
-from sklearn import metrics
-from sklearn.utils.class_weight import compute_class_weight
 
 import runner
 from runner.data.source import Batch
@@ -25,11 +23,14 @@ PAIRS = st.lists(st.tuples(st.integers(0, 6), st.integers(0, 6)), min_size=1, ma
 
 
 def theirs(true, predicted):
+    from sklearn import metrics
+
     with warnings.catch_warnings(action="ignore"):
         balanced = metrics.balanced_accuracy_score(true, predicted)
     return {"balanced_acc1": 100 * balanced, "f1": 100 * metrics.f1_score(true, predicted, average="macro")}
 
 
+@pytest.mark.slow
 @settings(max_examples=30, derandomize=True, deadline=None)
 @given(PAIRS)
 def test_the_averages_are_scikit_learns(pairs):
@@ -37,6 +38,8 @@ def test_the_averages_are_scikit_learns(pairs):
 
 
 def assert_scored_as_scikit_learn(run, model, uneven):
+    from sklearn import metrics
+
     files = sorted(Path(uneven[1].partition("=")[2], "val").glob("*/*.png"))
     names = sorted({file.parent.name for file in files})
     pixels = (np.stack([Image.open(file) for file in files]) / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
@@ -53,6 +56,7 @@ def assert_scored_as_scikit_learn(run, model, uneven):
     assert f"{names[recall.argmin()]} ({round(recall.min() * samples[recall.argmin()])} of" in run.output
 
 
+@pytest.mark.slow
 def test_training_and_scoring_show_each_class(run_cli, uneven):
     run = completed(run_cli(*uneven, "epochs=6", pictures=True))
     last = run.folder / "checkpoint.pth.tar"
@@ -63,6 +67,7 @@ def test_training_and_scoring_show_each_class(run_cli, uneven):
     assert float(run.metrics[-1]["val_f1"]) == pytest.approx(run.summary["val_f1"])
 
 
+@pytest.mark.slow
 def test_every_control_holds_on_two_ranks(run_cli, uneven):
     controls = ("task.class_weights=balanced", "freeze=[stem]", "objective=val_loss", "early_stopping.patience=1")
     run = completed(run_cli(*uneven, *controls, "epochs=40", "devices=2"))
@@ -73,7 +78,10 @@ def test_every_control_holds_on_two_ranks(run_cli, uneven):
     assert torch.equal(run.checkpoint()["state_dict"]["stem.0.weight"], still["stem.0.weight"])
 
 
+@pytest.mark.slow
 def test_balanced_weights_are_scikit_learns():
+    from sklearn.utils.class_weight import compute_class_weight
+
     expected = compute_class_weight("balanced", classes=np.array([0, 1, 3]), y=np.repeat([0, 1, 3], [9, 2, 4]))
     assert class_weights("balanced", "abcd", np.array([9, 2, 0, 4])) == pytest.approx(np.insert(expected, 2, 0))
 
