@@ -4,6 +4,7 @@ import itertools
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -65,6 +66,13 @@ def device(request):
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     os.environ["RUNNER_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_wait_for_the_disk():
+    """fsync matters only if the machine stops, and a tiny run would spend a good part of its time in it."""
+    with mock.patch("os.fsync", lambda descriptor: None):
+        yield
 
 
 @pytest.fixture
