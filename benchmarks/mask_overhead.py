@@ -9,12 +9,13 @@ import torch
 from torch import nn
 
 from runner.hardware.devices import Device, open_device
-from runner.hardware.options import AmpOptions, DeviceOptions, SgdOptions
+from runner.hardware.options import AmpOptions, DeviceOptions
 from runner.hardware.precision import choose_precision
 from runner.hardware.ranks import Ranks
 from runner.hardware.startup import prepare_process
 from runner.models.zoo import torchvision_model
 from runner.optim.optimizers import optimizer_factory
+from runner.optim.options import SgdOptions
 from runner.sparse.pruning.masks import HoldMasks, prunable_names
 from runner.sparse.pruning.selection import prune_smallest
 from runner.sparse.stages import LiveWeights, StepHook

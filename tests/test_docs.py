@@ -52,7 +52,7 @@ def jobs(command):
 def test_a_command_composes(arguments, monkeypatch, tmp_path, capsys):
     configs = []
 
-    def check(cfg, *_, **__):
+    def check(work, cfg, *_, **__):
         configs.append(load_config(OmegaConf.to_container(cfg, resolve=True)))
         return {"status": "completed"}
 

@@ -1,6 +1,7 @@
 """The rules of docs/architecture.md: which way imports point, and where other libraries' private names are used."""
 
 import ast
+import graphlib
 import inspect
 import pkgutil
 import re
@@ -13,17 +14,17 @@ from tests.support import ROOT
 # A module imports only from its own package and from the lines below its own.
 LAYERS = [
     "__main__ imagenet report",
-    "cli compat",
-    "jobs",
-    "modes loading",
-    "experiment logs",
+    "cli",
+    "sweeps",
+    "check",
+    "modes",
+    "run",
     "training",
-    "sparse tasks",
-    "data hardware models weights reporting",
     "config",
-    "groups user_classes model_calls flop_counting patterns limits extras",
-    "bounds cores errors files signals torch_private __init__",
-    "moved",
+    "sparse tasks optim",
+    "data hardware models weights reporting",
+    "utils",
+    "errors __init__",
 ]
 DEPTH = {name: depth for depth, line in enumerate(LAYERS) for name in line.split()}
 SOURCES = {path.relative_to(ROOT / "runner").with_suffix(""): path for path in (ROOT / "runner").rglob("*.py")}
@@ -68,14 +69,22 @@ def test_imports_point_down_the_layers():
     upward = []
     for module, path in SOURCES.items():
         for name in imported_names(path):
-            top, package, *rest = [*name.split("."), ""]
-            # Settings lie beside the code that reads them, and import nothing but each other and the lowest layers.
-            is_free = top != "runner" or package == "__version__" or rest[:1] == ["options"]
-            own = DEPTH["config"] if module.name == "options" else DEPTH[module.parts[0]]
-            if not is_free and (package != module.parts[0] or module.name == "options") and DEPTH[package] <= own:
+            top, package, *_ = [*name.split("."), ""]
+            is_other = top == "runner" and package not in ("__version__", module.parts[0])
+            if is_other and DEPTH[package] <= DEPTH[module.parts[0]]:
                 upward.append(f"{module} imports {name}")
     # The package offers this name, and imports it only when it is used.
-    assert set(upward) == {"__init__ imports runner.run.loading.load_model"}
+    assert set(upward) == {"__init__ imports runner.run.models.load_model"}
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    names = {".".join(("runner", *module.parts)).removesuffix(".__init__"): path for module, path in SOURCES.items()}
+    del names["runner"]
+    graph = {
+        name: {it if it in names else it.rpartition(".")[0] for it in imported_names(path)} & names.keys() - {name}
+        for name, path in names.items()
+    }
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(names)  # it raises on a circle
 
 
 def test_private_names_stay_where_they_are_listed():

@@ -11,8 +11,7 @@ from PIL import Image
 from runner.config.load import load_config
 from runner.data.cifar import CIFAR10_CLASSES
 from runner.data.mnist import SAMPLE_FOLDER
-from runner.hardware.ranks import Ranks
-from runner.run.build import Experiment
+from runner.run.build import build_schedule
 from tests.support import ROOT
 
 RECIPES = sorted(path.stem for path in (ROOT / "recipes").glob("*.yaml"))
@@ -139,7 +138,7 @@ def test_a_recipe_takes_an_npu_and_its_optimizer(compose, recipe):
 )
 def test_the_learning_rate_is_torchvisions_through_each_epoch(compose, recipe, rates):
     config = load_config(compose(recipe))
-    schedule = Experiment(config, Ranks()).schedule()
+    schedule = build_schedule(config)
     for within in (0, 0.99):
         ours = {epoch: config.optimizer.lr * schedule.factor(epoch + within, config.epochs) for epoch in rates}
         assert ours == pytest.approx(rates, rel=1e-5)

@@ -1,2 +1,2 @@
 # Everything in fp32.
-kind: O0
+defaults: [/settings/amp/O0]

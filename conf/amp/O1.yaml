@@ -1,2 +1,2 @@
 # fp32 weights under autocast, with a dynamic loss scale.
-kind: O1
+defaults: [/settings/amp/O1]

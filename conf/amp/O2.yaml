@@ -1,2 +1,2 @@
 # A half-precision model with fp32 BatchNorm and master weights, and a dynamic loss scale.
-kind: O2
+defaults: [/settings/amp/O2]

@@ -1,2 +1,2 @@
 # Everything in half precision, with no loss scale.
-kind: O3
+defaults: [/settings/amp/O3]

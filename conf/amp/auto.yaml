@@ -1,2 +1,2 @@
 # The fastest safe level for this device and model, by a fixed rule.
-kind: auto
+defaults: [/settings/amp/auto]

@@ -1,7 +1,5 @@
 # ILSVRC-2012 as it is on your disk: folders, the original tars with the devkit, or WebDataset shards.
-kind: imagenet
-labels_from: auto
-split_by: name
+defaults: [/settings/dataset/imagenet]
 pixels: stored  # torchvision's, which published accuracies are measured on
 image_size: 224
 mean: [0.485, 0.456, 0.406]

@@ -1,4 +1,4 @@
 # 6,000 training and 2,000 held-out images of Fashion-MNIST, shipped in the package.
-kind: sample
+defaults: [/settings/dataset/sample]
 mean: [0.2860]
 std: [0.3530]

@@ -1,5 +1,5 @@
 # Generated images that a model can learn: a pattern for each class, plus noise. Any size; needs no disk.
-kind: synthetic
+defaults: [/settings/dataset/synthetic]
 image_size: 32
 channels: 3
 num_classes: 10

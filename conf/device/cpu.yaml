@@ -1,1 +1,2 @@
-kind: cpu
+# The processor, on all of its cores.
+defaults: [/settings/device/cpu]

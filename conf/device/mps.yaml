@@ -1,2 +1,2 @@
 # The GPU of Apple silicon.
-kind: mps
+defaults: [/settings/device/mps]

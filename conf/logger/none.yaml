@@ -1,2 +1,2 @@
 # metrics.csv, TensorBoard and the pictures are always written. An option here adds a tracker.
-kind: none
+defaults: [/settings/logger/none]

@@ -1,3 +1,2 @@
-kind: convnet
-width: 64
-blocks: 4
+# A small residual network, for quick runs on small images.
+defaults: [/settings/model/convnet]

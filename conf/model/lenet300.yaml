@@ -1,2 +1,2 @@
-kind: lenet300
-leak: 0.01  # the slope below zero; 0 is a plain ReLU
+# LeNet-300-100, the perceptron of the pruning papers.
+defaults: [/settings/model/lenet300]

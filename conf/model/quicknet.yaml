@@ -1,3 +1,2 @@
-kind: quicknet
-width: 32  # of the first group; the other two have three times that
-blocks: 1  # after the first convolution of each group
+# A shallow convolutional network with a whitening stem, for the fastest runs on CIFAR.
+defaults: [/settings/model/quicknet]

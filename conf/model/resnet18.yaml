@@ -1,3 +1,3 @@
-kind: torchvision
+# torchvision's ResNet-18.
+defaults: [/settings/model/torchvision]
 name: resnet18
-pretrained: false  # the publisher's weights and preprocessing

@@ -1,3 +1,2 @@
-kind: resnet20
-depth: 20  # 6n+2
-width: 16  # of the first group
+# The ResNet for CIFAR, of depth 6n+2.
+defaults: [/settings/model/resnet20]

@@ -1,3 +1,3 @@
-kind: torchvision
+# torchvision's ResNet-50.
+defaults: [/settings/model/torchvision]
 name: resnet50
-pretrained: false  # the publisher's weights and preprocessing

@@ -1,1 +1,2 @@
-kind: swishnet
+# The model of TorchFusion's fp16 example.
+defaults: [/settings/model/swishnet]

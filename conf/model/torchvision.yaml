@@ -1,3 +1,2 @@
-kind: torchvision
-name: null  # any torchvision classifier
-pretrained: false  # the publisher's weights and preprocessing
+# Any classifier of torchvision, by model.name.
+defaults: [/settings/model/torchvision]

@@ -1,5 +1,2 @@
-kind: linear
-final_factor: 0.0  # the last rate, as a share of optimizer.lr
-warmup_epochs: 0
-warmup_start: 0.01  # as a share of optimizer.lr
-per_epoch: false  # true: the rate changes only between epochs
+# The rate falls in a straight line.
+defaults: [/settings/scheduler/linear]

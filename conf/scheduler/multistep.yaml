@@ -1,6 +1,2 @@
-kind: multistep
-milestones: [30, 60, 80]  # epochs
-gamma: 0.1
-warmup_epochs: 0
-warmup_start: 0.01  # as a share of optimizer.lr
-per_epoch: false  # true: the rate changes only between epochs
+# The rate is multiplied by gamma at each milestone.
+defaults: [/settings/scheduler/multistep]

@@ -1,6 +1,2 @@
-kind: step
-step_size: 30  # epochs
-gamma: 0.1
-warmup_epochs: 0
-warmup_start: 0.01  # as a share of optimizer.lr
-per_epoch: false  # true: the rate changes only between epochs
+# The rate is multiplied by gamma every step_size epochs.
+defaults: [/settings/scheduler/step]

@@ -1,1 +1,2 @@
-kind: none
+# Train the whole model, densely.
+defaults: [/settings/sparse/none]

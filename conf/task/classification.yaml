@@ -1,6 +1,4 @@
 # @package _global_
 # One class for each image, trained with cross-entropy.
-task:
-  kind: classification
-  class_weights: null  # balanced, or a number for each class
+defaults: [/settings/task/classification]
 objective: val_acc1

@@ -15,8 +15,8 @@ from runner.check.outcome import CheckError, Figures, NotApplicableError, Passed
 from runner.check.session import ON_CPU, Session
 from runner.reporting.metrics import read_metrics
 from runner.reporting.summary import read_summary
-from runner.training.checkpoint_names import LATEST, stage_file
-from runner.training.losses import DivergedError
+from runner.training.monitors import DivergedError
+from runner.weights import LATEST, stage_file
 from runner.weights.read import read_torch_file
 
 _GROWING = ("sparse=width", GROWTH, "amp=O0")

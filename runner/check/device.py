@@ -12,8 +12,8 @@ from runner.hardware.devices import Accelerator, Device
 
 
 def check_device(session: Session) -> Passed:
-    with session.experiment() as experiment:
-        hardware = session.hardware = _survey(experiment.device)
+    with session.open_run() as run:
+        hardware = session.hardware = _survey(run.device)
     session.tell(hardware=vars(hardware))
     check_arithmetic(session)
     if session.asked["device"].get("kind") != "auto":
@@ -28,8 +28,8 @@ def check_device(session: Session) -> Passed:
 
 
 def check_arithmetic(session: Session) -> Passed:
-    with session.experiment() as experiment:
-        total = (2 * torch.arange(8.0).to(experiment.device.torch_device)).sum().item()
+    with session.open_run() as run:
+        total = (2 * torch.arange(8.0).to(run.device.torch_device)).sum().item()
     if total != 56:
         raise CheckError(f"The device opens, but gets {total:g} for a sum that is 56.")
     return "it adds", {}

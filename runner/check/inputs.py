@@ -39,8 +39,8 @@ def check_input(session: Session, path: str) -> Passed:
 
 def _batches(session: Session, layout: str, *settings: str) -> tuple[Tensor, Tensor]:
     """All are queued before any is read back, as in training, so that a copy which lands late shows."""
-    with session.experiment(*settings) as experiment, closing(experiment.open_data()) as data:
-        device, is_last = experiment.device, layout == "channels_last"
+    with session.open_run(*settings) as run, closing(run.open_data("train", None)) as data:
+        device, is_last = run.device, layout == "channels_last"
         feed = Feed(16, device.torch_device, channels_last=is_last, upload=device.upload, room=device.room_for_data)
         batches = [batch for epoch in (0, 1) for batch in data.train_batches(feed, epoch, 0, data.info.train_samples)]
         batches += data.eval_batches(feed, "val", None)

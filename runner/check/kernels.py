@@ -44,9 +44,9 @@ def check_kernels(session: Session, type_name: str) -> Passed:
     session.require_type(type_name)
     errors: dict[str, float] = {}
     limit = _TOLERANCE[type_name]
-    with session.experiment() as experiment:
+    with session.open_run() as run:
         for layout in session.hardware.layouts:
-            place = partial(_placed, experiment.device.torch_device, getattr(torch, type_name), layout)
+            place = partial(_placed, run.device.torch_device, getattr(torch, type_name), layout)
             for name, (operator, shapes) in _OPERATORS.items():
                 session.tell()
                 try:

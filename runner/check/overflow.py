@@ -6,7 +6,7 @@ import torch
 
 from runner.check.outcome import CheckError, Passed
 from runner.check.session import Session
-from runner.check.stage import live_stage, random_batch, workbench
+from runner.check.stage import components, live_stage, random_batch
 from runner.sparse.stages import Stage
 from runner.training.engine import Engine
 
@@ -15,14 +15,14 @@ _BATCH = 8
 
 def check_overflow(session: Session) -> Passed:
     session.require_type("float16")
-    with session.experiment("amp=O1", "amp.dtype=float16") as experiment:
-        bench = workbench(experiment)
-        engine = live_stage(bench, Stage("overflow", 2, _BATCH)).engine
-        batch = random_batch(bench, _BATCH, engine.channels_last)
+    with session.open_run("amp=O1", "amp.dtype=float16") as run:
+        parts = components(run)
+        engine = live_stage(parts, Stage("overflow", 2, _BATCH)).engine
+        batch = random_batch(parts, _BATCH, engine.channels_last)
 
         def step_moves(loss_factor: float) -> bool:
             before = _parameters(engine)
-            engine.backward(bench.task.loss(engine.forward(batch.inputs), batch) * loss_factor)
+            engine.backward(parts.task.loss(engine.forward(batch.inputs), batch) * loss_factor)
             engine.step(1.0)
             return not torch.equal(before, _parameters(engine))
 

@@ -4,8 +4,8 @@ import copy
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
-from functools import cache, reduce
+from dataclasses import dataclass, replace
+from functools import reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,13 +13,17 @@ import yaml
 from omegaconf import OmegaConf
 
 from runner.check.outcome import NotApplicableError
-from runner.config.catalog import CONF_DIR
+from runner.config.catalog import default_option, option_values
 from runner.config.groups import GROUPS
 from runner.config.load import load_config
+from runner.config.schema import Config
+from runner.modes import run_mode
 from runner.run.job import run_job
+from runner.run.request import Request
+from runner.utils.typed import default_values
 
 if TYPE_CHECKING:
-    from runner.run.build import Experiment
+    from runner.run.rank import Run
 
 # Three epochs of three steps.
 _SMALL = (
@@ -63,14 +67,10 @@ class Session:
 
     def values(self, *settings: str) -> dict[str, Any]:
         """The config that the command line would compose, in a small part of Hydra's time. Groups are set first."""
-        values = copy.deepcopy(_read(CONF_DIR / "config.yaml"))
         model = () if any(setting.startswith("model=") for setting in settings) else _SMALL_MODEL
         pairs = dict(setting.split("=", 1) for setting in (*_SMALL, *model, *settings))
-        options = {group: option for it in values["defaults"] if isinstance(it, dict) for group, option in it.items()}
-        del values["defaults"], values["hydra"]
-        for group in GROUPS:
-            content = copy.deepcopy(_read(CONF_DIR / group / f"{(options | pairs)[group]}.yaml"))
-            values |= content if group in content else {group: content}  # some files also set keys outside the group
+        values = default_values(Config)
+        values |= {group: option_values(group, pairs.get(group) or default_option(group)) for group in GROUPS}
         values |= {key: copy.deepcopy(self.asked[key]) for key in ("device", "seed", "config_dir") if key not in pairs}
         for key, text in pairs.items():
             if key not in GROUPS:
@@ -81,15 +81,18 @@ class Session:
         return values
 
     @contextmanager
-    def experiment(self, *settings: str) -> Iterator["Experiment"]:
+    def open_run(self, *settings: str) -> Iterator["Run"]:
         """With its device open."""
-        from runner.hardware.ranks import Ranks
-        from runner.run.build import Experiment  # late, so that a torch that does not load fails a check
+        from runner.hardware.ranks import Ranks  # late, so that a torch that does not load fails a check
+        from runner.run.build import build_device, build_task
+        from runner.run.rank import Run
 
         self.tell()
-        experiment = Experiment(load_config(self.values(*settings)), Ranks())
-        with closing(experiment.device):
-            yield experiment
+        values, ranks = self.values(*settings), Ranks()
+        request = Request(config := load_config(values), values, list(settings), next(self._folders))
+        with closing(build_device(config, ranks)) as device:
+            device.seed(config.seed)
+            yield Run(request, ranks, device, build_task(config), {})
 
     def train(self, *settings: str, resume: Path | None = None) -> Path:
         """The folder of a finished run. A resumed one takes only the device from `settings`."""
@@ -97,8 +100,7 @@ class Session:
         values, folder = self.values(*settings), next(self._folders)
         overrides = ["device", *(f"device.{key}" for key in values["device"])] if resume else list(settings)
         values["resume"] = resume and str(resume)
-        # Drawing would take several times as long as the run.
-        summary = run_job(OmegaConf.create(values), folder, overrides, continue_existing=False, draws_pictures=False)
+        summary = run_job(_without_pictures, OmegaConf.create(values), folder, overrides)
         if summary["status"] != "completed":
             raise RuntimeError("a signal stopped the run")
         return folder
@@ -111,6 +113,6 @@ class Session:
         return self._runs[plain]
 
 
-@cache
-def _read(path: Path) -> Any:
-    return yaml.safe_load(path.read_bytes())
+def _without_pictures(request: Request) -> dict[str, Any]:
+    """Drawing would take several times as long as the run."""
+    return run_mode(replace(request, draws_pictures=False))

@@ -21,7 +21,7 @@ from runner.check.catalog import GROWTH
 from runner.check.outcome import CheckError, Figures, NotApplicableError, Passed
 from runner.check.plain import plain_step
 from runner.check.session import Hardware, Session
-from runner.check.stage import live_stage, random_batch, workbench
+from runner.check.stage import components, live_stage, random_batch
 from runner.errors import UserError
 from runner.sparse.stages import Strategy
 from runner.utils.machine import limits_as_messages
@@ -74,8 +74,8 @@ def _timed_types(hardware: Hardware) -> list[str]:
 @cache
 def _fitting_size(session: Session) -> tuple[int, int]:
     """The largest at which a step should be brief in every type, judged by one of ResNet-50's convolutions."""
-    with session.experiment() as experiment:
-        device = experiment.device
+    with session.open_run() as run:
+        device = run.device
 
         def probe_seconds(batch_size: int, side: int, type_name: str) -> float:
             shapes = (batch_size, 64, side // 4, side // 4), (64, 64, 3, 3)
@@ -104,17 +104,19 @@ def _measure(session: Session, type_name: str, layout: str, batch_size: int, sid
     is_last = layout == "channels_last"
     precision = "amp=O0" if type_name == "float32" else f"amp.dtype={type_name}"
     sizes = f"batch_size={batch_size}", f"dataset.image_size={side}"
-    with session.experiment(*_RESNET50, *sizes, precision, f"device.channels_last={is_last}") as experiment:
-        bench = workbench(experiment)
+    with session.open_run(*_RESNET50, *sizes, precision, f"device.channels_last={is_last}") as run:
+        parts = components(run)
         batch, timed = (
-            random_batch(bench, batch_size, is_last),
-            partial(_step_seconds, session, bench.device.synchronize),
+            random_batch(parts, batch_size, is_last),
+            partial(_step_seconds, session, parts.device.synchronize),
         )
         # The largest come first, so that memory runs out early if it does.
-        plain = timed(plain_step(bench.device, getattr(torch, type_name), is_last, batch))
+        plain = timed(plain_step(parts.device, getattr(torch, type_name), is_last, batch))
         stages: list[Figures] = []
-        for name, stage in reversed(list(zip(_STAGES, bench.plan(bench.facts(3, None)), strict=True))):
-            live = live_stage(replace(bench, strategy=Strategy()), stage)
+        for name, stage in reversed(
+            list(zip(_STAGES, parts.plan(parts.facts({"epochs": 3, "steps": None})), strict=True))
+        ):
+            live = live_stage(replace(parts, strategy=Strategy()), stage)
             with closing(live.engine):
                 seconds = timed(partial(live.train_step, batch, 0.0, 1))
             stages.insert(0, {"width": name, "step_flops": live.cost.train_flops * batch_size, "step_seconds": seconds})

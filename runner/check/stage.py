@@ -4,30 +4,30 @@ import torch
 
 from runner.data.catalog import describe
 from runner.data.source import Batch
-from runner.run.build import Experiment
+from runner.run.assembly import build_components
+from runner.run.rank import Run
 from runner.sparse.stages import ModelState, Stage
 from runner.training.components import Components
 from runner.training.live import LiveStage
 from runner.training.state import RunState
 
 
-def workbench(experiment: Experiment) -> Components:
-    info = describe(experiment.config.dataset)
+def components(run: Run) -> Components:
+    info = describe(run.config.dataset)
     assert info is not None
-    experiment.summary["hparams"] = {"dataset": experiment.config.dataset.kind}
-    return experiment.workbench(info)
+    return build_components(run, info)
 
 
-def live_stage(bench: Components, stage: Stage) -> LiveStage:
-    weights = bench.model_of(stage.architecture, blank=False).state_dict()
-    live = LiveStage(bench, stage, RunState(ModelState(weights, architecture=stage.architecture)))
+def live_stage(parts: Components, stage: Stage) -> LiveStage:
+    weights = parts.model_of(stage.architecture, blank=False).state_dict()
+    live = LiveStage(parts, stage, RunState(ModelState(weights, architecture=stage.architecture)))
     live.engine.train()
     return live
 
 
-def random_batch(bench: Components, size: int, channels_last: bool) -> Batch:
+def random_batch(parts: Components, size: int, channels_last: bool) -> Batch:
     generator = torch.Generator().manual_seed(0)
-    images = torch.randn(size, *bench.info.input_shape, generator=generator)
-    labels = torch.randint(len(bench.info.classes), (size,), generator=generator)
+    images = torch.randn(size, *parts.info.input_shape, generator=generator)
+    labels = torch.randint(len(parts.info.classes), (size,), generator=generator)
     layout = torch.channels_last if channels_last else torch.contiguous_format
-    return Batch(images.contiguous(memory_format=layout), labels, size).to(bench.device.torch_device)
+    return Batch(images.contiguous(memory_format=layout), labels, size).to(parts.device.torch_device)

@@ -17,17 +17,18 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from runner import __version__
-from runner.config.catalog import CONF_DIR, option_files, register_defaults
+from runner.check import run_check
+from runner.config.catalog import CONF_DIR, default_option, option_files, register_defaults
 from runner.config.explain import explain
 from runner.config.groups import GROUPS
 from runner.config.overrides import flag_value, key_of, quote, quote_literal, split_arguments, value_of
-from runner.config.recipes import default_option, register_recipes
-from runner.config.record import hydra_path
+from runner.config.recipes import register_recipes
 from runner.errors import UserError
 from runner.hardware.startup import is_first_rank, prepare_process, under_torchrun
+from runner.modes import run_mode
 from runner.reporting.trackers.options import refuse_password
 from runner.run import slurm
-from runner.run.folder import find_checkpoint
+from runner.run.folder import find_checkpoint, hydra_path
 from runner.run.job import run_job
 from runner.run.logs import logging_to
 from runner.sweeps.job import run_sweep_job
@@ -117,14 +118,15 @@ def _launch(arguments: list[str], former_recipes: Mapping[str, str]) -> None:
 
 def _task(cfg: DictConfig) -> float | None:
     job = HydraConfig.get()
+    work = run_check if cfg.mode == "check" else run_mode
     if job.mode == RunMode.MULTIRUN:
-        return run_sweep_job(cfg)
+        return run_sweep_job(work, cfg)
     folder = hydra_path("output_dir")
     # Slurm and torchrun restart a job with the same command, which then means "go on".
     restarted = any(os.environ.get(name, "0") != "0" for name in ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT"))
     overrides: Any = OmegaConf.to_container(job.overrides.task)  # as typed, with any ${...} left alone
     try:
-        summary = run_job(cfg, folder, overrides, continue_existing=restarted)
+        summary = run_job(work, cfg, folder, overrides, continue_existing=restarted)
     except UserError as error:
         with suppress(OSError):
             if is_first_rank():

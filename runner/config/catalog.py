@@ -1,21 +1,23 @@
 """Where the YAML files are, and what Hydra must be told before it composes them."""
 
-import dataclasses
 import secrets
 from pathlib import Path
+from typing import Any
 
+import yaml
 from hydra.core.config_store import ConfigStore
 from omegaconf import OmegaConf
 
+from runner.config.groups import GROUPS
 from runner.config.schema import Config
-from runner.utils.typed import field_types
+from runner.data.options import FOLDER_KEYS
+from runner.utils.typed import default_values, field_types, filled
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries the folders inside the package; a checkout has them beside it.
 _ROOT = _PACKAGE if (_PACKAGE / "conf" / "config.yaml").exists() else _PACKAGE.parent
 CONF_DIR = _ROOT / "conf"
 RECIPES_DIR = _ROOT / "recipes"
-_SHARED_SECTIONS = ("dataset", "amp", "device", "export")
 
 
 def option_files(group: str, config_dir: Path | None = None) -> dict[str, Path]:
@@ -27,11 +29,41 @@ def option_files(group: str, config_dir: Path | None = None) -> dict[str, Path]:
     return {path.stem: path for folder in folders for path in sorted(folder.glob("[!.]*.yaml"))}
 
 
+def default_option(group: str) -> str:
+    defaults = yaml.safe_load((CONF_DIR / "config.yaml").read_bytes())["defaults"]
+    return next(entry[group] for entry in defaults if isinstance(entry, dict) and group in entry)
+
+
+def kind_defaults(group: str, kind: str) -> dict[str, Any]:
+    return default_values(GROUPS[group].settings(kind)) | {"kind": kind}
+
+
+def kept_defaults(group: str) -> dict[str, Any]:
+    """Of the settings that the runner reads for any option of the group, a user's own class included."""
+    table = GROUPS[group]
+    defaults = default_values(table.settings(table.stand_in))
+    kept = defaults.keys() - {"kind", *FOLDER_KEYS} if table.kept is None else table.kept
+    return {key: value for key, value in defaults.items() if key in kept}
+
+
+def option_values(group: str, option: str) -> dict[str, Any]:
+    """What a built-in option composes to, in a small part of Hydra's time."""
+    file = CONF_DIR / group / f"{option}.yaml"
+    content = yaml.safe_load(file.read_bytes()) if file.exists() else {"defaults": [option]}
+    own = {key: value for key, value in content.items() if key not in ("defaults", "objective")}
+    return filled(own, kind_defaults(group, content["defaults"][0].rpartition("/")[2]))
+
+
 def register_defaults() -> None:
-    """Puts the keys that all of a group's options share beneath them, so that each can be overridden."""
-    sections = {name: dataclasses.asdict(field_types(Config)[name]()) for name in _SHARED_SECTIONS}
-    sections |= {"optimizer": {"param_groups": []}, "scheduler": {"follows": "auto"}}
-    ConfigStore.instance().store("shared_defaults", sections, package="_global_")
+    """Hands the options classes' defaults to Hydra, where each YAML file names those that it starts from."""
+    store = ConfigStore.instance()
+    # Beneath any option lie the keys that its whole group shares, so that each can be overridden.
+    shared = {group: default_values(field_types(Config)[group]) for group in ("dataset", "amp", "device")}
+    shared |= {"optimizer": {"param_groups": []}, "scheduler": {"follows": "auto"}}
+    store.store("run", default_values(Config) | shared, group="settings", package="_global_")
+    for group, table in GROUPS.items():
+        for kind in table.options:
+            store.store(kind, kind_defaults(group, kind), group=f"settings/{group}", package=group)
     OmegaConf.register_new_resolver("run_id", _run_id, replace=True, use_cache=True)
 
 

@@ -2,7 +2,7 @@
 
 Both are given by name, and imported only for the option that a run chooses. The built-in settings lie in modules
 that load no torch, so that a wrong one is refused at once. A builder gets the arguments that it names, of: `options`
-(its settings), each setting by itself, and what `Experiment` offers for its group.
+(its settings), each setting by itself, and what runner/run/build.py offers for its group.
 """
 
 import pkgutil
@@ -50,13 +50,15 @@ MODELS = {
     "timm": ("runner.models.options:TimmOptions", "runner.models.zoo:timm_model"),
 }
 DATASETS = {
-    **_alike("sample mnist fashion_mnist cifar10 cifar100 folder imagenet synthetic custom", _DATA, _READ),
+    **_alike("sample mnist fashion_mnist cifar10 cifar100 synthetic custom", _DATA, _READ),
+    **_alike("folder imagenet", "runner.data.options:FolderOptions", _READ),
     "huggingface": ("runner.data.options:HuggingFaceOptions", _READ),
 }
 OPTIMIZERS = {
-    **_alike("sgd npu_fused_sgd", "runner.hardware.options:SgdOptions", _OPTIMIZER),
-    **_alike("adam adamw npu_fused_adam", "runner.hardware.options:AdamOptions", _OPTIMIZER),
-    "muon": ("runner.hardware.options:MuonOptions", "runner.optim.muon:muon_factory"),
+    **_alike("sgd npu_fused_sgd", "runner.optim.options:SgdOptions", _OPTIMIZER),
+    **_alike("adam npu_fused_adam", "runner.optim.options:AdamOptions", _OPTIMIZER),
+    "adamw": ("runner.optim.options:AdamWOptions", _OPTIMIZER),
+    "muon": ("runner.optim.options:MuonOptions", "runner.optim.muon:muon_factory"),
 }
 SCHEDULERS = {
     **_alike("cosine linear", "runner.optim.options:DecayOptions", _CURVE),
@@ -104,8 +106,3 @@ GROUPS = {
     "task": Group(TASKS, "classification"),
     "logger": Group(LOGGERS, "none"),
 }
-
-
-def with_newer_groups(config: dict[str, Any]) -> dict[str, Any]:
-    """A config that was written before these groups existed means their defaults."""
-    return config | {name: {"kind": GROUPS[name].stand_in} for name in ("task", "logger") if name not in config}

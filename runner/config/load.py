@@ -5,22 +5,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from runner.config.catalog import option_files
-from runner.config.earlier import FORMER_DEFAULTS
-from runner.config.groups import GROUPS, with_newer_groups
+from runner.config.catalog import kept_defaults, option_values
+from runner.config.groups import GROUPS
 from runner.config.schema import Config
-from runner.data.options import FOLDER_KEYS
 from runner.errors import UserError, suggest
 from runner.hardware.options import check_combination
-from runner.utils.typed import checked, convert_fields, field_types
+from runner.utils.typed import checked, convert_fields
 from runner.utils.user_classes import UserClass
 
 
 def load_config(values: Mapping[str, Any], *, resumed: bool = False) -> Config:
     """A `resumed` run's stages are fixed already, so they are not checked against its budget."""
-    values = with_newer_groups(dict(values))
     settings = convert_fields(Config, {key: value for key, value in values.items() if key not in GROUPS})
     user_classes = {}
     for group in GROUPS:
@@ -29,13 +24,12 @@ def load_config(values: Mapping[str, Any], *, resumed: bool = False) -> Config:
             raise UserError(f"The {group} group is missing. Choose one with {group}=NAME; --help lists them.")
         if "_target_" in section:
             section, user_classes[group] = _split_user_class(group, section)
-        settings[group] = group_settings(group, section)
+        settings[group] = group_options(group, section)
     if (scheduler := settings["scheduler"]).follows == "auto":
         # Milestones are counted in epochs, and a user's own curve may be too.
-        decays = scheduler.kind in ("cosine", "linear", "wsd") and getattr(
-            settings["sparse"], "paces_by_compute", False
-        )
-        settings["scheduler"] = dataclasses.replace(scheduler, follows="compute" if decays else "epochs")
+        decays = scheduler.kind in ("cosine", "linear", "wsd")
+        by_compute = decays and getattr(settings["sparse"], "paces_by_compute", False)
+        settings["scheduler"] = dataclasses.replace(scheduler, follows="compute" if by_compute else "epochs")
     config = Config(**settings, user_classes=user_classes)
     _check_combinations(config)
     if config.mode in ("train", "plan") and not resumed and hasattr(config.sparse, "check_budget"):
@@ -56,7 +50,7 @@ def with_absolute_paths(values: Mapping[str, Any], config: Config) -> dict[str, 
     return {**values, **top, "dataset": {**values["dataset"], **dataset}}
 
 
-def group_settings(group: str, section: Mapping[str, Any]) -> Any:
+def group_options(group: str, section: Mapping[str, Any]) -> Any:
     kind, kinds = section.get("kind"), GROUPS[group].options
     if not isinstance(kind, str) or kind not in kinds:
         raise UserError(
@@ -66,20 +60,13 @@ def group_settings(group: str, section: Mapping[str, Any]) -> Any:
 
 
 def _split_user_class(group: str, section: Mapping[str, Any]) -> tuple[dict[str, Any], UserClass]:
-    table, kind = GROUPS[group], str(section.get("kind"))
-    kept = tuple(field_types(table.settings(table.stand_in))) if table.kept is None else table.kept
-    if group == "dataset":
-        kept = tuple(key for key in kept if key not in FOLDER_KEYS)
-    # `_target_` may sit on top of a built-in option, whose defaults the class need not take.
-    beneath = dataclasses.fields(table.settings(kind)) if kind in table.options else ()
-    defaults = {field.name: [field.default] for field in beneath}
-    if beneath and group in FORMER_DEFAULTS and (file := option_files(group).get(kind)):
-        today = yaml.safe_load(file.read_bytes())
-        defaults |= {key: [*defaults[key], today[key]] for key in FORMER_DEFAULTS[group] if key in today}
+    table, kind, kept = GROUPS[group], str(section.get("kind")), kept_defaults(group)
     arguments = {key: value for key, value in section.items() if key not in ("_target_", "kind", *kept)}
-    if group == "model" and beneath and arguments.get("pretrained") is False:
+    # `_target_` may sit on top of a built-in option, whose defaults the class need not take.
+    beneath = option_values(group, kind) if kind in table.options else {}
+    if beneath.get("pretrained") is False and arguments.get("pretrained") is False:
         del arguments["pretrained"]  # or it would overrule the class's own default
-    optional = tuple(key for key, value in arguments.items() if value in defaults.get(key, ()))
+    optional = tuple(key for key, value in arguments.items() if key in beneath and value in (beneath[key], None))
     options = {key: section[key] for key in kept if key in section}
     return {**options, "kind": table.stand_in}, UserClass(str(section["_target_"]), arguments, optional)
 

@@ -14,7 +14,7 @@ from hydra.core.config_store import ConfigStore
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from runner.config.catalog import CONF_DIR, RECIPES_DIR, option_files
+from runner.config.catalog import RECIPES_DIR, default_option, option_files
 from runner.config.groups import GROUPS
 from runner.errors import UserError, suggest
 
@@ -70,11 +70,6 @@ def _suited_values(group: str, own: str, option: str, values: dict[str, Any]) ->
     if (group, option) == ("amp", "O0"):
         return {}
     return {key: value for key, value in values.items() if key in _FOR_ANY_OPTION.get(group, ())}
-
-
-def default_option(group: str) -> str:
-    defaults = yaml.safe_load((CONF_DIR / "config.yaml").read_bytes())["defaults"]
-    return next(entry[group] for entry in defaults if isinstance(entry, dict) and group in entry)
 
 
 def _read(name: str, files: dict[str, Path], within: tuple[str, ...] = ()) -> tuple[dict[str, str], dict[str, Any]]:

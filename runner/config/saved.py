@@ -7,27 +7,29 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from runner.config.earlier import is_former_default
+from runner.config.catalog import kept_defaults, kind_defaults
 from runner.config.groups import GROUPS
 from runner.config.overrides import key_of
+from runner.config.schema import Config
 from runner.errors import UserError
-from runner.utils.typed import shown
+from runner.utils.typed import default_values, filled, is_resumable, shown
 
 log = logging.getLogger(__name__)
 Values = dict[str, Any]
 
-# Settings that leave the model, the stages and the position in the data meaningful.
-_MAY_CHANGE = (
-    *("epochs", "steps", "optimizer", "scheduler", "amp", "device", "devices", "workers", "dataset.root"),
-    *("accumulate", "clip_grad_norm", "label_smoothing", "sync_batchnorm", "compile", "checkpoint_every"),
-    *("log_every", "limit_val_batches", "config_dir", "objective", "export", "dataset.skip_unreadable"),
-    *("logger", "dataset.train_labels", "dataset.val_labels", "task.teacher", "task.temperature", "task.weight"),
-    *("task.class_weights", "freeze", "early_stopping", "dataset.name"),
-)
 _SAME_STATE = ({"sgd", "npu_fused_sgd"}, {"adam", "npu_fused_adam"})
 _IDENTITY = ("kind", "name", "_target_")
-# A new run on other images reads them as conf/dataset/folder.yaml says, though its weights predate these keys.
-_NEW_FOLDER = {"labels_from": "auto", "split_by": "name", "pixels": "seen"}
+
+
+def with_defaults(values: Values) -> Values:
+    """With every setting spelt out, so that a stored config never depends on a later release's defaults."""
+    defaults = default_values(Config)
+    for group, table in GROUPS.items():
+        if "_target_" in (section := values[group]):
+            defaults[group] = kept_defaults(group)
+        elif section.get("kind") in table.options:
+            defaults[group] = kind_defaults(group, section["kind"])
+    return filled(values, defaults)
 
 
 def resumed_values(saved: Values, saved_overrides: list[str], composed: Values, overrides: list[str]) -> Values:
@@ -43,10 +45,10 @@ def resumed_values(saved: Values, saved_overrides: list[str], composed: Values, 
     return values
 
 
-def check_changes(saved: Values, values: Values) -> None:
+def check_changes(saved: Values, values: Values, config: Config) -> None:
     """Refuses the differences that a resumed run cannot take."""
     for key, (old, new) in differences(saved, values):
-        allowed = any(key == name or key.startswith(f"{name}.") for name in _MAY_CHANGE)
+        allowed = is_resumable(config, key)
         if key in ("optimizer.kind", "optimizer._target_"):
             allowed = {old, new} in _SAME_STATE
         if not allowed:
@@ -68,8 +70,6 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any], prefix: str = ""
         before, after = old.get(key), new.get(key)
         if isinstance(before, Mapping) and isinstance(after, Mapping):
             yield from differences(before, after, f"{prefix}{key}.")
-        elif key not in old and is_former_default(prefix + key, after):
-            continue
         elif before != after and prefix + key != "resume":
             yield prefix + key, (before, after)
 
@@ -81,7 +81,7 @@ def values_for_weights(saved: Values, data: Values | None, composed: Values, ove
         return composed
     if saved["task"].get("kind") in GROUPS["task"].options and "_target_" not in saved["task"]:
         # A teacher and class weights were that run's help, and are no part of the model.
-        saved = saved | {"task": {"kind": "classification", "class_weights": None}}
+        saved = saved | {"task": kind_defaults("task", "classification")}
     inherited = _overlay(saved, composed, overrides)
     scoring = composed["mode"] in ("eval", "export", "predict")
     if "dataset.train_labels" not in named and inherited["dataset"].get("train_labels"):
@@ -106,8 +106,6 @@ def values_for_weights(saved: Values, data: Values | None, composed: Values, ove
             log.info("Using the %s of the run that wrote the weights: %s", group, label(values[group]))
     if scoring and "seed" not in named:
         values["seed"] = saved["seed"]  # it draws the validation split of data that the weights do not know
-    if not scoring and "dataset.root" in named and values["dataset"].get("kind") == "folder":
-        values["dataset"] = _NEW_FOLDER | values["dataset"]
     kinds = [values["dataset"].get("kind"), saved["dataset"].get("kind")]
     if scoring and data and kinds[0] != kinds[1] and not targets([values["dataset"], saved["dataset"]]):
         values["dataset"] = values["dataset"] | _preprocessing(data, named)

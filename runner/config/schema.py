@@ -1,4 +1,4 @@
-"""Every setting, with its type and limits. Each package keeps its own group's options."""
+"""Every setting, with its type, its limits and its one default. Each package keeps its own group's options."""
 
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
@@ -6,11 +6,18 @@ from typing import Annotated, Any, Literal
 from annotated_types import Interval
 
 from runner.data.options import DatasetOptions
-from runner.hardware.options import AmpOptions, DeviceOptions, OptimizerOptions
-from runner.optim.options import EarlyStoppingOptions, EmaOptions, WarmupOptions
-from runner.utils.bounds import Count, Positive, PositiveInt, Probability
+from runner.hardware.options import AmpOptions, DeviceOptions
+from runner.optim.options import EmaOptions, OptimizerOptions, WarmupOptions
+from runner.utils.bounds import Count, Positive, PositiveInt, Probability, Resumable
 from runner.utils.user_classes import UserClass
 from runner.weights.options import ExportOptions
+
+CompileMode = Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
+
+
+@dataclass(frozen=True)
+class EarlyStoppingOptions:
+    patience: PositiveInt | None = None  # epochs without a better objective; unset: train to the end
 
 
 @dataclass(frozen=True)
@@ -23,41 +30,44 @@ class Config:
     # Each group's field holds the settings of the option chosen, as runner/config/groups.py lists them.
     model: Any
     dataset: DatasetOptions
-    optimizer: OptimizerOptions
-    scheduler: WarmupOptions
-    amp: AmpOptions
-    device: DeviceOptions
+    optimizer: Resumable[OptimizerOptions]
+    scheduler: Resumable[WarmupOptions]
+    amp: Resumable[AmpOptions]
+    device: Resumable[DeviceOptions]
     sparse: Any
     task: Any
-    logger: Any
-    ema: EmaOptions = field(default_factory=EmaOptions)
-    export: ExportOptions = field(default_factory=ExportOptions)
+    logger: Resumable[Any]
 
     mode: Literal["train", "eval", "plan", "export", "predict", "check"] = "train"
-    resume: str | None = None
-    weights: str | None = None
-    epochs: Count = 6
-    steps: Count | None = None
-    start_epoch: Count = 0
-    batch_size: PositiveInt = 64
-    accumulate: PositiveInt = 1
-    clip_grad_norm: Positive | None = None
-    label_smoothing: Probability = 0.0
+    resume: Resumable[str | None] = None  # a run folder, a checkpoint or a sweep's folder
+    weights: str | None = None  # a file to evaluate, export or start from
+    inputs: str | None = None  # mode=predict: an image, or a folder of them at any depth
+
+    epochs: Resumable[Count] = 6
+    steps: Resumable[Count | None] = None  # a budget in optimizer steps, instead of epochs
+    start_epoch: Count = 0  # epochs to count as done, to take over another tool's run from weights=
+    batch_size: PositiveInt = 64  # samples in an optimizer step, over all ranks
+    accumulate: Resumable[PositiveInt] = 1  # micro-batches in a step
+    clip_grad_norm: Resumable[Positive | None] = None
+    label_smoothing: Resumable[Probability] = 0.0
+    freeze: Resumable[tuple[str, ...] | str] = ()  # by name or wildcard; "!name" makes an exception
     seed: Annotated[int, Interval(ge=0, lt=2**32)] = 0
-    workers: Count | None = None
-    devices: Annotated[int, Interval(ge=1, le=256)] = 1
-    sync_batchnorm: bool = False
-    compile: bool | Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] = False
-    checkpoint_every: Positive | None = None
-    log_every: PositiveInt = 50
-    limit_train_batches: PositiveInt | None = None
-    limit_val_batches: PositiveInt | None = None
-    objective: str | None = None
-    config_dir: str | None = None
-    inputs: str | None = field(default=None, kw_only=True)
-    freeze: tuple[str, ...] | str = field(default=(), kw_only=True)
-    early_stopping: EarlyStoppingOptions = field(default_factory=EarlyStoppingOptions, kw_only=True)
-    check: CheckOptions = field(default_factory=CheckOptions, kw_only=True)
+    ema: EmaOptions = field(default_factory=EmaOptions)
+    early_stopping: Resumable[EarlyStoppingOptions] = field(default_factory=EarlyStoppingOptions)
+    objective: Resumable[str | None] = None  # chooses the best checkpoint and ranks a sweep; unset: the headline
+
+    workers: Resumable[Annotated[int, Interval(ge=0, le=4096)] | None] = None  # of each rank; unset: its cores
+    devices: Resumable[Annotated[int, Interval(ge=1, le=256)]] = 1  # processes on this machine
+    sync_batchnorm: Resumable[bool] = False
+    compile: Resumable[bool | CompileMode] = False
+
+    checkpoint_every: Resumable[Positive | None] = None  # minutes between saves within an epoch
+    log_every: Resumable[PositiveInt] = 50  # steps between points of the loss curve, each a host sync
+    limit_train_batches: PositiveInt | None = None  # in an epoch, for trial runs
+    limit_val_batches: Resumable[PositiveInt | None] = None
+    config_dir: Resumable[str | None] = None  # where a user's classes are imported from; --config-dir sets it
+    export: Resumable[ExportOptions] = field(default_factory=ExportOptions)
+    check: CheckOptions = field(default_factory=CheckOptions)
 
     # By group. Such a group's options above then hold only the keys that the runner reads for any class.
     user_classes: dict[str, UserClass] = field(default_factory=dict)

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from annotated_types import Interval
 
 from runner.errors import UserError
-from runner.utils.bounds import Positive, PositiveInt, Probability, Scale, Share
+from runner.utils.bounds import Positive, PositiveInt, Probability, Resumable, Scale, Share
 
 Interpolation = Literal["bilinear", "bicubic", "nearest"]
 MOST_CLASSES = 1_000_000
@@ -54,16 +54,16 @@ class AugmentOptions:
 @dataclass(frozen=True)
 class DatasetOptions:
     kind: str = "sample"
-    root: str | None = None
+    root: Resumable[str | None] = None
     download: bool = True
-    train_labels: str | None = None  # a table of images and classes, or a list of images; unset: looked for
+    train_labels: Resumable[str | None] = None  # a table of classes, or a list of images; unset: looked for
     label_column: PositiveInt | str | None = None  # of such tables: a heading, or a number from 1
-    val_labels: str | None = None  # a label file for a flat validation folder; unset: looked for
+    val_labels: Resumable[str | None] = None  # a label file for a flat validation folder; unset: looked for
     val_fraction: Share = 0.0
-    skip_unreadable: bool = False
+    skip_unreadable: Resumable[bool] = False
     hold_mb: Annotated[int, Interval(ge=0, le=2**30)] = 2048  # a split that decodes to at most this is held in memory
 
-    # For image files. These defaults are what a stored run without the key began with; conf/dataset has today's.
+    # A published dataset that lies in class folders is read in the plainest way. FolderOptions is for a user's own.
     labels_from: Literal["auto", "folders", "file_names"] = "folders"
     split_by: Literal["name", "position"] = "position"
     pixels: Literal["seen", "stored"] = "stored"  # seen: upright, on a white ground, 16 bits scaled to white_level
@@ -127,8 +127,19 @@ class DatasetOptions:
 
 
 @dataclass(frozen=True)
+class FolderOptions(DatasetOptions):
+    kind: str = "folder"
+    labels_from: Literal["auto", "folders", "file_names"] = "auto"  # auto: class folders, a table or split lists
+    split_by: Literal["name", "position"] = "name"
+    pixels: Literal["seen", "stored"] = "seen"
+
+
+@dataclass(frozen=True)
 class HuggingFaceOptions(DatasetOptions):
-    name: str | None = None  # on the hub, or a folder
+    kind: str = "huggingface"
+    split_by: Literal["name", "position"] = "name"
+    pixels: Literal["seen", "stored"] = "seen"
+    name: Resumable[str | None] = None  # on the hub, or a folder
     subset: str | None = None
     train_split: str | None = None  # unset: looked for, like the next two and label_column
     val_split: str | None = None

@@ -1,12 +1,12 @@
-"""The options of the `device`, `amp` and `optimizer` groups, and the refusals that need no torch."""
+"""The options of the `device` and `amp` groups, and the refusals that need no torch."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from annotated_types import Interval
 
 from runner.errors import UserError
-from runner.utils.bounds import Count, NonNegative, Positive, Probability, Share
+from runner.utils.bounds import Count, Positive, Probability
 
 ADAM_KINDS = ("adam", "adamw", "npu_fused_adam")
 NPU_FUSED_KINDS = ("npu_fused_sgd", "npu_fused_adam")
@@ -20,8 +20,7 @@ class DeviceOptions:
     channels_last: Literal["auto"] | bool = "auto"
     threads: Annotated[int, Interval(ge=1, le=4096)] | None = None  # of each rank; unset: its share of the cores
     deterministic: bool = False
-    # Unset: the library's own choice, which a stored run without the key began with. conf/device has today's.
-    tf32: bool | None = None
+    tf32: bool | None = True  # on a card, fp32 products may round their inputs to 10 bits; unset: torch's choice
     data_share: Probability = 0.1  # of a card's memory: a dataset within it stays there
 
     def __post_init__(self) -> None:
@@ -55,67 +54,6 @@ class AmpOptions:
     def updates_half_weights(self) -> bool:
         """Whether the optimizer works on half-precision weights, with no fp32 masters behind them."""
         return self.kind == "O3" if self.master_weights == "auto" else not self.master_weights
-
-
-@dataclass(frozen=True)
-class ParamGroup:
-    """Settings of their own for the parameters whose names match. Unset, a setting is the optimizer's."""
-
-    match: str = ""
-    lr: NonNegative | None = None
-    lr_scale: NonNegative = 1.0
-    weight_decay: NonNegative | None = None
-
-    def __post_init__(self) -> None:
-        if not self.match:
-            raise UserError("Each of optimizer.param_groups needs a name to match, as in [{match:head,lr_scale:10}].")
-
-
-@dataclass(frozen=True)
-class OptimizerOptions:
-    """What the runner reads for any optimizer."""
-
-    kind: str = ""
-    lr: NonNegative = 0.0
-    decay_norms: bool = field(default=True, kw_only=True)
-    decay_biases: bool = field(default=True, kw_only=True)
-    param_groups: tuple[ParamGroup, ...] = field(default=(), kw_only=True)  # a parameter goes to the first that matches
-
-
-@dataclass(frozen=True)
-class SgdOptions(OptimizerOptions):
-    kind: Literal["sgd", "npu_fused_sgd"] = "sgd"
-    lr: NonNegative = 0.1
-    momentum: Share = 0.9
-    nesterov: bool = False
-    weight_decay: NonNegative = 5e-4
-
-    def __post_init__(self) -> None:
-        if self.nesterov and not self.momentum:
-            raise UserError("optimizer.nesterov=true needs optimizer.momentum above 0.")
-
-
-@dataclass(frozen=True)
-class AdamOptions(OptimizerOptions):
-    kind: Literal["adam", "adamw", "npu_fused_adam"] = "adam"
-    lr: NonNegative = 1e-3
-    betas: tuple[Share, ...] = (0.9, 0.999)
-    eps: Positive = 1e-8
-    weight_decay: NonNegative = 0.0
-
-    def __post_init__(self) -> None:
-        if len(self.betas) != 2:
-            raise UserError(f"optimizer.betas takes two numbers, such as [0.9,0.999], not {list(self.betas)}.")
-
-
-@dataclass(frozen=True)
-class MuonOptions(AdamOptions):
-    kind: Literal["muon"] = "muon"  # type: ignore[assignment]
-    lr: NonNegative = 0.02
-    betas: tuple[Share, ...] = (0.9, 0.99)
-    weight_decay: NonNegative = 0.1
-    momentum: Share = 0.8
-    nesterov: bool = True
 
 
 def check_combination(device: DeviceOptions, amp: AmpOptions, optimizer_kind: str, devices: int) -> None:

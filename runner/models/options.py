@@ -19,21 +19,21 @@ class ConvNetOptions:
 @dataclass(frozen=True)
 class QuickNetOptions:
     kind: Literal["quicknet"] = "quicknet"
-    width: PositiveInt = 32
-    blocks: Annotated[int, Interval(ge=0, le=1000)] = 1
+    width: PositiveInt = 32  # of the first group; the other two have three times that
+    blocks: Annotated[int, Interval(ge=0, le=1000)] = 1  # after the first convolution of each group
 
 
 @dataclass(frozen=True)
 class LeNetOptions:
     kind: Literal["lenet300"] = "lenet300"
-    leak: Share = 0.01
+    leak: Share = 0.01  # the slope below zero; 0 is a plain ReLU
 
 
 @dataclass(frozen=True)
 class ResNet20Options:
     kind: Literal["resnet20"] = "resnet20"
     depth: Annotated[int, Interval(ge=1, le=6002)] = 20
-    width: PositiveInt = 16
+    width: PositiveInt = 16  # of the first group
 
     def __post_init__(self) -> None:
         nearest = 6 * max(1, round((self.depth - 2) / 6)) + 2
@@ -45,7 +45,7 @@ class ResNet20Options:
 class TorchvisionOptions:
     kind: Literal["torchvision"] = "torchvision"
     name: str | None = None
-    pretrained: bool = False
+    pretrained: bool = False  # the publisher's weights and preprocessing
 
     def __post_init__(self) -> None:
         if not self.name:

@@ -1,6 +1,5 @@
 """The samples that an export is calibrated and scored on, from data that is on disk already."""
 
-import copy
 import logging
 import math
 from collections.abc import Generator
@@ -10,14 +9,14 @@ from functools import cached_property
 
 import torch
 
-from runner.config.overrides import key_of
 from runner.data.options import AugmentOptions, DatasetOptions
 from runner.data.source import Batch, Data, DataInfo, Feed
+from runner.data.splitting import Purpose
 from runner.errors import UserError
-from runner.modes.score import scored_size
-from runner.run.build import Experiment
+from runner.modes.evaluate import scored_size
+from runner.run.build import build_data
 from runner.run.logs import logging_to
-from runner.run.request import Request
+from runner.run.rank import Run
 from runner.training.cost import Cost
 from runner.utils.model_calls import ModelInputs
 from runner.weights.read import WeightsFile
@@ -34,11 +33,8 @@ _FEWEST_SCORED, _MOST_SCORED = 512, 10_000
 class ExportData:
     """`info` describes the exported model's inputs. What is opened stays so until `stack` closes."""
 
-    def __init__(
-        self, experiment: Experiment, request: Request, source: WeightsFile, info: DataInfo, stack: ExitStack
-    ) -> None:
-        self._experiment, self._request, self._source, self._info = experiment, request, source, info
-        self._stack, self._config = stack, request.config
+    def __init__(self, run: Run, source: WeightsFile, info: DataInfo, stack: ExitStack) -> None:
+        self._run, self._config, self._source, self._info, self._stack = run, run.config, source, info, stack
 
     def calibration(self) -> Generator[ModelInputs, None, None]:
         """Training inputs in a seeded random order, prepared as for evaluation. Raises UserError at once without."""
@@ -48,7 +44,7 @@ class ExportData:
             raise UserError(f"onnx_int8 is calibrated on training {self._info.noun}s. {error}") from error
         count = min(self._config.export.calibration_samples, data.info.train_samples)
         log.info("Calibrating int8 on %s training %ss", f"{count:,}", data.info.noun)
-        self._experiment.summary["calibration_samples"] = count
+        self._run.summary["calibration_samples"] = count
         feed, stop = self._feed(count, data.info.train_samples)
         batches = self._stack.enter_context(closing(data.train_batches(feed, 0, 0, stop)))
         return (batch.inputs for batch in batches)
@@ -69,10 +65,11 @@ class ExportData:
     @cached_property
     def _held_out(self) -> Data:
         stored = (self._source.config or {}).get("dataset", {}).get("_target_")
-        if stored and not {"dataset", "recipe", "dataset._target_"} & set(map(key_of, self._request.overrides)):
+        if stored and not {"dataset", "recipe", "dataset._target_"} & self._run.request.named:
             # The config then holds the default dataset, which has nothing to do with these weights.
             raise UserError(f"Name the weights' own dataset, {stored}, with --config-dir FOLDER dataset=NAME.")
-        data = self._open(self._config.dataset, train=False)
+        data = self._open(self._config.dataset, "score")
+        self._run.summary.update({f"{split}_trained_on": count for split, count in data.info.trained_on.items()})
         ours, theirs = (info.input_shape or (info.sample or {}).get("inputs") for info in (self._info, data.info))
         if ours != theirs:
             raise UserError(f"The model takes {ours} and this dataset gives {theirs}. Name the one it trained on.")
@@ -87,7 +84,7 @@ class ExportData:
             resize = options.resize_for(scored.input_shape[1])
             options = replace(options, augment=AugmentOptions(), train_size=None, resize=resize)
         with logging_to(quiet=True):  # it would repeat what opening the held-out split has said
-            data = self._open(options, train=True)
+            data = self._open(options, "resume")  # which keeps the weights' split
         if data.info.val_samples != scored.val_samples:
             raise UserError(
                 "All of this data counts as held out. Set dataset.root to the data that the model trained on, or "
@@ -95,15 +92,12 @@ class ExportData:
             )
         return data
 
-    def _open(self, options: DatasetOptions, train: bool) -> Data:
-        """With `train` as a resumed run would, which keeps the weights' split."""
-        experiment = copy.copy(self._experiment)
-        is_built_in = "dataset" not in self._config.user_classes
-        experiment.config = replace(self._config, dataset=replace(options, download=False) if is_built_in else options)
-        if train:
-            experiment.summary = {}
+    def _open(self, options: DatasetOptions, purpose: Purpose) -> Data:
+        if "dataset" not in self._config.user_classes:
+            options = replace(options, download=False)
         try:
-            data = experiment.open_data(self._source.classes, train=train, model=self._source)
+            config = replace(self._config, dataset=options)
+            data = build_data(config, self._run.task, self._run.ranks, purpose, self._source)
         except UserError as error:
             raise UserError(str(error).replace("dataset.download is false", "export downloads nothing")) from error
         return self._stack.enter_context(closing(data))
@@ -113,5 +107,5 @@ class ExportData:
         size = _LARGEST_BATCH
         while count < total and count % size:
             size -= 1
-        feed = Feed(size, torch.device("cpu"), scored_size(self._request, self._source))
+        feed = Feed(size, torch.device("cpu"), scored_size(self._run, self._source))
         return feed, math.ceil(min(count, total) / size)

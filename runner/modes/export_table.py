@@ -15,6 +15,7 @@ from runner.errors import UserError
 from runner.reporting.figures import Figures, Metric
 from runner.reporting.tables import format_table
 from runner.tasks.base import Task
+from runner.training.evaluation import batch_sums
 from runner.utils.model_calls import ModelInputs, call
 from runner.utils.torch_private import tree_leaves, tree_map_only
 from runner.weights import onnx_file, pt2_file
@@ -106,11 +107,8 @@ def _scores(
         samples += batch.size
         for run, totals in sums.items():
             outputs = _shaped_like(form, run(batch.inputs))
-            measured = task.measure(outputs, batch)
-            if "loss" not in measured:
-                measured["loss"] = task.loss(outputs, batch) * batch.size
-            for name, total in measured.items():
-                totals[name] = torch.as_tensor(total).double() + totals.get(name, 0)
+            for name, total in batch_sums(task, outputs, batch).items():
+                totals[name] = total.double() + totals.get(name, 0)
     figures = {run: {"loss": it["loss"] / samples} | task.figures(it, samples) for run, it in sums.items()}
     name = task.metrics[0].name
     return {run: float(each[name]) for run, each in figures.items() if name in each}, samples

@@ -7,13 +7,13 @@ from typing import Any, cast
 
 import numpy as np
 
-from runner.config.overrides import key_of
 from runner.data.catalog import describe, stored_description
 from runner.data.folders.outputs import imagenet_ids
 from runner.data.source import DataInfo
 from runner.data.unlabelled import Preprocessing
 from runner.errors import UserError
-from runner.run.build import Experiment
+from runner.run.models import starting_weights
+from runner.run.rank import Run
 from runner.run.request import Request
 from runner.weights.read import WeightsFile
 
@@ -26,21 +26,21 @@ _FULL_16_BITS = 65535
 
 
 @dataclass(frozen=True)
-class Described:
+class InputSpec:
     source: WeightsFile  # with what the command has changed or added in its `config`, `data` and `image_size`
     info: DataInfo
     preprocessing: Preprocessing | None  # None: the inputs are no images, or nothing says how they were prepared
 
 
-def described(experiment: Experiment, request: Request) -> Described:
+def input_spec(run: Run) -> InputSpec:
     """From the file's own record, or else the config, and from the disk only if neither tells."""
-    source, dataset = cast(WeightsFile, experiment.starting_weights), request.config.dataset
-    named = set(map(key_of, request.overrides))
+    request, dataset, named = run.request, run.config.dataset, run.request.named
+    source = cast(WeightsFile, starting_weights(run.config))
     own_class = (source.config or {}).get("dataset", {}).get("_target_")
     if "input_shape" not in (source.data or {}):
-        info = _named_data(experiment, source)
+        info = _named_data(run, source)
         if own_class and not {"dataset", "recipe"} & named:
-            return Described(source, info, None)  # the config holds the default dataset, not these weights'
+            return InputSpec(source, info, None)  # the config holds the default dataset, not these weights'
         names = {} if source.classes else {"classes": list(info.classes)}
         data = (source.data or {}) | stored_description(info, dataset) | names
         source = replace(source, data=data, config=source.config or request.values)
@@ -49,7 +49,7 @@ def described(experiment: Experiment, request: Request) -> Described:
     shape = tuple(data["input_shape"])
     info = DataInfo(shape, source.classes or tuple(data.get("classes", ())), 0, 0, sample=data.get("sample"))
     if not shape:
-        return Described(source, info, None)
+        return InputSpec(source, info, None)
     if own_class:
         log.warning(
             "These weights were trained on %s, a dataset class of your own. Images are taken to be scaled to 0..1 and "
@@ -60,13 +60,13 @@ def described(experiment: Experiment, request: Request) -> Described:
     white = (dataset.white_level or data.get("white_level") or _FULL_16_BITS) if pixels == "seen" else None
     scaling = tuple(data["mean"]), tuple(data["std"])
     how = Preprocessing(shape, data["resize"], data["interpolation"], *scaling, pixels, white, source.image_size)
-    return Described(source, info, how)
+    return InputSpec(source, info, how)
 
 
-def _named_data(experiment: Experiment, source: WeightsFile) -> DataInfo:
-    dataset = experiment.config.dataset
+def _named_data(run: Run, source: WeightsFile) -> DataInfo:
+    dataset = run.config.dataset
     if (info := describe(dataset)) is None:
-        with closing(experiment.open_data(source.classes, train=False, model=source)) as data:
+        with closing(run.open_data("score", source)) as data:
             return data.info
     is_imagenet = dataset.kind == "imagenet" and len(info.classes) == len(imagenet_ids())
     return replace(info, classes=imagenet_ids()) if is_imagenet else info

@@ -1,4 +1,4 @@
-"""`mode=plan`."""
+"""`mode=plan`: what each stage would cost on this device, beside a dense run."""
 
 import logging
 from contextlib import closing, nullcontext
@@ -8,39 +8,39 @@ from typing import cast
 from runner.data.catalog import describe
 from runner.data.source import Data
 from runner.errors import UserError
-from runner.run.build import Experiment
-from runner.run.request import Request
+from runner.run.assembly import build_components
+from runner.run.build import build_data, build_schedule
+from runner.run.models import starting_weights
+from runner.run.rank import Run
 from runner.sparse.stages import Strategy
 from runner.training.forecast import forecast, forecast_table
-from runner.training.waiting import cure_for_waiting
+from runner.training.monitors import cure_for_waiting
+from runner.training.timeline import warn_of_waste
+from runner.weights.read import WeightsFile
 
 log = logging.getLogger(__name__)
 
 
-def plan(experiment: Experiment, request: Request) -> None:
-    config = request.config
-    described = describe(config.dataset)
-    data = _data_at_hand(experiment) if described else experiment.open_data()
+def plan(run: Run) -> None:
+    source, described = starting_weights(run.config), describe(run.config.dataset)
+    data = _data_at_hand(run, source) if described else run.open_data("train", source)
     with closing(data) if data else nullcontext():
-        bench = experiment.workbench(described or cast(Data, data).info)
-        facts = bench.facts(config.epochs, config.steps)
-        spans, dense_spans = (bench.spans(stages, facts) for stages in (bench.plan(facts), Strategy().plan(facts)))
-        experiment.schedule().warn_of_waste(spans)
-        *planned, dense = forecast(bench, spans + dense_spans, data)
+        parts = build_components(run, described or cast(Data, data).info, source=source)
+        spans, dense_spans = parts.spans(parts.plan(parts.facts())), parts.spans(Strategy().plan(parts.facts()))
+        warn_of_waste(build_schedule(run.config), spans)
+        *planned, dense = forecast(parts, spans + dense_spans, data)
     log.info("%s", forecast_table(planned, dense))
     if data and any((item.load_seconds or 0) > item.step_seconds for item in planned):
-        log.info("%s", cure_for_waiting(data, config, experiment.ranks.cores))
+        log.info("%s", cure_for_waiting(data, run.config, run.ranks.cores))
     figures = {"plan": [item.figures() for item in planned], "dense_plan": dense.figures()}
-    experiment.summary.update(figures, status="completed", params=planned[-1].cost.params)
+    run.summary.update(figures, status="completed", params=planned[-1].cost.params)
 
 
-def _data_at_hand(experiment: Experiment) -> Data | None:
+def _data_at_hand(run: Run, source: WeightsFile | None) -> Data | None:
     """A dataset that the config describes can be planned for without its files, and is never downloaded for that."""
-    config = experiment.config
+    config = replace(run.config, dataset=replace(run.config.dataset, download=False))
     try:
-        return Experiment(
-            replace(config, dataset=replace(config.dataset, download=False)), experiment.ranks
-        ).open_data()
+        return build_data(config, run.task, run.ranks, "train", source)
     except UserError as error:
         log.info("The loader is not timed, since the data is not at hand. %s", error)
         return None

@@ -1,13 +1,13 @@
 """An exponential moving average of the weights."""
 
 import torch
+from torch import Tensor
 
 from runner.optim.options import EmaOptions
-from runner.sparse.stages import Tensors
 
 
 class MovingAverage:
-    def __init__(self, options: EmaOptions, saved: Tensors, live: Tensors) -> None:
+    def __init__(self, options: EmaOptions, saved: dict[str, Tensor], live: dict[str, Tensor]) -> None:
         assert options.decay is not None
         self._options = options
         self._share = 1 - options.decay
@@ -26,5 +26,5 @@ class MovingAverage:
         for name in self.tensors.keys() - averaged:
             self.tensors[name].copy_(self._live[name])
 
-    def snapshot(self) -> Tensors:
+    def snapshot(self) -> dict[str, Tensor]:
         return {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in self.tensors.items()}

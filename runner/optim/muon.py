@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, ParamsT
 
-from runner.hardware.options import MuonOptions
 from runner.optim.optimizers import OptimizerFactory
+from runner.optim.options import MuonOptions
 from runner.utils.torch_private import Convolution
 
 # Each round takes a singular value s to a*s + b*s^3 + c*s^5 (Jordan et al., 2024). Three lift all from 0.02 to 1

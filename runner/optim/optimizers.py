@@ -11,7 +11,8 @@ from torch.optim import Optimizer
 from runner.errors import UserError
 from runner.hardware import ascend
 from runner.hardware.base import Device
-from runner.hardware.options import NPU_FUSED_KINDS, AdamOptions, OptimizerOptions, ParamGroup, SgdOptions, needs_npu
+from runner.hardware.options import NPU_FUSED_KINDS, needs_npu
+from runner.optim.options import AdamOptions, OptimizerOptions, ParamGroup, SgdOptions
 from runner.utils.patterns import matches
 from runner.utils.torch_private import RunningNorm
 

@@ -1,7 +1,5 @@
 """The learning rate, as a function of progress through the data, so that a stage may change the batch size."""
 
-import itertools
-import logging
 import math
 import warnings
 from collections.abc import Callable
@@ -13,53 +11,15 @@ import torch
 
 from runner.errors import UserError
 from runner.optim.options import DecayOptions, MultiStepOptions, PlateauOptions, StepOptions, WarmupOptions
-from runner.training.timeline import Span
-
-log = logging.getLogger(__name__)
 
 # (epochs done, epochs in all) -> a factor on the configured rate
 Curve = Callable[[float, float], float]
-_LEAST_USEFUL_SHARE = 0.05
-_POINTS = 200  # of a stage, at which the rate is sampled
 
 
 @dataclass(frozen=True)
 class Schedule:
     options: WarmupOptions
     curve: Curve
-
-    def at(self, span: Span, stage_step: float) -> float:
-        """The factor for the step that follows so many of the stage's."""
-        spent = span.spent if self.options.follows == "compute" else None
-        return self.factor(span.schedule_position(stage_step), span.schedule_epochs, spent)
-
-    def shares(self, spans: list[Span]) -> list[float]:
-        """Each stage's part of the learning rate, summed over the run's epochs."""
-        sums = []
-        for span in spans:
-            stage = span.stage
-            steps = (stage.steps * (point + 0.5) / _POINTS for point in range(_POINTS))
-            sums.append(
-                sum(self.at(span, step) for step in steps) * stage.lr_scale * stage.steps / span.steps_per_epoch
-            )
-        return [each / (sum(sums) or 1) for each in sums]
-
-    def warn_of_waste(self, spans: list[Span]) -> None:
-        if (warmup := self.options.warmup_epochs) > spans[0].schedule_epochs:
-            log.warning(
-                "scheduler.warmup_epochs=%g is longer than the run (%.3g epochs), so the rate never reaches "
-                "optimizer.lr",
-                *(warmup, spans[0].schedule_epochs),
-            )
-        shares, is_whole = self.shares(spans), [not span.stage.architecture for span in spans]
-        if is_whole[-1] and not is_whole[0]:
-            share = sum(itertools.compress(shares, is_whole))
-            if share < _LEAST_USEFUL_SHARE:
-                log.warning(
-                    "The full-size model gets %.1f%% of the run's summed learning rate, so its new units will learn "
-                    "little. Give the last stage more epochs, or use scheduler=wsd or scheduler.follows=compute.",
-                    100 * share,
-                )
 
     def factor(self, done: float, total: float, spent: Callable[[float], float] | None = None) -> float:
         """`spent` gives the compute used by an epoch, for a curve that is to follow it. A warm-up never does."""

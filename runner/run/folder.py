@@ -1,4 +1,4 @@
-"""Guards a run's folder."""
+"""A run's folder: who may write to it, and its record of the config."""
 
 import os
 import shlex
@@ -6,12 +6,17 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
+
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import OmegaConf
 
 from runner.config.overrides import quote_literal
 from runner.errors import UserError
 from runner.reporting.summary import read_summary
-from runner.training.checkpoint_names import BEST, LATEST, stage_file
 from runner.utils import files
+from runner.utils.files import write_atomically
+from runner.weights import BEST, LATEST, stage_file
 
 # The data workers of a killed run hold its lock until they notice that it is gone.
 _ORPHAN_SECONDS = 7
@@ -57,3 +62,48 @@ def find_checkpoint(resume: str) -> Path:
 def resume_command(folder: Path) -> str:
     """Works from any directory, and without the virtual environment activated."""
     return shlex.join([sys.executable, "-m", "runner", f"resume={quote_literal(str(folder))}"])
+
+
+_FIRST_CONFIG = "first_config.yaml"
+_WENT_BACK = "went_back.txt"
+
+
+def hydra_path(name: str) -> Path:
+    """`cwd` or `output_dir`. Hydra stores both as they are, and would take a `${` in one for an interpolation."""
+    runtime: Any = OmegaConf.to_container(HydraConfig.get().runtime)
+    return Path(runtime[name])
+
+
+def record_config(folder: Path, values: dict[str, Any], overrides: list[str], *, resumed: bool = False) -> None:
+    """A `resumed` run also keeps the config that it began with, by which its sweep knows it."""
+    place = folder / ".hydra"
+    place.mkdir(exist_ok=True)
+    if not resumed:
+        (place / _FIRST_CONFIG).unlink(missing_ok=True)
+    elif (place / "config.yaml").exists() and not (place / _FIRST_CONFIG).exists():
+        write_atomically(place / _FIRST_CONFIG, (place / "config.yaml").read_bytes())
+    contents: dict[str, Any] = {"config.yaml": values, "overrides.yaml": overrides}
+    if HydraConfig.initialized():
+        contents["hydra.yaml"] = HydraConfig.instance().cfg
+    for name, content in contents.items():
+        write_atomically(place / name, OmegaConf.to_yaml(content))
+
+
+def record_going_back(folder: Path, checkpoint: Path) -> None:
+    """Notes that this job has taken the run back to an earlier file, which it must not do again when it restarts."""
+    write_atomically(folder / ".hydra" / _WENT_BACK, _job_and_file(checkpoint))
+
+
+def has_gone_back(folder: Path, checkpoint: str) -> bool:
+    note = folder / ".hydra" / _WENT_BACK
+    return note.is_file() and note.read_bytes() == _job_and_file(Path(checkpoint).expanduser())
+
+
+def _job_and_file(checkpoint: Path) -> bytes:
+    return os.fsencode(f"{os.environ.get('SLURM_JOB_ID', '')} {checkpoint.resolve()}\n")
+
+
+def recorded_config(folder: Path, *, first: bool = False) -> dict[str, Any]:
+    paths = [folder / ".hydra" / name for name in (*[_FIRST_CONFIG] * first, "config.yaml")]
+    values: Any = next((OmegaConf.to_container(OmegaConf.load(path)) for path in paths if path.is_file()), {})
+    return values

@@ -13,14 +13,13 @@ import yaml
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from runner.config.earlier import restore_former_defaults
-from runner.config.record import hydra_path
 from runner.errors import UserError
 from runner.reporting.figures import metrics_of, objectives
 from runner.reporting.results import OVERRIDES_FILE
 from runner.reporting.summary import new_summary, read_summary, write_summary
 from runner.reporting.tables import printable
-from runner.run.job import run_job
+from runner.run.folder import hydra_path
+from runner.run.job import Work, run_job
 from runner.run.logs import logging_to
 from runner.sweeps.folder import Command
 from runner.sweeps.names import swept_overrides
@@ -28,11 +27,12 @@ from runner.sweeps.parallel import as_worker, share_of_machine
 from runner.sweeps.plugins import uses
 from runner.sweeps.requeue import saving_before_requeue
 from runner.sweeps.status_files import Outcome, StatusFiles
+from runner.weights.migration import FORMAT_1_SETTINGS
 
 log = logging.getLogger(__name__)
 
 
-def run_sweep_job(cfg: DictConfig) -> float:
+def run_sweep_job(work: Work, cfg: DictConfig) -> float:
     """The job's `objective`. One that failed returns the worst value there is, which a search steers away from."""
     hydra: Any = HydraConfig.get()
     number, folder, overrides = hydra.job.num, hydra_path("output_dir"), list(hydra.overrides.task)
@@ -50,8 +50,8 @@ def run_sweep_job(cfg: DictConfig) -> float:
                 stack.enter_context(share_of_machine(cfg, mailbox, fill_machine=hydra.launcher.n_jobs < 0))
             _announce(number, Path(hydra.sweep.dir), overrides)
             if (command := Command.read(Path(hydra.sweep.dir))) and command.format_version == 1:
-                restore_former_defaults(cfg)
-            summary = run_job(cfg, folder, overrides, continue_existing=True)
+                _as_in_format_1(cfg)
+            summary = run_job(work, cfg, folder, overrides, continue_existing=True)
         except KeyboardInterrupt:
             pass
         except (Exception, SystemExit) as error:  # a user's class may call sys.exit
@@ -68,6 +68,12 @@ def run_sweep_job(cfg: DictConfig) -> float:
     if outcome.status == "interrupted" and not (queued or in_worker):
         raise KeyboardInterrupt  # Hydra would go on to the next job after anything else
     return _score(cfg.objective, summary)
+
+
+def _as_in_format_1(cfg: DictConfig) -> None:
+    for group, settings in FORMAT_1_SETTINGS.items():
+        if "_target_" not in cfg[group]:
+            cfg[group].update({key: value for key, value in settings.items() if key in cfg[group]})
 
 
 def _score(objective: str | None, summary: dict[str, Any]) -> float:

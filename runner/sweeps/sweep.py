@@ -11,7 +11,6 @@ from types import FrameType
 
 from omegaconf import DictConfig, OmegaConf
 
-from runner.config.earlier import FORMER_RECIPES
 from runner.config.overrides import key_of, value_of
 from runner.errors import UserError
 from runner.reporting.comparison import compare
@@ -23,6 +22,7 @@ from runner.sweeps.parallel import stop_workers
 from runner.sweeps.plugins import FitPlugins, Refusal, lost_a_process, require_plugins
 from runner.sweeps.status_files import Outcome, StatusFiles
 from runner.utils.signals import on_stop_signal
+from runner.weights.migration import FORMAT_1_RECIPES
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +64,7 @@ def run_sweep(arguments: list[str], launch: Callable[[list[str], Mapping[str, st
         stopped = lost = False
         try:
             with chdir(command.cwd), _stopping_in_order(mailbox), _relaying_outcomes(mailbox, command):
-                launch([*command.arguments(folder), *defaults], FORMER_RECIPES if command.format_version == 1 else {})
+                launch([*command.arguments(folder), *defaults], FORMAT_1_RECIPES if command.format_version == 1 else {})
         except KeyboardInterrupt:
             stopped = True
             if value_of(command.overrides, "hydra/launcher") in ("slurm", "submitit_slurm"):

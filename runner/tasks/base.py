@@ -1,15 +1,32 @@
 """The base of every task. The loop, the engine and the cost model know a network's purpose only through it."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from runner.data.source import Batch, DataInfo
 from runner.errors import UserError
 from runner.reporting.figures import LOSS, Metric
+from runner.weights.read import WeightsFile
 
 __all__ = ["Batch", "Metric", "Task"]
+
+
+@dataclass(frozen=True)
+class TrainingContext:
+    """What a task may need before the first step."""
+
+    info: DataInfo
+    preprocessing: dict[str, Any]  # of the run's images, as a checkpoint stores it
+    device: torch.device
+    class_counts: Callable[[], np.ndarray | None] | None  # of the training split; None where the data is not open
+    # From weights and what they take and give, to their forward pass on the device, and its FLOPs for a sample.
+    load_teacher: Callable[[WeightsFile, DataInfo], tuple[Callable[[Tensor], Tensor], float]]
 
 
 class Task(ABC):
@@ -21,6 +38,13 @@ class Task(ABC):
     reads_images = False
     # What `loss` spends on a sample beside the model's own passes, for `train_flops`.
     extra_flops = 0.0
+
+    def teacher_weights(self) -> WeightsFile | None:
+        """Those of a model that the task learns from. What it trained on counts as trained on by the run."""
+        return None
+
+    def prepare_training(self, context: TrainingContext) -> None:  # noqa: B027
+        """Called once, by the modes that take training steps."""
 
     def example(self, info: DataInfo, samples: int, image_size: int | None = None) -> Batch:
         """A made-up batch on the CPU, with which the model is measured, traced and exported."""

@@ -1,7 +1,10 @@
 """`task=classification`: one class for each sample."""
 
+import logging
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
@@ -9,10 +12,13 @@ from torch.nn.functional import cross_entropy
 from runner.data.source import DataInfo
 from runner.errors import UserError
 from runner.reporting.figures import ACCURACY, LOSS
-from runner.tasks.base import Batch, Metric, Task
+from runner.tasks.base import Batch, Metric, Task, TrainingContext
 from runner.utils.model_calls import logits_of
 
+log = logging.getLogger(__name__)
+
 _RANKED = 5
+_SHOWN = 10  # classes in a message
 
 
 class Ranking(NamedTuple):
@@ -32,9 +38,15 @@ class Classification(Task):
     )
     reads_images = True
     class_weights: Tensor | None = None  # of the training loss, on the device
+    _asked_weights: str | Sequence[float] | None = None
 
-    def __init__(self, label_smoothing: float = 0.0) -> None:
-        self.label_smoothing = label_smoothing
+    def __init__(self, label_smoothing: float = 0.0, class_weights: str | Sequence[float] | None = None) -> None:
+        self.label_smoothing, self._asked_weights = label_smoothing, class_weights
+
+    def prepare_training(self, context: TrainingContext) -> None:
+        if self._asked_weights and context.class_counts:
+            weights = class_weights(self._asked_weights, context.info.classes, context.class_counts())
+            self.class_weights = torch.tensor(weights).to(context.device)
 
     def outputs(self, returned: Any) -> Tensor:
         return logits_of(returned)
@@ -74,3 +86,31 @@ class Classification(Task):
                 f"The model gives outputs of shape {tuple(outputs.shape[1:])} for each {info.noun}, but the dataset "
                 f"has {len(info.classes)} classes. Let its constructor take `num_classes`, which the runner fills in."
             )
+
+
+def class_weights(asked: str | Sequence[float], classes: Sequence[str], counts: np.ndarray | None) -> list[float]:
+    """`balanced` gives every class the same total, and an average sample the weight 1. `counts` are of training."""
+    if not isinstance(asked, str):
+        if len(asked) != len(classes):
+            order = ", ".join(classes) if len(classes) <= _SHOWN else ", ".join([*classes[:_SHOWN], "..."])
+            raise UserError(
+                f"task.class_weights has {len(asked)} numbers for {len(classes)} classes. Give one for each, in this "
+                f"order: {order}."
+            )
+        weights = list(map(float, asked))
+    elif counts is None:
+        raise UserError(
+            "task.class_weights=balanced needs the labels beforehand. Give your dataset a `targets` list, or give "
+            "the weights as a list."
+        )
+    else:
+        # A class without samples is never a target, so its weight does not matter.
+        weights = (counts.sum() / np.count_nonzero(counts) / counts.clip(min=1) * (counts > 0)).tolist()
+    if len(classes) <= _SHOWN:
+        log.info(
+            "Class weights: %s",
+            ", ".join(f"{name} {weight:.3g}" for name, weight in zip(classes, weights, strict=True)),
+        )
+    else:
+        log.info("Class weights: from %.3g to %.3g", min(weights), max(weights))
+    return weights

@@ -1,36 +1,59 @@
-"""Training steps on a spare copy of the model, for a strategy that needs gradients before it changes the real one."""
+"""Passes over the data on a spare copy of the model, which leave the run's own state as it is."""
 
 import itertools
+import logging
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 
 from runner.data.source import Data
-from runner.sparse.stages import LiveWeights, ModelState, Stage, StepHook, Strategy
+from runner.reporting.figures import Figures
+from runner.sparse.stages import LiveWeights, ModelState, RunFacts, Stage, StepHook, Strategy
 from runner.training.components import Components
+from runner.training.evaluation import score_split
 from runner.training.live import LiveStage
 from runner.training.state import RunState
+
+log = logging.getLogger(__name__)
 
 _MOST_OVERFLOWS = 40  # a dynamic loss scale halves at each, from 65,536
 
 
+def plan_stages(parts: Components, facts: RunFacts, data: Data) -> list[Stage]:
+    """For a run that trains, whose strategy may ask for gradients before it changes the model."""
+    return parts.plan(replace(facts, rehearse=partial(_calibrate, parts, data)))
+
+
+def score_starting_weights(parts: Components, data: Data, first: Stage, start: ModelState) -> Figures:
+    """Just as the first stage will be scored, so that the two compare."""
+    parts, headline = parts.spare(Strategy(), compile=False), parts.task.metrics[0]
+    live = LiveStage(parts, first, RunState(replace(start)))
+    with closing(live.engine):
+        batches = data.eval_batches(live.eval_feed, "val", parts.config.limit_val_batches)
+        score = score_split(live.engine, parts.task, batches).figures[headline.name]
+    log.info(
+        "The starting weights: %s parameters, %s %s", f"{live.cost.params:,}", headline.title, headline.show(score)
+    )
+    return {f"{headline.key}_before_change": score}
+
+
 class _Watching(Strategy):
-    def __init__(self, watcher: Callable[[LiveWeights], StepHook]) -> None:
-        self._watcher = watcher
+    def __init__(self, make_hook: Callable[[LiveWeights], StepHook]) -> None:
+        self._make_hook = make_hook
 
     def attach(self, state: ModelState, index: int, live: LiveWeights) -> StepHook:
-        return self._watcher(live)
+        return self._make_hook(live)
 
 
-def rehearse(
-    bench: Components, data: Data, state: ModelState, watcher: Callable[[LiveWeights], StepHook], steps: int
+def _calibrate(
+    parts: Components, data: Data, state: ModelState, make_hook: Callable[[LiveWeights], StepHook], steps: int
 ) -> None:
-    """At a learning rate of zero, on the first batches of the run, and at most an epoch's. `state` stays as it is."""
-    config = bench.config
-    bench = replace(bench, strategy=_Watching(watcher), config=replace(config, compile=False, freeze=()))
-    steps = min(steps, bench.facts(1, None).steps_per_epoch(config.batch_size))
+    """Training steps for a hook to watch: at a rate of zero, on the run's first batches, and at most an epoch's."""
+    parts, batch_size = parts.spare(_Watching(make_hook), compile=False, freeze=()), parts.config.batch_size
+    steps = min(steps, parts.facts().steps_per_epoch(batch_size))
     spare = ModelState(state.weights, architecture=state.architecture)
-    live = LiveStage(bench, Stage("rehearsal", steps, config.batch_size), RunState(spare))
+    live = LiveStage(parts, Stage("calibration", steps, batch_size), RunState(spare))
     with closing(live.engine):
         live.engine.train()
         done = 0

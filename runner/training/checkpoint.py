@@ -9,9 +9,9 @@ import torch
 
 from runner.errors import UserError
 from runner.sparse.stages import ModelState, Stage
-from runner.training.checkpoint_names import BEST, LATEST, stage_file
 from runner.training.state import EpochTally, Progress, RunState
 from runner.utils.files import copy_file, replacing, share_file
+from runner.weights import BEST, LATEST, stage_file
 from runner.weights.migration import FORMAT_VERSION
 from runner.weights.read import read_torch_file
 
@@ -39,9 +39,8 @@ def read_checkpoint(path: Path) -> tuple[RunIdentity, RunState]:
     stored = {key: content[key] for key in RunIdentity.__dataclass_fields__ if key in content}
     stored.update(classes=tuple(content["classes"]), stages=[Stage(**stage) for stage in content["stages"]])
     identity = RunIdentity(**stored)
-    progress = Progress(**content["progress"] | {"tally": EpochTally(**content["progress"]["tally"])})
-    if isinstance(rows := content["progress"]["history"], str):  # format 1 has the list itself
-        progress.history = json.loads(rows)
+    tally, history = EpochTally(**content["progress"]["tally"]), json.loads(content["progress"]["history"])
+    progress = Progress(**content["progress"] | {"tally": tally, "history": history})
     optimizer, rest = content["optimizer"], {key: content[key] for key in ("ema", "masks", "memory", "architecture")}
     model = ModelState(content["state_dict"], optimizer["state"], optimizer_groups=optimizer["group_state"], **rest)
     return identity, RunState(model, progress, optimizer["param_groups"], content["scaler"], content["rng"])

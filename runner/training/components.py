@@ -1,12 +1,13 @@
 """The parts that every stage of a run is built from."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from runner.config.schema import Config
 from runner.data.source import DataInfo
@@ -20,6 +21,8 @@ from runner.sparse.structure.architecture import apply_architecture, combined
 from runner.tasks.base import Task
 from runner.training.cost import Cost, check_trains_on_one_sample, measure_cost
 from runner.training.timeline import Span, lay_out, steps_per_epoch
+from runner.utils.model_calls import call
+from runner.utils.torch_private import tree_leaves
 
 
 @dataclass(frozen=True)
@@ -36,9 +39,15 @@ class Components:
     base_architecture: dict[str, Any] = field(default_factory=dict)  # of pruned weights; `build_model` gives it
     _costs: dict[str, Cost] = field(default_factory=dict)
 
-    def facts(self, epochs: int, steps: int | None, world_size: int | None = None) -> RunFacts:
-        """For a strategy, at that budget, and by default on this run's ranks."""
+    def spare(self, strategy: Strategy, **settings: Any) -> "Components":
+        """For steps that are no part of the run."""
+        return replace(self, strategy=strategy, config=replace(self.config, **settings))
+
+    def facts(self, budget: Mapping[str, Any] | None = None, world_size: int | None = None) -> RunFacts:
+        """For a strategy. A resumed run also asks for those at its earlier `epochs` and `steps`, and ranks."""
         config, info = self.config, self.info
+        epochs, steps = (budget["epochs"], budget["steps"]) if budget else (config.epochs, config.steps)
+        name = getattr(config.model, "name", config.model.kind)
         per_epoch = partial(
             steps_per_epoch,
             samples=info.train_samples,
@@ -54,8 +63,7 @@ class Components:
             epochs=epochs if steps is None else math.ceil(steps / per_epoch(config.batch_size)),
             steps=steps,
             from_weights=config.origin is not None,
-            model_name=f"model={getattr(config.model, 'name', config.model.kind)}"
-            * ("model" not in config.user_classes),
+            model_name="" if "model" in config.user_classes else f"model={name}",
             example=lambda side: self.task.example(info, 2, side or config.dataset.train_size).inputs,
             base_architecture=self.base_architecture,
         )
@@ -81,8 +89,8 @@ class Components:
             self._costs[key] = measure_cost(self.model_of(architecture), self.task, self.info, size)
         return self._costs[key]
 
-    def spans(self, stages: list[Stage], facts: RunFacts) -> list[Span]:
-        return lay_out(stages, facts.steps_per_epoch, lambda stage: self.check(stage).train_flops)
+    def spans(self, stages: list[Stage]) -> list[Span]:
+        return lay_out(stages, self.facts().steps_per_epoch, lambda stage: self.check(stage).train_flops)
 
     def check(self, stage: Stage) -> Cost:
         """Proves, before any training, that the stage can run as planned."""
@@ -96,3 +104,22 @@ class Components:
             one = self.task.example(self.info, 1, self.image_size(stage))
             check_trains_on_one_sample(self.model_of(stage.architecture), one.inputs)
         return self.cost(stage.architecture, stage)
+
+    def may_leave_unused(self, architecture: dict[str, Any] | None, stage: Stage) -> bool:
+        """Whether DDP must search every step's graph for parameters that got no gradient.
+
+        The library models take one path for every batch, so one pass tells. A user's own code may not.
+        """
+        if self.config.user_classes.keys() & {"model", "task"}:
+            return True
+        with torch.random.fork_rng(devices=[]), torch.enable_grad():
+            model = self.model_of(architecture).train()
+            outputs = self.task.outputs(call(model, self.task.example(self.info, 2, self.image_size(stage)).inputs))
+        nodes: list[Any] = [leaf.grad_fn for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor)]
+        reached = set(nodes)
+        while nodes:
+            earlier = {node for node, _ in getattr(nodes.pop(), "next_functions", ())} - reached
+            reached |= earlier
+            nodes += earlier
+        used = {id(node.variable) for node in reached if hasattr(node, "variable")}
+        return any(parameter.requires_grad and id(parameter) not in used for parameter in model.parameters())

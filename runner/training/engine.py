@@ -15,13 +15,13 @@ from torch.nn.parallel import DistributedDataParallel
 from runner.errors import UserError
 from runner.hardware.base import Device
 from runner.hardware.casting import MasterWeights
-from runner.hardware.options import OptimizerOptions
 from runner.hardware.precision import Precision
 from runner.hardware.ranks import Ranks
 from runner.hardware.scaling import DynamicScaler, StaticScaler
 from runner.hardware.small_maps import guard_strided_1x1, use_matrix_products
 from runner.hardware.sync_batchnorm import synchronize_batchnorm
 from runner.optim.optimizers import NamedOptimizer, NamedState, OptimizerFactory, group_parameters, portable
+from runner.optim.options import OptimizerOptions
 from runner.utils.model_calls import ModelInputs, call, each_tensor, logits_of
 from runner.utils.torch_private import RunningNorm, tree_map_only
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator
 from contextlib import closing
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,7 +11,6 @@ from runner.data.source import Batch
 from runner.reporting.figures import Figures
 from runner.sparse.stages import Tensors
 from runner.tasks.base import Task
-from runner.tasks.confusion import class_averages, count_pairs
 from runner.training.engine import Engine
 
 
@@ -22,12 +21,6 @@ class EvaluationStoppedError(Exception):
 class Scores(NamedTuple):
     figures: Figures  # the task's metrics by name, None for any that this data does not have, and `samples`
     confusion: Tensor | None  # of a task that sorts samples into classes
-
-
-def evaluate(
-    engine: Engine, task: Task, batches: Generator[Batch, None, None], weights: Tensors | None = None
-) -> Figures:
-    return score_split(engine, task, batches, weights).figures
 
 
 def score_split(
@@ -45,11 +38,8 @@ def score_split(
             if stopped := should_stop():
                 break
             outputs = forward(batch.inputs)
-            measured = task.measure(outputs, batch)
-            if "loss" not in measured:
-                measured["loss"] = task.loss(outputs, batch) * batch.size
-            for name, total in measured.items():
-                by_batch.setdefault(name, []).append(torch.as_tensor(total))
+            for name, total in batch_sums(task, outputs, batch).items():
+                by_batch.setdefault(name, []).append(total)
             if (sorted_as := task.class_pairs(outputs, batch)) is not None:
                 pairs.append(sorted_as)
             samples += batch.size
@@ -69,5 +59,32 @@ def score_split(
     return Scores(dict.fromkeys(metric.name for metric in task.metrics) | figures | {"samples": sum(counts)}, confusion)
 
 
+def batch_sums(task: Task, outputs: Any, batch: Batch) -> dict[str, Tensor]:
+    """What the task measures, with the loss among it."""
+    sums = task.measure(outputs, batch)
+    if "loss" not in sums:
+        sums["loss"] = task.loss(outputs, batch) * batch.size
+    return {name: torch.as_tensor(total) for name, total in sums.items()}
+
+
 def prefixed(prefix: str, figures: Figures) -> Figures:
     return {f"{prefix}_{name}": value for name, value in figures.items()}
+
+
+def count_pairs(pairs: Tensor) -> Tensor:
+    """Rows of (true class, predicted class, count). A full matrix would take gigabytes at ImageNet-21k's size."""
+    classes = int(pairs.max()) + 1
+    cells, counts = (pairs[:, 0] * classes + pairs[:, 1]).unique(return_counts=True)
+    return torch.stack([cells // classes, cells % classes, counts], dim=1)
+
+
+def class_averages(confusion: Tensor) -> dict[str, float]:
+    """In percent. Recall is averaged over the classes with samples, and F1 over those predicted as well."""
+    true, predicted, counts = confusion.unbind(1)
+    classes, counts = int(confusion[:, :2].max()) + 1, counts.double()
+    samples, guesses = true.bincount(counts, classes), predicted.bincount(counts, classes)
+    hits = true.bincount(counts * (true == predicted), classes)
+    return {
+        "balanced_acc1": 100 * float((hits / samples).nanmean()),
+        "f1": 100 * float((2 * hits / (samples + guesses)).nanmean()),
+    }

@@ -1,6 +1,5 @@
 """What later stages will need on this device, in time and in memory, from a few steps on random inputs."""
 
-import dataclasses
 import itertools
 import logging
 import math
@@ -17,10 +16,10 @@ from runner.sparse.stages import ModelState, Stage, Strategy
 from runner.training.components import Components
 from runner.training.cost import Cost
 from runner.training.live import LiveStage
-from runner.training.results import stage_samples
 from runner.training.state import Progress, RunState
 from runner.training.timeline import Span
 from runner.utils.model_calls import each_tensor
+from runner.utils.units import duration
 
 log = logging.getLogger(__name__)
 
@@ -61,21 +60,21 @@ class Forecast:
         }
 
 
-def forecast(bench: Components, spans: list[Span], data: Data | None = None) -> list[Forecast]:
+def forecast(parts: Components, spans: list[Span], data: Data | None = None) -> list[Forecast]:
     timings: dict[str, tuple[float, int, float | None]] = {}
     forecasts = []
     for span in spans:
-        stage, cost = span.stage, bench.cost(span.stage.architecture, span.stage)
+        stage, cost = span.stage, parts.cost(span.stage.architecture, span.stage)
         shape = repr((stage.architecture, stage.image_size, stage.batch_size))
         if shape not in timings:
-            live = _spare_stage(bench, stage)
+            live = _spare_stage(parts, stage)
             with closing(live.engine):
                 timings[shape] = (
-                    *_time_step(bench, live, stage),
-                    _time_loading(bench, data, live.feed) if data else None,
+                    *_time_step(parts, live, stage),
+                    _time_loading(parts, data, live.feed) if data else None,
                 )
-        samples = stage_samples(span, bench.info.train_samples)
-        forecasts.append(Forecast(span, cost, bench.image_size(stage), samples, *timings[shape]))
+        samples = span.samples(parts.info.train_samples)
+        forecasts.append(Forecast(span, cost, parts.image_size(stage), samples, *timings[shape]))
     return forecasts
 
 
@@ -90,13 +89,13 @@ def forecast_table(stages: list[Forecast], dense: Forecast) -> str:
             f"{item.flops:.3g}",
             step,
             "-" if item.load_seconds is None else f"{1000 * item.load_seconds:,.1f} ms",
-            _duration(item.seconds),
+            duration(item.seconds),
         ]
 
     seconds, flops = sum(item.seconds for item in stages), sum(item.flops for item in stages)
     epochs = sum(item.span.epochs for item in stages)
     rows = [row(f"{index} {item.span.stage.name}", item) for index, item in enumerate(stages)]
-    rows += [["total", f"{epochs:,}", "", "", "", f"{flops:.3g}", "", "", _duration(seconds)], row("dense run", dense)]
+    rows += [["total", f"{epochs:,}", "", "", "", f"{flops:.3g}", "", "", duration(seconds)], row("dense run", dense)]
     left_out = "Data loading and validation come" if dense.load_seconds is None else "Validation comes"
     lines = [
         format_table(["stage", "epochs", "image", "batch", "parameters", "FLOPs", "step", "loading", "time"], rows),
@@ -111,38 +110,38 @@ def forecast_table(stages: list[Forecast], dense: Forecast) -> str:
     return "\n".join(lines)
 
 
-def try_largest_stage(bench: Components, stages: list[Stage], data: Data | None = None) -> None:
+def try_largest_stage(parts: Components, stages: list[Stage], data: Data | None = None) -> None:
     """Steps a later stage that needs more memory than the first, so that the run cannot lack it days from now."""
 
     def need(stage: Stage) -> tuple[float, int]:
-        cost = bench.cost(stage.architecture, stage)
+        cost = parts.cost(stage.architecture, stage)
         return cost.train_flops * stage.batch_size, cost.params
 
     # Activations follow the work in a step, and weights their number; the two may peak in different stages.
     peaks = [max(stages, key=need), max(stages, key=lambda stage: need(stage)[::-1])]
     for stage in {need(stage): stage for stage in peaks if need(stage) != need(stages[0])}.values():
         log.info("Trying a step of a later stage (%s), to see that it fits in memory", stage.name)
-        live = _spare_stage(dataclasses.replace(bench, config=dataclasses.replace(bench.config, compile=False)), stage)
-        batch = _random_batch(bench, live, stage, min(stage.batch_size, bench.info.train_samples))
+        live = _spare_stage(parts.spare(Strategy(), compile=False), stage)
+        batch = _random_batch(parts, live, stage, min(stage.batch_size, parts.info.train_samples))
         with closing(live.engine):
             if data and live.feed.room:  # asking for a batch puts a dataset that fits on the card, as the stage will
                 list(data.train_batches(live.feed, 0, 0, 1))
                 list(data.eval_batches(live.feed, "val", 1))
             for _ in range(2):  # the second runs beside the optimizer's state, which the first makes
                 live.train_step(batch, 0.0, 1)
-            bench.device.synchronize()
+            parts.device.synchronize()
 
 
-def _spare_stage(bench: Components, stage: Stage) -> LiveStage:
-    bench = dataclasses.replace(bench, strategy=Strategy())
-    model = bench.model_of(stage.architecture, blank=False)  # some kernels are quicker on zeros
+def _spare_stage(parts: Components, stage: Stage) -> LiveStage:
+    parts = parts.spare(Strategy())
+    model = parts.model_of(stage.architecture, blank=False)  # some kernels are quicker on zeros
     before_the_run = RunState(ModelState(model.state_dict(), architecture=stage.architecture), Progress(step=-1))
-    live = LiveStage(bench, stage, before_the_run)
+    live = LiveStage(parts, stage, before_the_run)
     live.engine.train()
     return live
 
 
-def _time_loading(bench: Components, data: Data, feed: Feed) -> float:
+def _time_loading(parts: Components, data: Data, feed: Feed) -> float:
     """Seconds for a whole batch, with nothing else to do. The first batch, which starts the loader, is left out."""
 
     def epochs() -> Generator[Batch, None, None]:
@@ -154,19 +153,19 @@ def _time_loading(bench: Components, data: Data, feed: Feed) -> float:
         start, samples = time.perf_counter(), 0
         while samples < _LOADED_BATCHES * feed.batch_size or time.perf_counter() - start < _SECONDS_PER_PROBE:
             samples += next(batches).global_size
-        bench.device.synchronize()
+        parts.device.synchronize()
         seconds = time.perf_counter() - start
-    return max(bench.ranks.gather(seconds / samples * feed.batch_size))
+    return max(parts.ranks.gather(seconds / samples * feed.batch_size))
 
 
-def _time_step(bench: Components, live: LiveStage, stage: Stage) -> tuple[float, int]:
+def _time_step(parts: Components, live: LiveStage, stage: Stage) -> tuple[float, int]:
     """Doubles the batch while steps stay quick, then extends the line through the last two timings."""
-    size = min(stage.batch_size, _FIRST_PROBE * bench.ranks.world_size)
-    timings = [(size, _time_batch(bench, live, stage, size))]
+    size = min(stage.batch_size, _FIRST_PROBE * parts.ranks.world_size)
+    timings = [(size, _time_batch(parts, live, stage, size))]
     while size < stage.batch_size and (len(timings) == 1 or timings[-1][1] < _LONGEST_PROBE_SECONDS / 2):
         fits = timings[-1][1] * stage.batch_size / size < _LONGEST_PROBE_SECONDS
         size = stage.batch_size if fits else min(stage.batch_size, 2 * size)
-        timings.append((size, _time_batch(bench, live, stage, size)))
+        timings.append((size, _time_batch(parts, live, stage, size)))
     seconds = timings[-1][1]
     if size < stage.batch_size:
         smaller, quicker = timings[-2]
@@ -176,30 +175,23 @@ def _time_step(bench: Components, live: LiveStage, stage: Stage) -> tuple[float,
     return seconds, size
 
 
-def _random_batch(bench: Components, live: LiveStage, stage: Stage, size: int) -> Batch:
-    batch = bench.task.example(bench.info, math.ceil(size / bench.ranks.world_size), bench.image_size(stage))
+def _random_batch(parts: Components, live: LiveStage, stage: Stage, size: int) -> Batch:
+    batch = parts.task.example(parts.info, math.ceil(size / parts.ranks.world_size), parts.image_size(stage))
     inputs = each_tensor(
         lambda tensor: torch.randn_like(tensor) if tensor.is_floating_point() else tensor, batch.inputs
     )
-    if bench.info.input_shape and live.engine.channels_last:
+    if parts.info.input_shape and live.engine.channels_last:
         inputs = inputs.contiguous(memory_format=torch.channels_last)
-    return batch._replace(inputs=inputs, global_size=size).to(bench.device.torch_device)
+    return batch._replace(inputs=inputs, global_size=size).to(parts.device.torch_device)
 
 
-def _time_batch(bench: Components, live: LiveStage, stage: Stage, size: int) -> float:
-    batch = _random_batch(bench, live, stage, size)
+def _time_batch(parts: Components, live: LiveStage, stage: Stage, size: int) -> float:
+    batch = _random_batch(parts, live, stage, size)
     times: list[float] = []
     # The first step pays for kernel selection and the optimizer's buffers.
-    while bench.ranks.any(len(times) < 2 or sum(times[1:]) < _SECONDS_PER_PROBE):
+    while parts.ranks.any(len(times) < 2 or sum(times[1:]) < _SECONDS_PER_PROBE):
         start = time.perf_counter()
         live.train_step(batch, 0.0, 1)
-        bench.device.synchronize()
+        parts.device.synchronize()
         times.append(time.perf_counter() - start)
-    return bench.ranks.broadcast(sorted(times[1:])[(len(times) - 1) // 2])
-
-
-def _duration(seconds: float) -> str:
-    for unit, length in (("days", 86_400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * length:
-            return f"{seconds / length:,.1f} {unit}"
-    return f"{seconds:.1f} s"
+    return parts.ranks.broadcast(sorted(times[1:])[(len(times) - 1) // 2])

@@ -52,11 +52,11 @@ def refuse_frozen_head(untrained: Sequence[str], patterns: Sequence[str]) -> Non
         )
 
 
-def refuse_frozen_growth(bench: Components, stages: list[Stage], start: Tensors | None = None) -> None:
+def refuse_frozen_growth(parts: Components, stages: list[Stage], start: Tensors | None = None) -> None:
     """`start` is the weights that the first of `stages` is made from."""
-    if not (patterns := bench.config.frozen):
+    if not (patterns := parts.config.frozen):
         return
-    course = (bench.model_of(stage.architecture).state_dict() for stage in stages if not stage.is_sketch)
+    course = (parts.model_of(stage.architecture).state_dict() for stage in stages if not stage.is_sketch)
     for before, after in itertools.pairwise(itertools.chain([start] if start else [], course)):
         for name, tensor in after.items():
             if is_frozen(name, patterns) and (name not in before or tensor.numel() > before[name].numel()):

@@ -14,7 +14,6 @@ from runner.training.components import Components
 from runner.training.engine import Engine
 from runner.training.freezing import freeze
 from runner.training.state import RunState
-from runner.training.unused import may_leave_parameters_unused
 
 
 def feed_for(engine: Engine, batch_size: int, image_size: int | None, window: int | None = None) -> Feed:
@@ -24,20 +23,20 @@ def feed_for(engine: Engine, batch_size: int, image_size: int | None, window: in
 
 
 class LiveStage:
-    def __init__(self, bench: Components, stage: Stage, state: RunState) -> None:
-        """Takes the weights and the optimizer's state out of `state`; `capture` puts them back."""
-        self._bench, self._stage, self._state = bench, stage, state
-        config, saved = bench.config, state.model
-        self.cost = bench.cost(saved.architecture, stage)
-        model = bench.model_of(saved.architecture)
+    def __init__(self, parts: Components, stage: Stage, state: RunState) -> None:
+        """Takes the weights and the optimizer's state out of `state`; `snapshot` puts them back."""
+        self._parts, self._stage, self._state = parts, stage, state
+        config, saved = parts.config, state.model
+        self.cost = parts.cost(saved.architecture, stage)
+        model = parts.model_of(saved.architecture)
         model.load_state_dict(saved.weights)
         self.engine = engine = Engine(
             model,
-            device=bench.device,
-            precision=bench.precision,
-            ranks=bench.ranks,
-            select_outputs=bench.task.outputs,
-            make_optimizer=bench.make_optimizer,
+            device=parts.device,
+            precision=parts.precision,
+            ranks=parts.ranks,
+            select_outputs=parts.task.outputs,
+            make_optimizer=parts.make_optimizer,
             grouping=config.optimizer,
             optimizer_state=saved.optimizer,
             group_state=saved.optimizer_groups,
@@ -45,16 +44,15 @@ class LiveStage:
             clip_norm=config.clip_grad_norm,
             sync_batchnorm=config.sync_batchnorm,
             compile=config.compile,
-            may_leave_unused=bench.ranks.world_size > 1
-            and may_leave_parameters_unused(bench, saved.architecture, bench.image_size(stage)),
+            may_leave_unused=parts.ranks.world_size > 1 and parts.may_leave_unused(saved.architecture, stage),
             still_norms=freeze(model, config.frozen),
         )
         self.ema = None
         if config.ema.decay is not None:
             self.ema = MovingAverage(config.ema, saved.ema or saved.weights, engine.state_tensors)
-        averages, capability = self.ema.tensors if self.ema else None, bench.device.multiplies_integers
+        averages, capability = self.ema.tensors if self.ema else None, parts.device.multiplies_integers
         live = LiveWeights(engine.parameters, averages, engine.weights, engine.moments, capability)
-        self.hook = bench.strategy.attach(saved, state.progress.stage, live)
+        self.hook = parts.strategy.attach(saved, state.progress.stage, live)
         engine.publish()
         self.feed = self._feed(stage.batch_size, None if stage.is_cropped else stage.image_size)
         # A micro-batch of each rank is what is known to fit in memory.
@@ -63,13 +61,13 @@ class LiveStage:
 
     def train_step(self, batch: Batch, lr_factor: float, stage_step: int) -> Tensor:
         """One optimizer step. Returns this rank's part of the batch's mean loss, times the number of ranks."""
-        engine, bench = self.engine, self._bench
-        parts, losses = self._micro_batches(batch), []
-        for part in parts:
-            with engine.micro_batch(last=part is parts[-1]):
-                loss = bench.task.loss(engine.forward(part.inputs), part)
+        engine, parts = self.engine, self._parts
+        micro_batches, losses = self._micro_batches(batch), []
+        for micro in micro_batches:
+            with engine.micro_batch(last=micro is micro_batches[-1]):
+                loss = parts.task.loss(engine.forward(micro.inputs), micro)
                 # Ranks' gradients are averaged, and their shares may differ in size.
-                if (weight := part.size * bench.ranks.world_size / batch.global_size) != 1:
+                if (weight := micro.size * parts.ranks.world_size / batch.global_size) != 1:
                     loss = loss * weight
                 engine.backward(loss)
             losses.append(loss.detach())
@@ -86,14 +84,14 @@ class LiveStage:
         self.hook.save(self._state.model)
         return count_masked_zeros(self.engine.state_tensors, self._state.model.masks)
 
-    def capture(self) -> None:
+    def snapshot(self) -> None:
         state, optimizer = self._state, self.engine.optimizer_state()
         state.model.weights = self.engine.weights()
         state.model.optimizer, state.param_groups = optimizer["state"], optimizer["param_groups"]
         state.model.optimizer_groups = optimizer["group_state"]
         state.model.ema = self.ema.snapshot() if self.ema else None
         state.scaler = self.engine.scaler_state()
-        state.rng = self._bench.ranks.gather(self._bench.device.rng_state())
+        state.rng = self._parts.ranks.gather(self._parts.device.rng_state())
         self.hook.save(state.model)
 
     def release(self) -> None:
@@ -106,9 +104,9 @@ class LiveStage:
         return feed_for(self.engine, batch_size, size, window)
 
     def _micro_batches(self, batch: Batch) -> list[Batch]:
-        count = self._bench.config.accumulate
+        count = self._parts.config.accumulate
         if batch.global_size < self._stage.batch_size:
-            # A short batch gets fewer parts, none of a single sample, and equally many on every rank.
+            # A short batch gets fewer micro-batches, none of a single sample, and equally many on every rank.
             needed = math.ceil(count * batch.global_size / self._stage.batch_size)
-            count = max(1, min(needed, batch.global_size // self._bench.ranks.world_size // 2))
+            count = max(1, min(needed, batch.global_size // self._parts.ranks.world_size // 2))
         return [batch] if count == 1 else [batch.part(index, count) for index in range(count)]

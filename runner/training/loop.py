@@ -13,21 +13,19 @@ from runner.reporting.figures import Figures, epoch_columns
 from runner.reporting.run import RunReporter
 from runner.sparse.pruning.masks import overall_sparsity
 from runner.sparse.stages import Tensors, enter_stage
-from runner.training.best import beats_best, improves
 from runner.training.checkpoint import CheckpointWriter
 from runner.training.components import Components
 from runner.training.evaluation import EvaluationStoppedError, Scores, prefixed, score_split
 from runner.training.live import LiveStage
-from runner.training.losses import DivergedError, LossBuffer
-from runner.training.state import EpochTally, RunState
+from runner.training.monitors import DataWait, DivergedError, LossBuffer, cure_for_waiting
+from runner.training.state import EpochTally, RunState, improves
 from runner.training.timeline import Span, result_stage
-from runner.training.waiting import DataWait, cure_for_waiting
 from runner.utils.signals import StopRequest, on_stop_signal
 
 
 @dataclass
 class Trainer:
-    bench: Components
+    parts: Components
     data: Data
     spans: list[Span]
     schedule: Schedule
@@ -36,16 +34,16 @@ class Trainer:
     reporter: RunReporter | None
 
     def __post_init__(self) -> None:
-        self.progress, self._config, self._headline = self.state.progress, self.bench.config, self.bench.task.metrics[0]
+        self.progress, self._config, self._headline = self.state.progress, self.parts.config, self.parts.task.metrics[0]
         self._stop = StopRequest()
-        self._losses = LossBuffer(self.progress, self.bench.ranks)
-        self._data_wait = DataWait(lambda: cure_for_waiting(self.data, self._config, self.bench.ranks.cores))
+        self._losses = LossBuffer(self.progress, self.parts.ranks)
+        self._data_wait = DataWait(lambda: cure_for_waiting(self.data, self._config, self.parts.ranks.cores))
         self._saved_at = self._clock = time.perf_counter()
 
     def run(self) -> bool:
         """Trains to the end and returns True, or saves on a stop request and returns False."""
         with on_stop_signal(self._stop):
-            self._live = LiveStage(self.bench, self._span.stage, self.state)
+            self._live = LiveStage(self.parts, self._span.stage, self.state)
             try:
                 self._restore_randomness()
                 self._save()
@@ -75,7 +73,7 @@ class Trainer:
                 return False
             self._finish_epoch()
         if self._test():  # a resumed run's budget may end just where it had stopped
-            self._capture()
+            self._snapshot()
             self._write(ends_stage=True)
         if self.writer and self._span.stage.is_control:
             self.writer.end_on_stage(result_stage(self.spans), progress)
@@ -84,12 +82,12 @@ class Trainer:
     def _enter_next_stage(self) -> None:
         progress, state = self.progress, self.state
         self._clock = time.perf_counter()
-        self._live.capture()
+        self._live.snapshot()
         self._live.engine.close()
         del self._live
         progress.stage, progress.stage_step, progress.stale_epochs = progress.stage + 1, 0, 0
-        state.model = enter_stage(self.bench.strategy, [span.stage for span in self.spans], progress.stage, state.model)
-        self._live = LiveStage(self.bench, self._span.stage, state)
+        state.model = enter_stage(self.parts.strategy, [span.stage for span in self.spans], progress.stage, state.model)
+        self._live = LiveStage(self.parts, self._span.stage, state)
         self._restore_randomness()
         self._charge_time()
 
@@ -116,10 +114,13 @@ class Trainer:
 
     def _step(self, batch: Batch) -> bool:
         """Trains and reports. Returns whether a save or a stop is due."""
-        progress, span, live, ranks = self.progress, self._span, self._live, self.bench.ranks
+        progress, span, live, ranks = self.progress, self._span, self._live, self.parts.ranks
         # Ranks vote before the step and count after it, so that none has to wait for the others.
         is_due = ranks.start_any(self._wants_pause()) if ranks.world_size > 1 else self._wants_pause
-        position, factor = span.schedule_position(progress.stage_step), self.schedule.at(span, progress.stage_step)
+        position, factor = (
+            span.schedule_position(progress.stage_step),
+            span.lr_factor(self.schedule, progress.stage_step),
+        )
         self._losses.add(live.train_step(batch, factor, progress.stage_step + 1), batch.global_size)
         progress.step += 1
         progress.stage_step += 1
@@ -144,7 +145,7 @@ class Trainer:
         self._charge_time()
         self._save()
         self._clock = time.perf_counter()
-        return not self.bench.ranks.any(self._stop.requested)
+        return not self.parts.ranks.any(self._stop.requested)
 
     def _finish_epoch(self) -> None:
         progress, live, tally, stage = self.progress, self._live, self.progress.tally, self._span.stage
@@ -155,15 +156,15 @@ class Trainer:
         row = self._epoch_row() | prefixed("val", scores)
         if live.ema:
             row[f"ema_{headline.key}"] = self._evaluate(weights=live.ema.tensors).figures[headline.name]
-        is_target = self.bench.strategy.is_target(progress.stage, progress.stage_step)
-        is_best = is_target and beats_best(row, progress, self.bench.task.metrics)
+        is_target = self.parts.strategy.is_target(progress.stage, progress.stage_step)
+        is_best = is_target and progress.is_beaten_by(row, self.parts.task.metrics)
         is_stale = is_target and not is_best and progress.stage == result_stage(self.spans)
         stale_epochs, patience = (progress.stale_epochs + 1) * is_stale, self._config.early_stopping.patience
         if ends_stage := progress.stage_step == stage.steps or stale_epochs >= (patience or math.inf):
             self._test()
         by_layer = live.sparsity_by_layer()
         row["sparsity"] = overall_sparsity(by_layer)
-        self._capture()
+        self._snapshot()
         # Only from here does the epoch count: a stop in the scoring above leaves it still to be finished.
         progress.history.append(row)
         progress.epoch += 1
@@ -189,7 +190,7 @@ class Trainer:
     def _epoch_row(self) -> Figures:
         progress, tally, stage, live = self.progress, self.progress.tally, self._span.stage, self._live
         return {
-            **dict.fromkeys(epoch_columns(self.bench.task.metrics)),
+            **dict.fromkeys(epoch_columns(self.parts.task.metrics)),
             **self._step_figures(tally.loss_sum / tally.loss_samples),
             "epoch": progress.epoch + 1,
             "step": progress.step,
@@ -198,7 +199,7 @@ class Trainer:
             "images_per_second": tally.samples / tally.seconds,
             "data_wait_seconds": tally.data_wait_seconds,
             "train_flops": live.cost.train_flops * tally.samples,
-            "image_size": self.bench.image_size(stage),
+            "image_size": self.parts.image_size(stage),
             "batch_size": stage.batch_size,
             "skipped_steps": live.engine.skipped_steps,
             **tally.figures,
@@ -211,7 +212,7 @@ class Trainer:
 
     def _last_lr(self) -> float:
         span = self._span
-        factor = self.schedule.at(span, self.progress.stage_step - 1)
+        factor = span.lr_factor(self.schedule, self.progress.stage_step - 1)
         return self._live.engine.base_lr * factor * span.stage.lr_scale
 
     def _log_losses(self) -> None:
@@ -220,32 +221,32 @@ class Trainer:
 
     def _evaluate(self, split: HeldOut = "val", weights: Tensors | None = None) -> Scores:
         batches = self.data.eval_batches(self._live.eval_feed, split, self._config.limit_val_batches)
-        return score_split(self._live.engine, self.bench.task, batches, weights, lambda: self._stop.requested)
+        return score_split(self._live.engine, self.parts.task, batches, weights, lambda: self._stop.requested)
 
     def _charge_time(self) -> None:
-        self.bench.device.synchronize()
+        self.parts.device.synchronize()
         self.progress.tally.seconds += time.perf_counter() - self._clock
 
     def _restore_randomness(self) -> None:
         """Building the live objects draws random numbers, and must not shift the run's own."""
-        rank = self.bench.ranks.rank
-        self.bench.device.seed((self._config.seed + 7919 * rank + 104_729 * self.progress.step) % 2**32)
+        rank = self.parts.ranks.rank
+        self.parts.device.seed((self._config.seed + 7919 * rank + 104_729 * self.progress.step) % 2**32)
         if rank < len(self.state.rng):
-            self.bench.device.set_rng_state(self.state.rng[rank])
+            self.parts.device.set_rng_state(self.state.rng[rank])
 
     def _save(self) -> None:
-        self._capture()
+        self._snapshot()
         self._write()
 
-    def _capture(self) -> None:
-        self._live.capture()
+    def _snapshot(self) -> None:
+        self._live.snapshot()
         model = self.state.model
         moments = (value for entry in model.optimizer.values() for value in entry.values() if torch.is_tensor(value))
         # Buffers may hold infinities on purpose, as attention masks do.
         broken = any(not math.isfinite(model.weights[name].sum()) for name in self._live.engine.parameters) or any(
             math.isnan(tensor.sum()) and tensor.isnan().any() for tensor in (*model.weights.values(), *moments)
         )
-        if self.bench.ranks.any(broken):
+        if self.parts.ranks.any(broken):
             raise DivergedError("the weights are no longer finite", self.progress.step)
 
     def _write(self, *, is_best: bool = False, ends_stage: bool = False) -> None:

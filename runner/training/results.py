@@ -2,7 +2,7 @@
 
 from runner.reporting.figures import Figures, Metric
 from runner.reporting.logger import StageOutline
-from runner.training.cost import Cost
+from runner.training.components import Components
 from runner.training.state import Progress
 from runner.training.timeline import Span
 
@@ -11,19 +11,14 @@ _OF_TRAINING = ("epoch", "step", "stage", "lr", "train_loss", "images_per_second
 _SUMMED = ("train_seconds", "train_flops")
 
 
-def stage_samples(span: Span, train_samples: int) -> int:
-    whole_epochs, extra_steps = divmod(span.stage.steps, span.steps_per_epoch)
-    batch_size = span.stage.batch_size
-    return whole_epochs * min(train_samples, span.steps_per_epoch * batch_size) + extra_steps * batch_size
-
-
-def outline(spans: list[Span], costs: list[Cost], train_samples: int) -> list[StageOutline]:
-    return [
-        StageOutline(
-            span.stage.name, span.epochs, span.stage.steps, cost.train_flops * stage_samples(span, train_samples)
-        )
-        for span, cost in zip(spans, costs, strict=True)
-    ]
+def outline(parts: Components, spans: list[Span]) -> list[StageOutline]:
+    """The plan, as the loggers get it."""
+    outlines = []
+    for span in spans:
+        stage = span.stage
+        flops = parts.cost(stage.architecture, stage).train_flops * span.samples(parts.info.train_samples)
+        outlines.append(StageOutline(stage.name, span.epochs, stage.steps, flops))
+    return outlines
 
 
 def results(progress: Progress, spans: list[Span], headline: Metric, completed: bool) -> Figures:
@@ -46,7 +41,8 @@ def results(progress: Progress, spans: list[Span], headline: Metric, completed: 
             figures |= {name: value for name, value in rows[-1].items() if name not in left_out} | tests
         figures["skipped_steps"] = rows[-1]["skipped_steps"]
     # Resuming on other ranks keeps a budget's epochs or its steps, and may change the other.
-    is_short = progress.step < sum(it.stage.steps for it in spans) and progress.epoch < sum(it.epochs for it in spans)
+    steps, epochs = sum(span.stage.steps for span in spans), sum(span.epochs for span in spans)
+    is_short = progress.step < steps and progress.epoch < epochs
     return figures | {
         "epochs": progress.epoch,
         "steps": progress.step,

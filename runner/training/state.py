@@ -1,11 +1,13 @@
 """Everything that a checkpoint must hold for a run to go on."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 
-from runner.reporting.figures import Figures
+from runner.reporting.figures import Figures, Metric, objectives
 from runner.sparse.stages import ModelState, Stage
 
 
@@ -47,6 +49,22 @@ class Progress:
         """Whether `stage`, the present one, is over."""
         return (self.stage_step == stage.steps and not self.tally.batches) or self.has_stalled(patience)
 
+    def is_beaten_by(self, row: Figures, metrics: Sequence[Metric]) -> bool:
+        """Whether an epoch's row is the best so far."""
+        headline = metrics[0].key
+        # Five classes have no top-5, for one.
+        key = self.best_by if self.best_by and row.get(self.best_by) is not None else headline
+        best = self.best_row or {headline: self.best}  # another tool's run brings only its score
+        return improves(row[key], best.get(key), objectives(metrics)[key])
+
+    def is_at_best(self, headline: Metric) -> bool:
+        """Whether the state is that of the best epoch's end."""
+        if self.tally.batches or not self.history:
+            return False
+        if self.best_row:
+            return self.best_row["epoch"] == self.epoch
+        return self.best == self.history[-1][headline.key]
+
     @property
     def train_seconds(self) -> float:
         return sum(row["train_seconds"] for row in self.history) + self.tally.seconds
@@ -59,3 +77,16 @@ class RunState:
     param_groups: list[dict[str, Any]] = field(default_factory=list)  # for readers; the config sets them on resume
     scaler: dict[str, Any] | None = None
     rng: list[dict[str, Any]] = field(default_factory=list)  # by rank
+
+
+def deciding_figure(objective: str | None, metrics: Sequence[Metric], has_ema: bool) -> str:
+    """The column of metrics.csv that stands for `objective`. Test data never chooses, and nor can a cost."""
+    headline = metrics[0].key
+    if objective == f"ema_{headline}" and has_ema:
+        return objective
+    split, _, name = (objective or "").partition("_")
+    return f"val_{name}" if split in ("val", "test") and name != "samples" else headline
+
+
+def improves(value: float, bar: float | None, smaller_is_better: bool) -> bool:
+    return bar is None or math.isnan(bar) or (value < bar if smaller_is_better else value > bar)

@@ -1,10 +1,18 @@
 """How the stages lie on epochs, steps and the learning-rate schedule."""
 
+import itertools
+import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from runner.optim.schedule import Schedule
 from runner.sparse.stages import Stage
+
+log = logging.getLogger(__name__)
+
+_LEAST_USEFUL_SHARE = 0.05
+_POINTS = 200  # of a stage, at which the rate is sampled
 
 
 def steps_per_epoch(batch_size: int, *, samples: int, world_size: int = 1, limit: int | None = None) -> int:
@@ -30,6 +38,16 @@ class Span:
 
     def schedule_position(self, stage_step: float) -> float:
         return self.schedule_start + stage_step / self.steps_per_epoch
+
+    def samples(self, train_samples: int) -> int:
+        whole_epochs, extra_steps = divmod(self.stage.steps, self.steps_per_epoch)
+        batch_size = self.stage.batch_size
+        return whole_epochs * min(train_samples, self.steps_per_epoch * batch_size) + extra_steps * batch_size
+
+    def lr_factor(self, schedule: Schedule, stage_step: float) -> float:
+        """For the step that follows so many of the stage's."""
+        spent = self.spent if schedule.options.follows == "compute" else None
+        return schedule.factor(self.schedule_position(stage_step), self.schedule_epochs, spent)
 
     def spent(self, position: float) -> float:
         """In proportion to the compute that the schedule has used by that position."""
@@ -59,3 +77,29 @@ def lay_out(
 def result_stage(spans: list[Span]) -> int:
     """The stage whose last model is the run's result."""
     return max(index for index, span in enumerate(spans) if not span.stage.is_control)
+
+
+def lr_shares(schedule: Schedule, spans: list[Span]) -> list[float]:
+    """Each stage's part of the learning rate, summed over the run's epochs."""
+    sums = []
+    for span in spans:
+        stage = span.stage
+        factors = [span.lr_factor(schedule, stage.steps * (point + 0.5) / _POINTS) for point in range(_POINTS)]
+        sums.append(sum(factors) * stage.lr_scale * stage.steps / span.steps_per_epoch)
+    return [each / (sum(sums) or 1) for each in sums]
+
+
+def warn_of_waste(schedule: Schedule, spans: list[Span]) -> None:
+    warmup, length = schedule.options.warmup_epochs, spans[0].schedule_epochs
+    if warmup > length:
+        log.warning(
+            f"scheduler.warmup_epochs={warmup:g} is longer than the run ({length:.3g} epochs), so the rate never "
+            "reaches optimizer.lr"
+        )
+    is_full_size = [not span.stage.architecture for span in spans]
+    share = sum(itertools.compress(lr_shares(schedule, spans), is_full_size))
+    if is_full_size[-1] and not is_full_size[0] and share < _LEAST_USEFUL_SHARE:
+        log.warning(
+            f"The full-size model gets {share:.1%} of the run's summed learning rate, so its new units will learn "
+            "little. Give the last stage more epochs, or use scheduler=wsd or scheduler.follows=compute."
+        )

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_typ
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from runner.errors import UserError, suggest
+from runner.utils.bounds import RESUMABLE
 
 _DESCRIPTIONS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", type(None): "null"}
 _LARGEST = {int: 10**12, float: 1e38}  # far above any use, and within what kernels and indices can hold
@@ -17,7 +18,39 @@ _LIMITS = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}
 
 @cache
 def field_types(options_class: Any) -> dict[str, Any]:
-    return get_type_hints(options_class, include_extras=True)
+    return {name: _unmarked(hint) for name, hint in get_type_hints(options_class, include_extras=True).items()}
+
+
+def _unmarked(hint: Any) -> Any:
+    if RESUMABLE not in (marks := getattr(hint, "__metadata__", ())):
+        return hint
+    return Annotated[hint.__origin__, *marks[:-1]] if marks[:-1] else hint.__origin__
+
+
+def is_resumable(options: Any, key: str) -> bool:
+    """Whether the setting, or a section that holds it, is marked so."""
+    name, _, rest = key.partition(".")
+    if not dataclasses.is_dataclass(options) or name not in vars(options):
+        return False
+    hint = get_type_hints(type(options), include_extras=True)[name]
+    return RESUMABLE in getattr(hint, "__metadata__", ()) or is_resumable(getattr(options, name), rest)
+
+
+def default_values(options_class: Any) -> dict[str, Any]:
+    """Of the settings that have a default, as YAML would give them."""
+    values: dict[str, Any] = {}
+    for field in dataclasses.fields(options_class):
+        if dataclasses.is_dataclass(field.default_factory):
+            values[field.name] = default_values(field.default_factory)
+        elif field.default is not dataclasses.MISSING:
+            values[field.name] = list(field.default) if isinstance(field.default, tuple) else field.default
+    return values
+
+
+def filled(values: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """`values` with the defaults that they lack, at any depth."""
+    sections = {key for key, value in values.items() if isinstance(value, dict) and isinstance(defaults.get(key), dict)}
+    return {**defaults, **values, **{key: filled(values[key], defaults[key]) for key in sections}}
 
 
 def convert_fields(options_class: Any, values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -15,9 +15,9 @@ from runner.utils.files import replacing, write_atomically
 from runner.utils.model_calls import ModelInputs
 from runner.weights import compact, int8_file, onnx_file, pt2_file
 from runner.weights.fit import load_weights
+from runner.weights.metadata import without_paths
 from runner.weights.migration import FORMAT_VERSION
 from runner.weights.options import ExportOptions, Format
-from runner.weights.portable import without_paths
 from runner.weights.read import METADATA_KEY, WeightsFile
 from runner.weights.signature import Signature
 
@@ -110,7 +110,7 @@ def _serialise(model: nn.Module, source: WeightsFile, masks: dict[str, Tensor]) 
         "image_size": source.image_size,
         "config": source.config and without_paths(source.config),
         "data": source.data,
-        "blueprint": source.blueprint,
+        "blueprint": source.model_spec,
         "packed_shapes": {name: list(mask.shape) for name, mask in masks.items()},
     }
     metadata = {"format": "pt", METADATA_KEY: json.dumps(record, separators=(",", ":"), default=str)}

@@ -1,10 +1,22 @@
 """Brings a file of an earlier format up to the present one, in memory. The file itself is left as it is."""
 
+import json
+from importlib import resources
 from typing import Any
 
-from runner.config.groups import with_newer_groups
+import yaml
 
-FORMAT_VERSION = 2
+from runner.utils.typed import filled
+
+FORMAT_VERSION = 3
+
+# For the jobs of a format-1 sweep, which are composed anew: its recipes, and the settings that it did not have yet.
+FORMAT_1_RECIPES = {"cifar10_resnet18_fast": "cifar10_resnet18_fast_sgd"}
+FORMAT_1_SETTINGS: dict[str, dict[str, Any]] = {
+    "sparse": {"full_share": None, "grow_heads": False, "keep_stem": False},
+    "dataset": {"labels_from": "folders", "split_by": "position", "pixels": "stored"},
+    "device": {"tf32": None},
+}
 
 # The channels and side that format 1 meant where its config left them unset.
 _FORMAT_1_IMAGES = {
@@ -17,17 +29,35 @@ _FORMAT_1_IMAGES = {
 def upgraded(content: dict[str, Any]) -> dict[str, Any]:
     """Of a checkpoint, or of an export's metadata."""
     if content["format_version"] == 1 and isinstance(content.get("config"), dict):
-        content["config"] = with_newer_groups(content["config"])
-        content["data"] = _data_of_format_1(content["config"].get("dataset", {}))
-        if "progress" in content:
-            _upgrade_run_of_format_1(content)
-        if "seed" in (config := content["config"]) and "val_fraction" in config.get("dataset", {}):
-            # It has no list of what was held out, only the settings that drew it.
-            drawn = {"seed": int(config["seed"]), "fraction": float(config["dataset"]["val_fraction"])}
-            drawn["after_weights"] = bool(config.get("weights"))
-            split = drawn | {"train_samples": content.get("train_samples")}
-            content["data"] = (content["data"] or {}) | {"split": split}
+        _upgrade_format_1(content)
+    for key in ("config", "blueprint"):  # an export's blueprint has a `model` section too
+        if content["format_version"] < 3 and isinstance(content.get(key), dict):
+            content[key] = _with_values_used(content[key])
     return content
+
+
+def _with_values_used(config: dict[str, Any]) -> dict[str, Any]:
+    """Before format 3, a config could leave a setting out. format_2.yaml has what its run then used."""
+    table = yaml.safe_load(resources.files(__package__).joinpath("format_2.yaml").read_bytes())
+    defaults: dict[str, Any] = {}
+    for group, by_kinds in table.items():
+        kind = "_target_" if "_target_" in (section := config.get(group, {})) else section.get("kind")
+        for kinds, values in by_kinds.items():
+            if kind in kinds.split():
+                defaults[group] = defaults.get(group, {}) | values
+    return filled(config, defaults)
+
+
+def _upgrade_format_1(content: dict[str, Any]) -> None:
+    config = content["config"] = {"task": {"kind": "classification"}, "logger": {"kind": "none"}} | content["config"]
+    content["data"] = _data_of_format_1(config.get("dataset", {}))
+    if "progress" in content:
+        _upgrade_run_of_format_1(content)
+    if "seed" in config and "val_fraction" in config.get("dataset", {}):
+        # It has no list of what was held out, only the settings that drew it.
+        split: dict[str, Any] = {"seed": int(config["seed"]), "fraction": float(config["dataset"]["val_fraction"])}
+        split |= {"after_weights": bool(config.get("weights")), "train_samples": content.get("train_samples")}
+        content["data"] = (content["data"] or {}) | {"split": split}
 
 
 def _data_of_format_1(dataset: dict[str, Any]) -> dict[str, Any] | None:
@@ -48,7 +78,7 @@ def _upgrade_run_of_format_1(content: dict[str, Any]) -> None:
     progress, optimizer = content["progress"], content["optimizer"]
     tally = progress["tally"]
     tally["figures"] = {key: tally.pop(key) for key in ("val_acc1_before_change", "val_acc1_after_change")}
-    progress["best"] = progress.pop("best_acc1")
+    progress["best"], progress["history"] = progress.pop("best_acc1"), json.dumps(progress["history"])
     progress["tests"] = {stage: {"test_acc1": score} for stage, score in progress.pop("test_acc1").items()}
     if (crop := content["config"]["dataset"].get("train_size")) and content["data"]:
         # Format 1 scaled a stage's training images by train_size as well.

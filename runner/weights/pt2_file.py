@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from runner.errors import UserError, first_line
 from runner.utils.model_calls import ModelInputs, as_arguments, call
-from runner.weights.migration import FORMAT_VERSION
+from runner.weights.migration import FORMAT_VERSION, upgraded
 from runner.weights.read import WeightsFile
 from runner.weights.signature import Runtime, Signature, compare
 from runner.weights.unpickle import load_without_code
@@ -43,7 +43,11 @@ class _Logits(nn.Module):
 
 def write_checked(model: nn.Module, graph: Signature, path: Path, source: WeightsFile) -> None:
     """Writes a program that is called as the model is, at any batch size, and returns the logits."""
-    record = {key: getattr(source, key) for key in ("architecture", "classes", "blueprint")}
+    record: dict[str, Any] = {
+        "architecture": source.architecture,
+        "classes": source.classes,
+        "blueprint": source.model_spec,
+    }
     record["format_version"] = FORMAT_VERSION
     record["dtypes"] = {name: str(value.dtype).removeprefix("torch.") for name, value in model.state_dict().items()}
     was_training = model.training
@@ -86,7 +90,7 @@ def read_without_code(path: Path) -> WeightsFile:
                 raise UserError(f"{path} was written by a newer runner. Upgrade runner.")
             root = zipfile.Path(archive, "".join(f"{part}/" for part in found.split("/")[:-2]))
             tensors = _weights(root, record["dtypes"])
-        return WeightsFile(tensors, architecture=dict(record["architecture"]), blueprint=record["blueprint"])
+        return WeightsFile(tensors, architecture=dict(record["architecture"]), model_spec=upgraded(record)["blueprint"])
     except UserError:
         raise
     except OSError as error:

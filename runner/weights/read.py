@@ -1,5 +1,6 @@
 """Reads weights from our own files and from other tools'."""
 
+import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,15 +12,14 @@ import torch
 from torch import Tensor
 
 from runner.errors import UserError, first_line
-from runner.weights import compact
+from runner.weights import BEST, LATEST, compact
 from runner.weights.migration import FORMAT_VERSION, upgraded
-from runner.weights.portable import with_local_data
 from runner.weights.unpickle import load_without_code
 
 METADATA_KEY = "runner"  # of the JSON that our safetensors files carry
 WRAPPER_NAMES = ("module", "_orig_mod")  # what DistributedDataParallel and torch.compile add to keys
 
-_RUN_FILES = ("model_best.pth.tar", "checkpoint.pth.tar", "model.compact.safetensors", "model.safetensors")
+_RUN_FILES = (BEST, LATEST, "model.compact.safetensors", "model.safetensors")
 _GRAPHS = (".onnx", ".pt2")
 _NEEDS_WEIGHTS = "Give the run that it came from, or an export with safetensors among its export.formats."
 _WEIGHT_KEYS = ("state_dict", "model", "model_state_dict", "model_state", "net")
@@ -36,10 +36,26 @@ class WeightsFile:
     image_size: int | None = None
     config: dict[str, Any] | None = None
     data: dict[str, Any] | None = field(default=None, kw_only=True)  # the inputs' shape and preprocessing
-    blueprint: dict[str, Any] | None = field(default=None, kw_only=True)  # of an export: how to build its plain model
+    model_spec: dict[str, Any] | None = field(default=None, kw_only=True)  # of an export: how to build its plain model
     # Of another tool's checkpoint, for a run that takes it over.
     momentum: tuple[Tensor, ...] = ()  # SGD's, in the order of the model's parameters
     best_acc1: float | None = None
+
+    @property
+    def digest(self) -> str:
+        """The same for the same weights, in any kind of file."""
+        digest = hashlib.sha256()
+        for name in sorted(self.tensors):
+            digest.update(self.tensors[name].contiguous().numpy().tobytes())
+        return digest.hexdigest()[:16]
+
+    @property
+    def has_imagenet_head(self) -> bool | None:
+        """Whether a layer has 1,000 outputs that no other takes in. None if the file names its classes."""
+        if self.classes:
+            return None
+        shapes = [tensor.shape for tensor in self.tensors.values() if tensor.ndim > 1]
+        return sum(shape[0] == 1000 for shape in shapes) > sum(shape[1] == 1000 for shape in shapes)
 
 
 def read_weights(path: Path) -> WeightsFile:
@@ -122,8 +138,6 @@ def _read_safetensors(path: Path) -> dict[str, Any]:
             content = dict(json.loads((file.metadata() or {}).get(METADATA_KEY, "{}")))
         if "format_version" in content:
             content = _in_present_format(path, content)
-        if content.get("config"):
-            content["config"] = with_local_data(content["config"], path.parent)
         content["state_dict"], content["masks"] = compact.unpack(tensors, content.get("packed_shapes", {}))
     except UserError:
         raise
@@ -154,7 +168,7 @@ def _our_file(
         content.get("image_size"),
         content.get("config"),
         data=content.get("data"),
-        blueprint=content.get("blueprint"),
+        model_spec=content.get("blueprint"),
     )
 
 

@@ -6,14 +6,14 @@ import pytest
 import torch
 import yaml
 
+from runner import modes
 from runner.check import speed
 from runner.check.catalog import CHECKS
 from runner.check.session import Session
-from runner.check.stage import workbench
+from runner.check.stage import components
 from runner.check.worker import run_one
 from runner.config.groups import OPTIMIZERS, STRATEGIES
 from runner.config.load import load_config
-from runner.run import job
 from runner.training.live import LiveStage
 
 
@@ -36,9 +36,9 @@ def test_every_strategy_and_optimizer_has_a_check_that_can_be_planned(session):
     assert {f"sparse.{kind}" for kind in STRATEGIES} - CHECKS.keys() == {"sparse.none"}
     assert {f"optimizer.{kind}" for kind in OPTIMIZERS} - CHECKS.keys() == {"optimizer.sgd"}
     for name in (name for name in CHECKS if name.startswith("sparse.")):
-        with session.experiment(*CHECKS[name].arguments) as experiment:
-            bench = workbench(experiment)
-            assert sum(stage.steps for stage in bench.plan(bench.facts(bench.config.epochs, None))) == 9
+        with session.open_run(*CHECKS[name].arguments) as run:
+            parts = components(run)
+            assert sum(stage.steps for stage in parts.plan(parts.facts(parts.config.epochs, None))) == 9
 
 
 def test_a_checks_config_is_the_command_lines(session, run_cli, tmp_path):
@@ -66,7 +66,7 @@ def test_a_healthy_run_passes_and_one_that_steps_too_short_fails(session, monkey
 
 def test_ranks_are_started_only_where_they_can_be(session, monkeypatch):
     counts = []
-    monkeypatch.setattr(job, "run_on_ranks", lambda work, count: counts.append(count) or work())
+    monkeypatch.setattr(modes, "run_on_ranks", lambda work, count: counts.append(count) or work())
     assert result_of(session, "ranks")["status"] == "passed" and counts == [2, 1, 1]
     monkeypatch.setattr(session, "hardware", replace(session.hardware, kind="cuda", cards=1))
     assert result_of(session, "ranks")["message"] == "there is no second card"

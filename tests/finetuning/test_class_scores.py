@@ -13,10 +13,9 @@ from PIL import Image
 
 import runner
 from runner.data.source import Batch
-from runner.tasks.class_weights import class_weights
-from runner.tasks.classification import Classification
-from runner.tasks.confusion import class_averages, count_pairs
+from runner.tasks.classification import Classification, class_weights
 from runner.tasks.distillation import Distillation
+from runner.training.evaluation import class_averages, count_pairs
 from tests.hardware.runs import completed
 
 PAIRS = st.lists(st.tuples(st.integers(0, 6), st.integers(0, 6)), min_size=1, max_size=40)

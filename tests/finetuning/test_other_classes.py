@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from runner.weights.head import with_head_for
+from runner.weights.fit import with_head_for
 from runner.weights.read import WeightsFile
 from tests.hardware.runs import completed
 

@@ -6,10 +6,11 @@ import pytest
 import torch
 from torch import nn
 
-from runner.hardware.options import AdamOptions, AmpOptions, SgdOptions
+from runner.hardware.options import AmpOptions
 from runner.hardware.precision import choose_precision
 from runner.hardware.ranks import Ranks
 from runner.optim.optimizers import optimizer_factory
+from runner.optim.options import AdamOptions, SgdOptions
 from runner.training.engine import Engine
 
 LEVELS = ["O0", "O1", "O2", "O3"]

@@ -109,7 +109,7 @@ def test_steps_stops_and_errors_on_two_ranks(tmp_path):
 def test_the_launcher_writes_the_summary_that_a_killed_first_rank_could_not(run_cli):
     folder = None
     for cause in ("Rank 1 ran out of memory.", "Rank 1 failed again."):
-        with mock.patch("runner.run.job.run_on_ranks", side_effect=UserError(cause)):
+        with mock.patch("runner.modes.run_on_ranks", side_effect=UserError(cause)):
             failed = run_cli(*SHORT, "devices=2", folder=folder)
         folder = failed.folder
         assert (failed.code, failed.summary["status"], failed.summary["error"]) == (1, "failed", cause)

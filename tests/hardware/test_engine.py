@@ -6,7 +6,8 @@ from torch import nn
 
 from runner.errors import UserError
 from runner.hardware.base import Device
-from runner.hardware.options import DeviceOptions, SgdOptions
+from runner.hardware.options import DeviceOptions
+from runner.optim.options import SgdOptions
 from tests.hardware.kit import (
     LEVELS,
     Dot,

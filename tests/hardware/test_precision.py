@@ -4,8 +4,9 @@ from torch import nn
 
 from runner.errors import UserError
 from runner.hardware.base import Device
-from runner.hardware.options import AdamOptions, AmpOptions, DeviceOptions, SgdOptions, check_combination
+from runner.hardware.options import AmpOptions, DeviceOptions, check_combination
 from runner.hardware.precision import choose_precision
+from runner.optim.options import AdamOptions, SgdOptions
 from tests.hardware.kit import conv_net
 
 BOTH = (torch.float16, torch.bfloat16)

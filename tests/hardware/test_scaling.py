@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from runner.hardware.base import Device
-from runner.hardware.options import SgdOptions
+from runner.optim.options import SgdOptions
 from tests.hardware.kit import Dot, engine_for, options_of, rebuilt, step_with_gradient
 
 DYNAMIC = {"dtype": "float16", "loss_scale": "dynamic"}

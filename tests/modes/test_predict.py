@@ -13,7 +13,7 @@ from PIL import Image
 
 from runner.models.small import BatchNormMlp
 from runner.modes import predict as mode
-from runner.modes.predictions import PredictionsFile, answer_cells
+from runner.modes.predict import PredictionsFile, answer_cells
 from tests.hardware.runs import completed
 from tests.modes.photos import QUIET, predict, rows_of, train_on, write_photos
 from tests.seams.kit import PROJECT, SUMS

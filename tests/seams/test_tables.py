@@ -16,7 +16,7 @@ import torch
 
 from runner.utils.bounds import PositiveInt
 from runner.data.images import ArrayImages, Corpus
-from runner.hardware.options import OptimizerOptions
+from runner.optim.options import OptimizerOptions
 from runner.reporting.logger import Logger
 from runner.sparse.stages import Stage, Strategy
 from runner.tasks.classification import Classification

@@ -7,7 +7,7 @@ import pytest
 
 from runner.data.batches import Batches
 from runner.training.live import LiveStage
-from runner.training.waiting import cure_for_waiting
+from runner.training.monitors import cure_for_waiting
 from tests.hardware.runs import completed
 from tests.support import TINY
 

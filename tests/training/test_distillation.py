@@ -5,8 +5,7 @@ import pytest
 import torch
 
 from runner.data.source import Batch, DataInfo
-from runner.tasks.distillation import Distillation
-from runner.tasks.teacher import Teacher
+from runner.tasks.distillation import Distillation, Teacher
 from runner.weights.read import WeightsFile
 from tests.hardware.runs import ANY_MODEL, SHORT, STRATEGIES, completed, interrupted, stopping_at, trained_state
 from tests.seams.kit import column
@@ -37,7 +36,7 @@ def test_the_teacher_sees_its_own_kind_of_image_and_answers_in_the_runs_order():
     engine, data = Seeing(), {"input_shape": [1, 6, 6], "mean": [0.5], "std": [0.1]}
     source = WeightsFile({}, classes=("b", "c", "a"), data=data)
     student = DataInfo((1, 4, 4), ("a", "b", "c"), 0, 0)
-    ask = Teacher(engine, torch.device("cpu"), source, student, {"mean": [0.2], "std": [0.3]})
+    ask = Teacher(engine.forward, torch.device("cpu"), source, student, {"mean": [0.2], "std": [0.3]})
     assert ask(torch.full((1, 1, 4, 4), (0.8 - 0.2) / 0.3)).tolist() == [[3, 1, 2]]
     torch.testing.assert_close(engine.images, torch.full((1, 1, 6, 6), (0.8 - 0.5) / 0.1))
 

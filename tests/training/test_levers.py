@@ -11,7 +11,7 @@ from runner.data.source import Feed
 from runner.optim.options import DecayOptions, PlateauOptions
 from runner.optim.schedule import Schedule, built_in_curve
 from runner.sparse.stages import Stage
-from runner.training.timeline import lay_out
+from runner.training.timeline import lay_out, lr_shares
 from tests.hardware.runs import completed, interrupted, stopping_at
 from tests.seams.kit import column
 from tests.support import TINY, assert_same_tensors
@@ -34,12 +34,12 @@ def test_a_rate_that_follows_compute_saves_itself_for_the_dear_stage():
     stages = [Stage("small", 60, 1, architecture={"absent": {}}), Stage("full", 30, 1)]
     spans = lay_out(stages, lambda _: 10, lambda stage: 1 if stage.architecture else 4)
     by_epochs, by_compute = (schedule(DecayOptions(kind="linear", follows=it)) for it in ("epochs", "compute"))
-    assert [by_epochs.at(spans[1], 0), by_compute.at(spans[1], 0)] == pytest.approx([1 / 3, 2 / 3])
-    assert by_compute.at(spans[1], 15) == pytest.approx(1 / 3)
-    assert by_epochs.shares(spans) == pytest.approx([8 / 9, 1 / 9])
-    assert by_compute.shares(spans) == pytest.approx([5 / 6, 1 / 6])
+    assert [spans[1].lr_factor(by_epochs, 0), spans[1].lr_factor(by_compute, 0)] == pytest.approx([1 / 3, 2 / 3])
+    assert spans[1].lr_factor(by_compute, 15) == pytest.approx(1 / 3)
+    assert lr_shares(by_epochs, spans) == pytest.approx([8 / 9, 1 / 9])
+    assert lr_shares(by_compute, spans) == pytest.approx([5 / 6, 1 / 6])
     warming = schedule(DecayOptions(kind="linear", follows="compute", warmup_epochs=2, warmup_start=0))
-    assert [warming.at(spans[0], step) for step in (10, 20, 60)] == pytest.approx([0.5, 1, 1 - 4 / 16])
+    assert [spans[0].lr_factor(warming, step) for step in (10, 20, 60)] == pytest.approx([0.5, 1, 1 - 4 / 16])
 
 
 def test_a_full_model_that_would_get_almost_no_rate_is_warned_of_before_step_1(run_cli):

@@ -22,9 +22,9 @@ from runner.models.residual import ConvNet
 from runner.models.small import BatchNormMlp
 from runner.modes import export_data
 from runner.weights.export import export_model
+from runner.weights.int8_file import balanced
 from runner.weights.options import ExportOptions
 from runner.weights.read import WeightsFile
-from runner.weights.rounding import balanced
 from runner.weights.signature import Signature
 from tests.hardware.runs import completed
 from tests.modes.photos import all_bytes

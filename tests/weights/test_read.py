@@ -117,7 +117,7 @@ def cut(path):
         (lambda path: saved(path, nn.Linear(1, 1)), "Save only the weights"),
         (lambda path: saved(path, {"epoch": 1}), "no model weights: it has the keys epoch"),
         (lambda path: saved(path, [1]), "no model weights"),
-        (lambda path: saved(path, {"format_version": 3, "state_dict": WEIGHTS}), "format_version 3.*Upgrade"),
+        (lambda path: saved(path, {"format_version": 99, "state_dict": WEIGHTS}), "format_version 99.*Upgrade"),
         (lambda path: saved(path, {"format_version": 1, "state_dict": WEIGHTS, "masks": {"x": 1}}), "mask of x"),
     ],
 )

@@ -11,7 +11,7 @@ import torch
 
 import runner
 from runner.models.small import BatchNormMlp
-from runner.weights.portable import without_paths
+from runner.weights.metadata import without_paths
 from tests.hardware.runs import completed
 from tests.modes.photos import CLASSES, QUIET, all_bytes, predict, rows_of, train_on, write_photos
 from tests.support import ROOT, assert_same_tensors

@@ -10,7 +10,7 @@ from runner.utils.bounds import Positive, PositiveInt, Scale
 
 Init = Literal["preserve", "copy", "pairs"]
 
-# Each stage's part of the budget in a run that has neither `epochs_each_stage` nor `full_share`, as stored ones may.
+# Each stage's part of the budget in a run that has neither `epochs_each_stage` nor `full_share`.
 # With another number of stages, the last keeps its part and the others split the rest evenly.
 DEFAULT_SHARES = (0.25, 0.55, 0.2)
 AUTO_WIDTH_MULTIPLE = 8
@@ -21,25 +21,26 @@ _PER_STAGE = ("epochs_each_stage", "widths", "depths", "image_sizes", "batch_siz
 @dataclass(frozen=True)
 class GrowthOptions:
     kind: Literal["width", "depth", "compound", "resolution"] = "width"
-    epochs_each_stage: tuple[int, ...] | None = None
-    widths: tuple[Scale, ...] | None = None
-    depths: tuple[Scale, ...] | None = None
+    # Each list has an entry for every stage. Unset, it follows from the kind and from `full_share`.
+    epochs_each_stage: tuple[int, ...] | None = None  # the last may be -1, for the remaining epochs
+    widths: tuple[Scale, ...] | None = None  # shares of the channels, ending at 1
+    depths: tuple[Scale, ...] | None = None  # shares of the repeated blocks, ending at 1
     image_sizes: tuple[PositiveInt, ...] | None = None
     batch_sizes: tuple[PositiveInt, ...] | None = None
     lr_scales: tuple[Positive, ...] | None = None
-    last_epoch_share: Scale = 1.0
-    width_multiple: PositiveInt | Literal["auto"] = "auto"
-    init: Init = "preserve"
-    rescale: bool = False
-    cohort_lr: bool = False
-    full_share: Annotated[float, Interval(gt=0, lt=1)] | None = None
-    shrink: Literal["resize", "crop"] = "resize"
-    rewarm: Positive | None = None
+    last_epoch_share: Scale = 1.0  # the part of the run's last epoch to train
+    width_multiple: PositiveInt | Literal["auto"] = "auto"  # channels round up to a multiple of this
+    init: Init = "preserve"  # how new units start: with the outputs unchanged, as copies, or in pairs that cancel
+    rescale: bool = False  # old weights, for their new fan-in, where a BatchNorm undoes it
+    cohort_lr: bool = False  # a rate for each stage's new weights, in proportion to their norm
+    full_share: Annotated[float, Interval(gt=0, lt=1)] | None = 0.6  # of the budget, at full size
+    shrink: Literal["resize", "crop"] = "resize"  # how an image gets smaller: all of it coarser, or a random window
+    rewarm: Positive | None = None  # new weights warm up to this many times the rate, then return to it
     rewarm_epochs: Positive = 1.0
-    grow_heads: bool = False
-    keep_head_size: bool = False
-    keep_stem: bool = False
-    shrink_trained: bool = False
+    grow_heads: bool = True  # attention whose heads cannot change in size grows their number
+    keep_head_size: bool = False  # all attention does
+    keep_stem: bool = True  # the convolutions that open a residual network are not repeated blocks
+    shrink_trained: bool = False  # the first stage may cut down a model that comes trained
 
     def __post_init__(self) -> None:
         lengths = self._list_lengths()

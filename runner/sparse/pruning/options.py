@@ -1,4 +1,4 @@
-"""The settings of `sparse=prune` and `sparse=lottery`."""
+"""The settings of `sparse=prune`, `sparse=lottery` and `sparse=rigl`."""
 
 import math
 import re
@@ -19,14 +19,14 @@ _DEFAULT_SPARSITY = 0.9
 @dataclass(frozen=True)
 class PruneOptions:
     kind: Literal["prune"] = "prune"
-    sparsity: Share = _DEFAULT_SPARSITY
-    schedule: Literal["gradual", "one_shot"] = "gradual"
-    start_epoch: NonNegative | None = None
+    sparsity: Share = _DEFAULT_SPARSITY  # the final share of prunable weights at zero
+    schedule: Literal["gradual", "one_shot"] = "gradual"  # gradual is a cubic ramp
+    start_epoch: NonNegative | None = None  # unset, these two are fitted to the run
     end_epoch: NonNegative | None = None
-    updates: PositiveInt = 100
-    scope: Scope = "global"
-    pattern: str | None = None
-    exclude: tuple[str, ...] = ()
+    updates: PositiveInt = 100  # prunings along the ramp
+    scope: Scope = "global"  # one threshold, or the same share of each layer
+    pattern: str | None = None  # N:M keeps N of every M inputs, and so sets the sparsity
+    exclude: tuple[str, ...] = ()  # layers that stay dense, by name or wildcard
 
     def __post_init__(self) -> None:
         if self.schedule == "one_shot" and self.end_epoch is not None:
@@ -66,15 +66,15 @@ class PruneOptions:
 @dataclass(frozen=True)
 class LotteryOptions:
     kind: Literal["lottery"] = "lottery"
-    rounds: Annotated[int, Interval(ge=1, le=1000)] = 3
-    rate: Rate = 0.2
-    output_rate: Share | None = None
+    rounds: Annotated[int, Interval(ge=1, le=1000)] = 3  # prunings; round 0 is dense
+    rate: Rate = 0.2  # the share of the survivors that each removes
+    output_rate: Share | None = None  # another for the last layer
     scope: Scope = "global"
     exclude: tuple[str, ...] = ()
-    rewind: Literal["weights", "lr"] = "weights"
-    rewind_step: Count = 0
-    reinit_rounds: tuple[PositiveInt, ...] = ()
-    random_rounds: tuple[PositiveInt, ...] = ()
+    rewind: Literal["weights", "lr"] = "weights"  # lr keeps the trained weights
+    rewind_step: Count = 0  # of round 0
+    reinit_rounds: tuple[PositiveInt, ...] = ()  # controls: these rounds' masks on new weights
+    random_rounds: tuple[PositiveInt, ...] = ()  # controls: these rounds' masks, shuffled within each layer
 
     def __post_init__(self) -> None:
         if self.rewind == "lr" and self.rewind_step:
@@ -101,10 +101,10 @@ class LayerSparsity:
 class RigLOptions:
     kind: Literal["rigl"] = "rigl"
     sparsity: Share = 0.9
-    distribution: Literal["auto", "erk", "uniform", "magnitude"] = "auto"
+    distribution: Literal["auto", "erk", "uniform", "magnitude"] = "auto"  # auto: erk, or magnitude from masked weights
     layers: tuple[LayerSparsity, ...] = ()
     exclude: tuple[str, ...] = ()
-    regrow: Literal["gradient", "random", "none"] = "gradient"
-    drop_fraction: Scale = 0.3
-    every: PositiveInt | None = None
-    until: Scale = 0.75
+    regrow: Literal["gradient", "random", "none"] = "gradient"  # the other two are controls
+    drop_fraction: Scale = 0.3  # of each layer's weights at first; it falls to 0 along a cosine
+    every: PositiveInt | None = None  # steps between rewirings; unset: 100, or fewer in a short run
+    until: Scale = 0.75  # the share of the run after which the masks are fixed

@@ -1,22 +1,26 @@
-"""`runner.load_model`: a trained model for the caller's own program."""
+"""Trained models from files: for `runner.load_model`, for `weights=` and for a teacher."""
 
 import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 
 from runner.config.groups import GROUPS
+from runner.config.load import group_options
+from runner.config.schema import Config
 from runner.errors import UserError
-from runner.models.arguments import data_arguments
 from runner.models.blank import BlankWeights
+from runner.models.published import for_grey_images, published_weights
+from runner.run.build import build_built_in, model_arguments
 from runner.sparse.structure.architecture import apply_architecture
-from runner.utils.typed import checked
-from runner.utils.user_classes import accepted
 from runner.weights import pt2_file
 from runner.weights.export import FILE_NAMES
 from runner.weights.fit import load_weights
-from runner.weights.model_spec import blueprint_of
+from runner.weights.metadata import model_spec_of
 from runner.weights.read import WeightsFile, read_weights
 
 _PASS_IT = "Build the model at its full size, and pass it in: load_model(path, model=MODEL)."
@@ -32,13 +36,38 @@ def load_model(path: str | os.PathLike[str], *, model: nn.Module | None = None, 
         raise UserError(f"model= takes an instance of torch.nn.Module, not {model!r}. {_PASS_IT}")
     path = Path(path).expanduser()
     source = _read(path)
-    if (tensors := source.ema if ema else source.tensors) is None:
-        raise UserError(f"{path} has no moving average. Leave ema= out, or give a run that had ema.decay set.")
-    if model is None:
-        model = _plain_model(path, source)
+    if ema:
+        if source.ema is None:
+            raise UserError(f"{path} has no moving average. Leave ema= out, or give a run that had ema.decay set.")
+        source = replace(source, tensors=source.ema)
+    return load_into(_model_named_by(path, source) if model is None else model, source)
+
+
+def load_into(model: nn.Module, source: WeightsFile) -> nn.Module:
+    """Gives a plain model the file's shape and weights."""
     apply_architecture(model, source.architecture)
-    load_weights(model, tensors, replace_head=False)
+    load_weights(model, source.tensors, replace_head=False)
     return model.eval()
+
+
+def blank_model(section: Mapping[str, Any], input_shape: Sequence[int], num_classes: int) -> nn.Module:
+    """The built-in model that a stored `model` section describes."""
+    with torch.random.fork_rng(devices=[]), BlankWeights():
+        model = build_built_in("model", group_options("model", section), **model_arguments(input_shape, num_classes))
+    return model.to("cpu", torch.float32)
+
+
+def starting_weights(config: Config) -> WeightsFile | None:
+    """Those of `weights=`, or else the published ones that `model.pretrained` asks for."""
+    if config.weights is None:
+        if not config.is_pretrained:
+            return None
+        shape = config.dataset.channels or 3, *(config.dataset.size or ())
+        return WeightsFile(published_weights(config.model.kind, config.model.name, shape))
+    source = read_weights(Path(config.weights))
+    if source.config is None and config.is_pretrained and config.dataset.channels == 1:
+        return replace(source, tensors=for_grey_images(source.tensors))
+    return source
 
 
 def _read(path: Path) -> WeightsFile:
@@ -48,24 +77,19 @@ def _read(path: Path) -> WeightsFile:
     return pt2_file.read_without_code(path) if path.suffix == ".pt2" else read_weights(path)
 
 
-def _plain_model(path: Path, source: WeightsFile) -> nn.Module:
-    group = GROUPS["model"]
+def _model_named_by(path: Path, source: WeightsFile) -> nn.Module:
     try:
-        if (blueprint := blueprint_of(source)) is None:
+        if (spec := model_spec_of(source)) is None:
             raise UserError(f"{path} does not say which model its weights belong to. {_PASS_IT}")
-        section, shape, classes = dict(blueprint["model"]), blueprint["input_shape"], blueprint["num_classes"]
+        section, shape, classes = dict(spec["model"]), spec["input_shape"], spec["num_classes"]
     except (KeyError, TypeError) as error:
         raise UserError(f"{path} is damaged: its record of the model cannot be read. {_PASS_IT}") from error
     if "_target_" in section:
         raise UserError(
             f"{path} is of the class {section['_target_']}, and a file may not choose code to run. {_PASS_IT}"
         )
-    if (kind := str(section.get("kind"))) not in group.options:
+    if (kind := str(section.get("kind"))) not in GROUPS["model"].options:
         raise UserError(f"{path} is of model={kind}, which this runner does not have. Upgrade runner.")
     if shape is None:
         raise UserError(f"{path} does not record the shape of its inputs. {_PASS_IT}")
-    options, builder = checked(group.settings(kind), section, "model"), group.builder(kind)
-    offered = {**vars(options), "options": options, **data_arguments(shape, classes)}
-    with torch.random.fork_rng(devices=[]), BlankWeights():
-        built: nn.Module = builder(**accepted(builder, offered))
-    return built.to("cpu", torch.float32)
+    return blank_model(section, shape, classes)

@@ -1,4 +1,4 @@
-"""Work that began under format 1 keeps its defaults, and a user's own YAML keeps its meaning beside newer keys."""
+"""Stored work keeps the settings that it began with, whatever today's defaults are."""
 
 import json
 
@@ -7,8 +7,7 @@ import torch
 import yaml
 
 from runner.config.load import load_config
-from runner.config.saved import check_changes
-from runner.errors import UserError
+from runner.weights.migration import upgraded
 from tests.hardware.runs import completed, interrupted, stopping_at
 from tests.released.kit import summary_of, table
 from tests.support import TINY
@@ -47,12 +46,6 @@ def test_they_get_a_recipe_as_it_was(run_cli, tmp_path):
     assert config["sparse"]["widths"] == [0.75, 1]
 
 
-def test_naming_a_former_default_on_resume_is_no_change():
-    check_changes({"dataset": {"kind": "folder"}}, {"dataset": {"kind": "folder", "pixels": "stored"}})
-    with pytest.raises(UserError, match="cannot resume"):
-        check_changes({"dataset": {"kind": "folder"}}, {"dataset": {"kind": "folder", "pixels": "seen"}})
-
-
 @pytest.mark.parametrize(
     ("group", "text", "required"),
     [
@@ -82,6 +75,7 @@ def test_a_stage_keeps_both_sizes_that_format_1_gave_it_beside_a_train_size(run_
         run = interrupted(run_cli(*TINY, *sizes, "sparse.image_sizes=[8,14]", "sparse.epochs_each_stage=[2,2]"), 1)
     old = run.checkpoint() | {"format_version": 1}
     old["progress"] |= {"best_acc1": old["progress"].pop("best"), "test_acc1": old["progress"].pop("tests")}
+    old["progress"]["history"] = []
     del old["progress"]["tally"]["figures"]
     old["progress"]["tally"] |= {"val_acc1_before_change": None, "val_acc1_after_change": None}
     torch.save(old, run.folder / "checkpoint.pth.tar")
@@ -91,9 +85,21 @@ def test_a_stage_keeps_both_sizes_that_format_1_gave_it_beside_a_train_size(run_
     assert torch.load(run.folder / "stage_0.pth.tar")["image_size"] == 8
 
 
-def test_overrides_written_for_the_fast_recipe_under_sgd_still_apply(run_cli, tmp_path):
-    no_data = (f"dataset.root={tmp_path}/none", "dataset.download=false")
-    overrides = ("sparse.epochs_each_stage=[9,-1]", "optimizer.nesterov=false", "scheduler.final_factor=0.1")
-    run = run_cli("recipe=cifar10_resnet18_fast", *overrides, *no_data)
-    config = yaml.safe_load((run.folder / ".hydra" / "config.yaml").read_bytes())
-    assert (config["epochs"], config["optimizer"]["nesterov"], config["scheduler"]["final_factor"]) == (10, False, 0.1)
+def test_a_stored_config_gains_the_values_that_its_run_used():
+    config = {"optimizer": {"kind": "adamw", "lr": 0.5}, "sparse": {"kind": "depth"}, "dataset": {"kind": "folder"}}
+    config |= {"model": {"_target_": "mine.Net", "kind": "convnet"}}
+    migrated = upgraded({"format_version": 2, "config": config})["config"]
+    assert (migrated["optimizer"]["lr"], migrated["optimizer"]["weight_decay"]) == (0.5, 0)
+    assert (migrated["sparse"]["full_share"], migrated["sparse"]["keep_stem"]) == (None, False)
+    assert (migrated["dataset"]["split_by"], migrated["dataset"]["pixels"]) == ("position", "stored")
+    assert migrated["model"] == config["model"]  # a user's class gets no arguments that it did not have
+
+
+def test_a_new_run_stores_every_setting_that_its_yaml_left_out(run_cli, tmp_path):
+    (tmp_path / "mine" / "optimizer").mkdir(parents=True)
+    (tmp_path / "mine" / "optimizer" / "own.yaml").write_text("kind: adamw\n")
+    bare, built_in = (
+        run_cli("--config-dir", tmp_path / "mine", *TINY, "epochs=1", f"optimizer={name}") for name in ("own", "adamw")
+    )
+    assert bare.checkpoint()["config"]["optimizer"] == built_in.checkpoint()["config"]["optimizer"]
+    assert bare.checkpoint()["config"]["optimizer"]["weight_decay"] == 0.01
