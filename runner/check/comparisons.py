@@ -13,7 +13,7 @@ from torch import Tensor
 from runner.check.catalog import GROWTH
 from runner.check.outcome import CheckError, Figures, NotApplicableError, Passed
 from runner.check.session import ON_CPU, Session
-from runner.reporting.metrics import read_metrics
+from runner.reporting.results import read_metrics
 from runner.reporting.summary import read_summary
 from runner.training.monitors import DivergedError
 from runner.weights import LATEST, stage_file

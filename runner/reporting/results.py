@@ -1,5 +1,6 @@
 """Reads what runs left in their folders, finished or not."""
 
+import csv
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -13,9 +14,9 @@ from hydra.errors import HydraException
 
 from runner.errors import UserError
 from runner.reporting.figures import ACCURACY, LOSS, Metric, metrics_of
-from runner.reporting.metrics import METRICS_FILE, read_metrics
 from runner.reporting.summary import SUMMARY_FILE, UNFINISHED, read_summary
 
+METRICS_FILE = "metrics.csv"
 SWEEP_FILE = "sweep.json"
 OVERRIDES_FILE = ".hydra/overrides.yaml"
 
@@ -80,6 +81,16 @@ def read_run(folder: Path) -> RunResult:
         summary = _summary_so_far(metrics) | {key: value for key, value in summary.items() if value is not None}
     config = _read_yaml(folder / ".hydra/config.yaml", dict)
     return RunResult(folder, overrides, settings_of(overrides), config, summary, metrics)
+
+
+def read_metrics(folder: Path) -> list[dict[str, float]]:
+    """The whole rows, without their empty cells. A run that is still writing may have left half a row."""
+    try:
+        text = (folder / METRICS_FILE).read_text(encoding="utf-8")
+        rows = csv.DictReader(text[: text.rfind("\n") + 1].splitlines())
+        return [{column: float(cell) for column, cell in row.items() if cell} for row in rows]
+    except (OSError, TypeError, ValueError):
+        return []
 
 
 def read_overrides(folder: Path) -> list[str]:

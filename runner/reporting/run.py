@@ -1,6 +1,7 @@
 """Everything that a run shows and leaves, but for its checkpoints, train.log and summary.json."""
 
 import logging
+import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -12,16 +13,46 @@ import numpy as np
 from runner.reporting.confusion import CONFUSION_FILE, draw_confusion
 from runner.reporting.console import Console
 from runner.reporting.curves import draw_curves
-from runner.reporting.figures import Figures
+from runner.reporting.figures import Figures, epoch_columns
 from runner.reporting.logger import Logger, RunInfo
-from runner.reporting.metrics import MetricsFile
 from runner.reporting.plotting import picture
+from runner.reporting.results import METRICS_FILE
+from runner.reporting.tables import csv_text
 from runner.reporting.tensorboard import TensorBoardLogger
 from runner.reporting.trackers.redaction import redacted_error
+from runner.utils.files import write_atomically
 
 log = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_PICTURES = 120.0
+
+
+class MetricsFile(Logger):
+    """metrics.csv: a row an epoch."""
+
+    def start(self, run: RunInfo) -> None:
+        self._path, self._rows, self._columns = run.folder / METRICS_FILE, list(run.history), epoch_columns(run.metrics)
+        self._rewrite()
+
+    def log(self, figures: Figures, step: int) -> None:
+        if "epoch" not in figures:
+            return
+        self._rows.append(figures)
+        if figures.keys() - self._columns:
+            self._rewrite()
+        else:
+            size = self._path.stat().st_size
+            try:
+                with self._path.open("a", encoding="utf-8", newline="") as file:
+                    file.write(csv_text([list(map(figures.get, self._columns))]))
+            except OSError:
+                os.truncate(self._path, size)  # a full disk may have taken half the row
+                raise
+
+    def _rewrite(self) -> None:
+        self._columns = list(dict.fromkeys([*self._columns, *(name for row in self._rows for name in row)]))
+        rows = (list(map(row.get, self._columns)) for row in self._rows)
+        write_atomically(self._path, csv_text([self._columns, *rows]))
 
 
 class RunReporter(Logger):

@@ -9,7 +9,7 @@ from typing import Any
 
 from runner.data.source import Data
 from runner.errors import UserError
-from runner.reporting.metrics import METRICS_FILE
+from runner.reporting.results import METRICS_FILE
 from runner.reporting.summary import SUMMARY_FILE
 from runner.sparse.stages import RunFacts, Stage, Strategy
 from runner.training.calibration import plan_stages

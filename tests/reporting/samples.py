@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 
 from runner.reporting.figures import ACCURACY, LOSS, Metric, epoch_columns
 from runner.reporting.logger import RunInfo, StageOutline
-from runner.reporting.metrics import MetricsFile
+from runner.reporting.run import MetricsFile
 from runner.reporting.summary import new_summary, write_summary
 
 # Three stages of two epochs of five steps.

@@ -1,21 +1,26 @@
 """What all trackers share. The real clients are in test_tracker_clients.py."""
 
+import inspect
 import logging
 import math
 import os
 import random
+import re
 import shutil
 import signal
 import sys
 import threading
 import time
+import tomllib
 
 import pytest
+from packaging.requirements import Requirement
 
 from runner.errors import UserError
 from runner.reporting.logger import Logger
 from runner.reporting.run import RunReporter
 from runner.reporting.summary import new_summary
+from runner.reporting.trackers import wandb_client
 from runner.reporting.trackers.client import Job, Picture, Point
 from runner.reporting.trackers.options import MlflowOptions, WandbOptions
 from runner.reporting.trackers.redaction import redacted, redacted_config
@@ -23,6 +28,7 @@ from runner.reporting.trackers.tracker import Tracker, build_tracker
 from runner.reporting.trackers.worker import Uploader
 from tests.reporting.clients import FakeClient
 from tests.reporting.samples import epoch, run_info
+from tests.support import ROOT
 
 
 @pytest.fixture(autouse=True)
@@ -240,3 +246,15 @@ def test_a_missing_extra_is_named(monkeypatch, options):
     monkeypatch.setitem(sys.modules, options.kind, None)
     with pytest.raises(UserError, match=rf"logger={options.kind} needs .*\[{options.kind}\]"):
         build_tracker(options)
+
+
+def test_the_wandb_extra_allows_no_release_that_lacks_a_name_in_use():
+    last_without = {"teardown": "0.20.1"}  # read in the wheels. 0.19.0 has the others
+    assert set(re.findall(r"\bwandb\.(\w+)\(", inspect.getsource(wandb_client))) == {
+        "init",
+        "Settings",
+        "Image",
+        *last_without,
+    }
+    [extra] = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]["wandb"]
+    assert not any(version in Requirement(extra).specifier for version in last_without.values())
