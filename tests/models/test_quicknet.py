@@ -3,6 +3,7 @@ import torch
 from torch import nn
 
 from runner.models.quicknet import QuickNet
+from runner.sparse.growth.options import GrowthOptions
 from runner.sparse.growth.plan import GrowthPlan, Size
 from runner.sparse.structure.architecture import apply_architecture
 from runner.sparse.structure.trace import Inputs
@@ -61,7 +62,9 @@ def test_it_takes_other_sizes_and_grey_images(shape):
 @pytest.mark.parametrize("small", [Size(width=0.5), Size(depth=0.5)])
 def test_growth_keeps_the_filters_and_the_outputs(small):
     model, images = QuickNet(width=16, blocks=2).eval(), correlated_images()[:16]
-    plan = GrowthPlan(model, Inputs((images[:2],)), [small, Size()], init="preserve")
+    plan = GrowthPlan(
+        model, Inputs((images[:2],)), [small, Size()], GrowthOptions(width_multiple=1, grow_heads=True, keep_stem=True)
+    )
     stage = QuickNet(width=16, blocks=2).eval()
     apply_architecture(stage, plan.architecture(small))
     stage.load_state_dict(plan.shrink(model.state_dict(), small))

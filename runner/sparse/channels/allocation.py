@@ -1,4 +1,4 @@
-"""How much each channel matters. Scores are for each position along each axis of a parameter, to be summed by set."""
+"""How much each channel matters, and how many each set keeps within a budget of FLOPs."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -8,7 +8,10 @@ from torch import Tensor
 
 from runner.sparse.stages import LiveWeights, StepHook, Tensors
 
-ByAxis = dict[str, list[Tensor]]
+ByAxis = dict[str, list[Tensor]]  # a score for each position along each axis of a parameter, to be summed by set
+Sizes = dict[str, int]
+# The FLOPs at these sizes: of the whole model, or of just the layers that depend on the named set.
+Cost = Callable[[Sizes, str | None], int]
 
 
 def magnitudes(weights: Tensors, parameters: list[str]) -> ByAxis:
@@ -36,38 +39,33 @@ def _axis_sums(values: Tensor) -> list[Tensor]:
     return [values.movedim(axis, 0).reshape(size, -1).sum(1) for axis, size in enumerate(values.shape)]
 
 
-Sizes = dict[str, int]
-# The FLOPs at these sizes: of the whole model, or of just the layers that depend on the named set.
-Cost = Callable[[Sizes, str | None], int]
-
-
-def ladder(size: int, step: int, least: int) -> list[int]:
+def allowed_sizes(size: int, step: int, least: int) -> list[int]:
     """The sizes that a set may take, from its own downwards."""
     return sorted({size, *range(step, size, step), min(least, size)}, reverse=True)
 
 
-def allocate(scores: Mapping[str, Tensor], ladders: Mapping[str, Sequence[int]], cost: Cost, budget: float) -> Sizes:
+def allocate(scores: Mapping[str, Tensor], allowed: Mapping[str, Sequence[int]], cost: Cost, budget: float) -> Sizes:
     """Steps down where the least is lost for each FLOP saved, then back up wherever there is still room.
 
     Where the budget cannot be met, every set ends at its least.
     """
-    losses = {name: _losses(scores[name], rungs) for name, rungs in ladders.items()}
-    at, sizes = dict.fromkeys(ladders, 0), {name: rungs[0] for name, rungs in ladders.items()}
+    losses = {name: _losses(scores[name], choices) for name, choices in allowed.items()}
+    at, sizes = dict.fromkeys(allowed, 0), {name: choices[0] for name, choices in allowed.items()}
     flops = cost(sizes, None)
 
     def moves(direction: int) -> list[tuple[float, int, str]]:
-        """For each set, what one rung changes in loss and in FLOPs."""
+        """For each set, what its next size changes in loss and in FLOPs."""
         found = []
-        for name, rungs in ladders.items():
-            if 0 <= (rung := at[name] + direction) < len(rungs):
-                change = cost(sizes | {name: rungs[rung]}, name) - cost(sizes, name)
-                found += [(abs(losses[name][rung] - losses[name][at[name]]), abs(change), name)] * bool(change)
+        for name, choices in allowed.items():
+            if 0 <= (place := at[name] + direction) < len(choices):
+                change = cost(sizes | {name: choices[place]}, name) - cost(sizes, name)
+                found += [(abs(losses[name][place] - losses[name][at[name]]), abs(change), name)] * bool(change)
         return found
 
     def take(move: tuple[float, int, str], direction: int) -> int:
         _, change, name = move
         at[name] += direction
-        sizes[name] = ladders[name][at[name]]
+        sizes[name] = allowed[name][at[name]]
         return flops - direction * change
 
     while flops > budget and (down := moves(1)):
@@ -78,7 +76,7 @@ def allocate(scores: Mapping[str, Tensor], ladders: Mapping[str, Sequence[int]],
     return sizes
 
 
-def _losses(scores: Tensor, rungs: Sequence[int]) -> list[float]:
+def _losses(scores: Tensor, choices: Sequence[int]) -> list[float]:
     """At first the sum of the scores that go. It then rises faster, since the last channels have no others to help."""
     kept = scores.sort(descending=True).values.cumsum(0).tolist()
-    return [kept[-1] * math.log(kept[-1] / kept[size - 1]) if kept[-1] else 0.0 for size in rungs]
+    return [kept[-1] * math.log(kept[-1] / kept[size - 1]) if kept[-1] else 0.0 for size in choices]

@@ -4,15 +4,17 @@ import itertools
 import logging
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from runner.errors import UserError
-from runner.sparse.channels.allocation import ByAxis, Sizes, Taylor, allocate, ladder, magnitudes
+from runner.sparse.channels.allocation import ByAxis, Sizes, Taylor, allocate, allowed_sizes, magnitudes
 from runner.sparse.channels.options import ChannelsOptions
 from runner.sparse.stages import LiveWeights, ModelState, RunFacts, Stage, StepHook, Strategy
 from runner.sparse.structure.channels import Channels
+from runner.sparse.structure.widths import warn_kept_whole
 
 log = logging.getLogger(__name__)
 
@@ -40,9 +42,7 @@ class ChannelPruning(Strategy):
         ones = {name: torch.ones(size, dtype=torch.float64) for name, size in channels.sizes.items()}
         even = _by_cost(channels, ones)
         sketches = [channels.architecture(self._sizes(channels, even, share)) for share in self._shares]
-        for reason, layers in channels.kept_whole().items():
-            more = f" and {len(layers) - 3} more layers" * (len(layers) > 3)
-            log.warning("Keeping %s%s at full width: %s.", ", ".join(layers[:3]), more, reason)
+        warn_kept_whole(channels.kept_whole())
         lengths = [end - start for start, end in itertools.pairwise([*starts, facts.total_steps])]
         stages = [
             Stage(f"{100 * share:.3g}% of the FLOPs", steps, facts.batch_size, architecture=sketch, is_sketch=True)
@@ -99,11 +99,11 @@ class ChannelPruning(Strategy):
         """At the coarsest rounding that comes close to the budget, or else at the one that comes closest."""
         given, tried = self._options.width_multiple, []
         for multiple, least in _ROUNDINGS if given == "auto" else [(given, given)]:
-            ladders = {
-                name: ladder(size, channels.step(name, multiple), channels.step(name, least))
+            allowed = {
+                name: allowed_sizes(size, channels.step(name, multiple), channels.step(name, least))
                 for name, size in channels.sizes.items()
             }
-            tried.append(allocate(scores, ladders, channels.flops, budget))
+            tried.append(allocate(scores, allowed, channels.flops, budget))
             if _CLOSE * budget <= channels.flops(tried[-1]) <= budget:
                 return tried[-1]
         within = [sizes for sizes in tried if channels.flops(sizes) <= budget]
@@ -127,12 +127,12 @@ class ChannelPruning(Strategy):
         )
 
 
+@dataclass
 class _Report(StepHook):
-    def __init__(self, kept: float) -> None:
-        self._kept = kept
+    kept: float
 
     def figures(self) -> dict[str, float]:
-        return {_KEPT: self._kept}
+        return {_KEPT: self.kept}
 
 
 def _by_cost(channels: Channels, scores: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -10,54 +10,66 @@ from functools import partial
 from torch import nn
 
 from runner.errors import UserError, first_line
-from runner.sparse.growth.plan import FoundSize, GrowthPlan, Size
+from runner.sparse.growth.plan import AnySize, FoundSize, GrowthPlan, Size
 from runner.sparse.stages import ModelState, Tensors
 from runner.sparse.structure.architecture import STATE_KEY
 from runner.sparse.structure.blocks import Block
 from runner.sparse.structure.extents import Extent
+from runner.sparse.structure.trace import scratch_copy
 from runner.weights.fit import differs_in_outputs, head_of, load_weights, under_names_of
 
 log = logging.getLogger(__name__)
 
+Shapes = Mapping[str, Sequence[int]]
+_MOST_NUMBERINGS = 10_000
+_OTHER_KIND = "To grow in both width and depth, use sparse=compound."
 
-def adopted(plan: GrowthPlan, model: nn.Module, tensors: Tensors, first: Size) -> ModelState:
+
+def load_smaller(plan: GrowthPlan, model: nn.Module, name: str, tensors: Tensors, first: Size) -> ModelState:
     """`model` is whole and newly initialised. It gives a new head, if the file needs one."""
-    size, tensors = recognise(plan, model, tensors)
+    own = model.state_dict()
+    tensors = _without_common_prefix(_without_markers(tensors, own), own)
+    tensors = under_names_of(model, _renumbered(tensors, model, plan.runs))
+    shapes = {key: tensor.shape for key, tensor in tensors.items()}
+    size = size_of(plan, shapes)
+    if fault := _first_difference(plan, model, shapes, size):
+        attention = plan.widths.coupling.attention if plan.widths else []
+        cure = "Choose a larger model of their family, for the same kind of input."
+        if any(each.key_size.free_leaves() for each in attention):
+            cure += " If they have fewer attention heads, add sparse.keep_head_size=true."
+        raise UserError(f"The weights are no smaller form of {name}: {fault} {cure}")
     if not (architecture := plan.architecture(size)):
         raise UserError(
-            f"The weights are already the size of {plan.model_name}, and a smaller first stage would discard most of "
+            f"The weights are already the size of {name}, and a smaller first stage would discard most of "
             "what they have learnt. Train them with sparse=none, resolution, channels or prune. Or give them as "
             "weights= to a larger model, or use resume= to go on with a growth run."
         )
-    small = plan.holding(plan.shrink(model.state_dict(), size), size)
+    small = plan.model_at(plan.shrink(own, size), size)
     load_weights(small, tensors, replace_head=True)
     weights = dict(small.state_dict())
-    _require_room(plan, weights, first)
-    _require_that_it_runs(plan, weights, size)
-    _say_what_tensors_cannot_show(plan, small, size)
-    return ModelState(weights, architecture=architecture)
-
-
-def _require_room(plan: GrowthPlan, weights: Tensors, first: Size) -> None:
-    architecture = plan.architecture(first)
-    absent = tuple(f"{name}." for name in architecture.get("absent", ()))
-    for name, tensor in weights.items():
-        shape = architecture.get("shapes", {}).get(name, tensor.shape)
-        if name.startswith(absent) or any(theirs > ours for theirs, ours in zip(tensor.shape, shape, strict=True)):
-            raise UserError(
-                f"The run's first stage is smaller than the weights, at {name}. The lists in sparse are of the stages "
-                "that follow the file: leave them out, or start sparse.widths and sparse.depths higher."
-            )
-
-
-def _require_that_it_runs(plan: GrowthPlan, weights: Tensors, size: FoundSize) -> None:
+    _require_room(weights, _shapes_at(plan, model, first))
     try:
         plan.outputs(weights, size)
     except Exception as error:
         cause = first_line(error)
         raise UserError(
-            f"The code of {plan.model_name} fails at the size of the weights: {cause}. Choose a model of their family."
+            f"The code of {name} fails at the size of the weights: {cause}. Choose a model of their family."
         ) from error
+    _say_what_tensors_cannot_show(plan, small, size)
+    return ModelState(weights, architecture=architecture)
+
+
+def _shapes_at(plan: GrowthPlan, model: nn.Module, size: AnySize) -> Shapes:
+    return {name: tensor.shape for name, tensor in scratch_copy(model, plan.architecture(size)).state_dict().items()}
+
+
+def _require_room(weights: Tensors, room: Shapes) -> None:
+    for name, tensor in weights.items():
+        if name not in room or any(theirs > ours for theirs, ours in zip(tensor.shape, room[name], strict=True)):
+            raise UserError(
+                f"The run's first stage is smaller than the weights, at {name}. The lists in sparse are of the stages "
+                "that follow the file: leave them out, or start sparse.widths and sparse.depths higher."
+            )
 
 
 def _say_what_tensors_cannot_show(plan: GrowthPlan, small: nn.Module, size: FoundSize) -> None:
@@ -75,28 +87,12 @@ def _say_what_tensors_cannot_show(plan: GrowthPlan, small: nn.Module, size: Foun
         )
 
 
-Shapes = Mapping[str, Sequence[int]]
-
-_MOST_NUMBERINGS = 10_000
-_OTHER_KIND = "To grow in both width and depth, use sparse=compound."
-
-
-def recognise(plan: GrowthPlan, model: nn.Module, tensors: Tensors) -> tuple[FoundSize, Tensors]:
-    """The file's size, and its tensors under the model's names. Raises UserError at the first layer that differs."""
-    own = model.state_dict()
-    tensors = _without_common_prefix(_without_markers(tensors, own), own)
-    tensors = under_names_of(model, _renumbered(tensors, model, plan.runs))
-    shapes = {name: tensor.shape for name, tensor in tensors.items()}
-    size = size_of(plan, shapes)
-    architecture = plan.architecture(size)
-    absent = tuple(f"{name}." for name in architecture.get("absent", ()))
-    wanted = {name: tensor.shape for name, tensor in own.items() if not name.startswith(absent)}
-    wanted |= architecture.get("shapes", {})
-    wanted = {name: tuple(shape) for name, shape in wanted.items() if not name.startswith(absent)}
-    head = head_of(model)
+def _first_difference(plan: GrowthPlan, model: nn.Module, shapes: Shapes, size: FoundSize) -> str | None:
+    """Between the file's tensors and the model's at `size`."""
+    own, wanted, head = model.state_dict(), _shapes_at(plan, model, size), head_of(model)
     optional = [] if any(name in shapes for name in head) else head
     faults = {
-        name: _misfit(plan, name, shapes[name], shape, own[name].shape) if name in shapes else _lack(plan, name)
+        name: _mismatch(plan, name, shapes[name], shape, own[name].shape) if name in shapes else _missing(plan, name)
         for name, shape in wanted.items()
         if shapes.get(name) != shape
         if name in shapes or not (name in optional or name.endswith("num_batches_tracked"))
@@ -105,16 +101,7 @@ def recognise(plan: GrowthPlan, model: nn.Module, tensors: Tensors) -> tuple[Fou
     if all(name in shapes and differs_in_outputs(model, name, shapes[name], wanted[name]) for name in faults):
         faults = {}
     faults |= {name: f"the file has {name}, which the model lacks." for name in shapes if name not in wanted}
-    if faults:
-        attention = plan.widths.coupling.attention if plan.widths else []
-        has_narrowing_heads = any(each.key_size.free_leaves() for each in attention)
-        raise UserError(
-            f"The weights are no smaller form of {plan.model_name}: {next(iter(faults.values()))} "
-            "Choose a larger model of their family, for the same kind of input."
-            + " If they have fewer attention heads, add sparse.keep_head_size=true."
-            * has_narrowing_heads
-        )
-    return size, tensors
+    return next(iter(faults.values()), None)
 
 
 def size_of(plan: GrowthPlan, shapes: Shapes) -> FoundSize:
@@ -156,7 +143,7 @@ def _solved(dim: Extent, size: int, unknown: set[Extent], known: dict[Extent, in
     return guess(1 + bisect.bisect_left(range(1, most), size, key=total))
 
 
-def _misfit(plan: GrowthPlan, name: str, found: Sequence[int], wanted: Sequence[int], whole: Sequence[int]) -> str:
+def _mismatch(plan: GrowthPlan, name: str, found: Sequence[int], wanted: Sequence[int], whole: Sequence[int]) -> str:
     text = f"{name} is {list(found)} in the file and {list(whole)} in the model"
     if len(found) != len(whole) or any(theirs > ours for theirs, ours in zip(found, whole, strict=True)):
         return f"{text}."
@@ -170,7 +157,7 @@ def _misfit(plan: GrowthPlan, name: str, found: Sequence[int], wanted: Sequence[
     return f"{text}, and its dimension {axis} cannot grow{reason}."
 
 
-def _lack(plan: GrowthPlan, name: str) -> str:
+def _missing(plan: GrowthPlan, name: str) -> str:
     if plan.in_depth:
         return f"the file lacks {name}, which is not in a whole block that ends a run of repeated ones."
     return f"the file lacks {name}, and this run grows only in width. {_OTHER_KIND}"
@@ -215,12 +202,12 @@ def _renumbered(tensors: Tensors, model: nn.Module, runs: list[list[Block]]) -> 
             for keys in numberings
             if _agree(keys, theirs, children)
         )
-        names = min(renamings, key=partial(_unlikeness, tensors, model.state_dict()), default={})
+        names = min(renamings, key=partial(_shape_distance, tensors, model.state_dict()), default={})
         tensors = {names.get(name, name): tensor for name, tensor in tensors.items()}
     return tensors
 
 
-def _unlikeness(tensors: Tensors, own: Tensors, names: dict[str, str]) -> tuple[int, int]:
+def _shape_distance(tensors: Tensors, own: Tensors, names: dict[str, str]) -> tuple[int, int]:
     """Between numberings that fit by name: how many dimensions are too large, and how many ratios there are."""
     pairs = (zip(tensors[theirs].shape, own[ours].shape, strict=False) for theirs, ours in names.items())
     ratios = [theirs / ours for pair in pairs for theirs, ours in pair]

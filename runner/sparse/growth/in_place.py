@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from runner.errors import UserError
 from runner.sparse.growth.widening import Widening
 from runner.sparse.stages import Tensors
-from runner.sparse.structure.architecture import AbsentBlock, owner_of, saved_tensors, set_size_attribute
+from runner.sparse.structure.architecture import AbsentBlock, is_within, owner_of, saved_tensors, set_size_attribute
 
 AddGradient = Callable[[Tensor, Tensor], None]
 
@@ -86,7 +86,7 @@ class Resizer:
                     replacements[old] = _replacement(old, weights[name])
                     self._hand_over(name, old, replacements[old], widening, add_late)
                 setattr(*owner_of(model, name), replacements[old])
-            elif widening or name.startswith(added):  # rescaling changes tensors whose shape stays
+            elif widening or is_within(name, added):  # rescaling changes tensors whose shape stays
                 old.data.copy_(weights[name])
         parameters = dict(model.named_parameters())
         for name in earlier.keys() - parameters.keys():
@@ -99,8 +99,8 @@ class Resizer:
             members = [names.get(parameter, parameter) for parameter in group["params"]]
             self._slots.append(list(zip(members, group.get("param_names") or [None] * len(members), strict=True)))
 
-    def _set_blocks(self, absent: dict[str, str]) -> tuple[str, ...]:
-        """Returns the name prefixes of the blocks that came back."""
+    def _set_blocks(self, absent: dict[str, str]) -> list[str]:
+        """Returns the blocks that came back."""
         returning = [name for name in self._blocks if name not in absent]
         for name in returning:
             parent, key = owner_of(self._model, name)
@@ -113,12 +113,11 @@ class Resizer:
             self._blocks[name] = self._model.get_submodule(name)
             self._blocks[name].zero_grad()
             setattr(*owner_of(self._model, name), AbsentBlock(absent[name]).train(self._blocks[name].training))
-        return tuple(f"{name}." for name in returning)
+        return returning
 
     def _set_attributes(self, attributes: dict[str, Any]) -> None:
-        absent = tuple(f"{name}." for name in self._blocks)
         for name in attributes.keys() | self._attributes.keys():
-            if not name.startswith(absent):
+            if not is_within(name, self._blocks):
                 whole = self._attributes.setdefault(name, getattr(*owner_of(self._model, name)))
                 set_size_attribute(self._model, name, attributes.get(name, whole))
 

@@ -1,12 +1,10 @@
 """Tells a model that has been trained from a newly initialised one. Only the second may be shrunk to start a growth."""
 
 import itertools
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Collection
+from contextlib import nullcontext
 from typing import Any
-from unittest import mock
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -44,45 +42,25 @@ def hint_of_training(model: nn.Module, cut: Collection[str]) -> str | None:
 
 
 def sign_of_loading(model: nn.Module, build_again: Callable[[], nn.Module], cut: Collection[str]) -> str | None:
-    """Weights that look random, and yet come out the same whatever is drawn, were loaded from somewhere.
+    """Weights that look random, and yet come out the same whatever torch draws, were loaded from somewhere.
 
     `build_again` uses another seed.
     """
     weights = {name: weight for name, weight in model.named_parameters() if name in cut and weight.ndim > 1}
     total = sum(weight.numel() for weight in weights.values())
     loaded = [name for name, weight in weights.items() if _is_varied(weight)]
-    for draws in (nullcontext, _other_draws):  # the second is for a model that sets its own seed
-        numpy_state = np.random.get_state()
+    for draws in (nullcontext, _OtherDraws):  # the second is for a model that sets its own seed
         with torch.random.fork_rng(devices=[]), draws():
             again = build_again().state_dict()
-        np.random.set_state(numpy_state)
         loaded = [name for name in loaded if name in again and torch.equal(weights[name], again[name])]
         if sum(weights[name].numel() for name in loaded) <= _LOADED_SHARE * total:
             return None
-    return f"it loads {loaded[0]} as it is built"
+    return f"it loads {loaded[0]} as it is built, or draws it outside torch with a fixed seed"
 
 
 def _is_varied(weight: Tensor) -> bool:
     sample = weight.detach().flatten()[:_SAMPLE]
     return 2 * sample.unique().numel() > max(len(sample), 8)
-
-
-@contextmanager
-def _other_draws() -> Iterator[None]:
-    """NumPy has nothing like a dispatch mode, so its ways of taking a seed are replaced."""
-    default_rng, reseed = np.random.default_rng, np.random.seed
-    unseeded: dict[str, Any] = {
-        "seed": lambda seed=None: reseed(),
-        "default_rng": lambda seed=None: default_rng(),
-        "RandomState": _UnseededState,
-    }
-    with _OtherDraws(), mock.patch.multiple(np.random, **unseeded):
-        yield
-
-
-class _UnseededState(np.random.RandomState):
-    def __init__(self, seed: Any = None) -> None:
-        super().__init__()
 
 
 class _OtherDraws(TorchDispatchMode):

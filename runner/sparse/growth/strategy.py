@@ -3,22 +3,20 @@
 import itertools
 import logging
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from operator import itemgetter
-from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from runner.errors import UserError, first_line
-from runner.sparse.growth.cohorts import Cohorts, births, newest_weights
-from runner.sparse.growth.from_weights import adopted, size_of
+from runner.sparse.growth.cohorts import Cohorts
+from runner.sparse.growth.from_weights import load_smaller, size_of
 from runner.sparse.growth.options import GrowthOptions
 from runner.sparse.growth.plan import AnySize, GrowthPlan, Size, stage_sizes
 from runner.sparse.growth.pretrained import sign_of_loading, sign_of_training
 from runner.sparse.stages import LiveWeights, ModelState, RunFacts, Stage, StepHook, Strategy, Tensors
-from runner.sparse.structure.trace import Inputs, record, spare_copy
+from runner.sparse.structure.trace import Inputs, record, scratch_copy
 from runner.utils.model_calls import as_arguments
 
 log = logging.getLogger(__name__)
@@ -31,26 +29,26 @@ _FILE_SHAPES = "grown_from"
 class Growth(Strategy):
     def __init__(self, options: GrowthOptions) -> None:
         self._options = options
-        self.regrows = options.kind != "resolution" or any(
-            size != Size() for size in self._sizes_of(options.stage_count or 2)
-        )
+        self.regrows = options.kind != "resolution" or stage_sizes(options, options.stage_count or 2)[0] != Size()
 
     def plan(self, facts: RunFacts) -> list[Stage]:
         options, self._facts = self._options, facts
         model = facts.build_model(facts.seed)
         budget = facts.epochs if facts.steps is None else facts.steps
         count = options.stage_count or min(len(options.shares), budget)
-        sizes = self._sizes_of(max(2, count))
-        self._is_from_file = facts.from_weights and (options.kind != "resolution" or sizes[0] != Size())
+        sizes = stage_sizes(options, max(2, count))
+        self._is_from_file = facts.from_weights and self.regrows
         if self._is_from_file and options.kind != "resolution":
             # The plan must know all that can shrink, whatever the stages after the file are.
             sizes.insert(0, stage_sizes(GrowthOptions(options.kind), 2)[0])
             options = options if options.stage_count else replace(options, width_multiple=1)
-        self._plan = GrowthPlan.following(options, model, self._probe(), sizes, seed=facts.seed, name=facts.model_name)
-        self._plan.refuse_if_nothing_shrinks(sizes[0])
+        self._plan = GrowthPlan(model, self._probe(), sizes, options, facts.seed)
+        self._plan.sample = self._probe().map(_nonzero)
+        self._name = facts.model_name or type(model).__name__
+        self._plan.refuse_if_nothing_shrinks(sizes[0], self._name)
         if options.stage_count is None:
             count = 1 if self._is_from_file else self._fitted_count(count)
-        self._sizes = self._sizes_of(count)
+        self._sizes = stage_sizes(options, count)
         image_sizes = self._image_sizes(model, count)
         self._batch_sizes = batch_sizes = options.batch_sizes or (facts.batch_size,) * count
         lr_scales = options.lr_scales or (1.0,) * count
@@ -66,7 +64,7 @@ class Growth(Strategy):
         ]
 
     def adopt(self, model: nn.Module, tensors: Tensors) -> ModelState | None:
-        return adopted(self._plan, model, tensors, self._sizes[0]) if self._is_from_file else None
+        return load_smaller(self._plan, model, self._name, tensors, self._sizes[0]) if self._is_from_file else None
 
     def begin(self, state: ModelState) -> ModelState:
         weights = super().begin(state).weights
@@ -81,9 +79,9 @@ class Growth(Strategy):
         facts, old = self._facts, state.weights
         initial = facts.build_model(facts.seed).state_dict() if plan.added_blocks(before, after) else {}
         if widening := plan.widening(before, after):
-            widening.apply(state)
-        state.weights = plan.complete(state.weights, before, after, initial)
-        state.ema = state.ema and plan.complete(state.ema, before, after, initial)
+            widening.resize_training_state(state)
+        state.weights = plan.grow(state.weights, before, after, initial)
+        state.ema = state.ema and plan.grow(state.ema, before, after, initial)
         if before != after:
             plan.report_change(old, before, state.weights, after)
         return state
@@ -91,20 +89,8 @@ class Growth(Strategy):
     def attach(self, state: ModelState, index: int, live: LiveWeights) -> StepHook:
         if not (earlier := self._earlier_sizes(state, index)):
             return StepHook()
-        options, weights, growth = self._options, live.parameters, (earlier[-1], self._sizes[index])
-        widening, blocks = self._plan.widening(*growth), self._plan.added_blocks(*growth)
-        outgoing: list[Callable[[], Any]] = []
-        newest = newest_weights(self._plan, *growth, weights) if options.rewarm else []
-        for name, weight in weights.items():
-            block, elder = next((pair for pair in blocks if pair[0].holds(name)), (None, None))
-            if block and elder:
-                if name in block.silencers and name.endswith("weight") and block.counterpart(name, elder) in weights:
-                    outgoing.append(partial(itemgetter(name, block.counterpart(name, elder)), weights))
-            elif widening and widening.fan_in_ratio(name) != 1:
-                outgoing.append(partial(widening.outgoing, name, weight))
-        steps = options.rewarm_epochs * self._facts.steps_per_epoch(self._batch_sizes[index]) if options.rewarm else 0
-        by_growth = self._by_growth(earlier, index, weights) if options.cohort_lr else []
-        return Cohorts(options, steps, outgoing, newest, by_growth)
+        steps = self._options.rewarm_epochs * self._facts.steps_per_epoch(self._batch_sizes[index])
+        return Cohorts(self._plan, earlier, self._sizes[index], live.parameters, steps)
 
     def _earlier_sizes(self, state: ModelState, index: int) -> list[AnySize]:
         """The file's size is kept in the state, so that a resumed run does not need the file."""
@@ -115,7 +101,7 @@ class Growth(Strategy):
         facts, cut = self._facts, self._plan.cut_tensors(self._sizes[0])
         if not cut or self._options.shrink_trained:
             return
-        model, build_again = self._plan.holding(weights, Size()), partial(facts.build_model, facts.seed + 1)
+        model, build_again = self._plan.model_at(weights, Size()), partial(facts.build_model, facts.seed + 1)
         if sign := sign_of_loading(model, build_again, cut) or sign_of_training(model, cut):
             raise UserError(
                 f"The model comes trained ({sign}), and the first stage would discard most of that. Fine-tune it "
@@ -123,23 +109,8 @@ class Growth(Strategy):
                 "sparse.shrink_trained=true goes ahead."
             )
 
-    def _by_growth(
-        self, earlier: list[AnySize], index: int, weights: dict[str, nn.Parameter]
-    ) -> list[tuple[Tensor, list[Tensor]]]:
-        steps = map(self._plan.widening, earlier, self._sizes[index + 1 - len(earlier) :])
-        widenings = [widening for widening in steps if widening]
-        cohorts: list[tuple[Tensor, list[Tensor]]] = []
-        for name, weight in weights.items():
-            if weight.ndim > 1 and any(widening.changes(name) for widening in widenings):
-                born = births(name, weight, widenings)
-                cohorts.append((weight, [(born == number).to(weight.device, weight.dtype) for number in born.unique()]))
-        return cohorts
-
     def is_target(self, index: int, step: int) -> bool:
         return index == len(self._sizes) - 1
-
-    def _sizes_of(self, count: int) -> list[Size]:
-        return stage_sizes(self._options, count)
 
     def _fitted_count(self, most: int) -> int:
         count, cause = most, "the run is too short for more"
@@ -150,7 +121,7 @@ class Growth(Strategy):
         return count
 
     def _repeats_a_stage(self, count: int) -> bool:
-        architectures: list[dict[str, Any]] = [self._plan.architecture(size) for size in self._sizes_of(count)]
+        architectures = map(self._plan.architecture, stage_sizes(self._options, count))
         return any(one == other for one, other in itertools.pairwise(architectures))
 
     def _steps(self, batch_sizes: tuple[int, ...]) -> list[int]:
@@ -195,7 +166,7 @@ class Growth(Strategy):
             raise UserError(
                 f"Images of {height} pixels are too small to start smaller. Set sparse.image_sizes yourself."
             )
-        trials = (record(spare_copy(model), self._probe(side), training=False, operators=False) for side in sides)
+        trials = (record(scratch_copy(model), self._probe(side), training=False, operators=False) for side in sides)
         if error := next((trial.error for trial in trials if trial.error), None):
             if options.kind == "resolution":
                 cause = first_line(error)
@@ -209,6 +180,12 @@ class Growth(Strategy):
 
     def _probe(self, image_size: int | None = None) -> Inputs:
         return Inputs(*as_arguments(self._facts.example_inputs(image_size)))
+
+
+def _nonzero(tensor: Tensor) -> Tensor:
+    """A made-up sample may be all zeros, which would hide most of what a growth changes in the outputs."""
+    is_blank = tensor.is_floating_point() and tensor.ndim > 1 and not tensor.any()
+    return torch.randn(tensor.shape, generator=torch.Generator().manual_seed(0)).to(tensor) if is_blank else tensor
 
 
 def _split(budget: int, count: int, usual: tuple[float, ...]) -> list[int]:

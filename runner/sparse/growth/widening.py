@@ -28,7 +28,7 @@ class Widening(Resizing):
     """The step from one width to a greater one."""
 
     def __init__(self, widths: Widths, before: Width, after: Width, init: Init, seed: str) -> None:
-        super().__init__(widths, self._leaf_lineage)
+        super().__init__(widths, self._map_leaf)
         self._before, self._after = widths.leaf_size(before), widths.leaf_size(after)
         self._init, self._seed = init, seed
         self._scales = before, after
@@ -45,18 +45,18 @@ class Widening(Resizing):
     def fan_in_ratio(self, name: str) -> float:
         """How many times more inputs the layer sums over afterwards."""
         axes = self._changed_axes(name).items()
-        return math.prod(len(lineage) / lineage.old_size for axis, lineage in axes if self._sums_over(name, axis))
+        return math.prod(len(index) / index.old_size for axis, index in axes if self._sums_over(name, axis))
 
     def outgoing(self, name: str, wide: Tensor) -> tuple[Tensor, Tensor]:
         """Of a layer that gained inputs: its weights from the new ones, and from the old."""
-        axis, lineage = next(item for item in self._changed_axes(name).items() if self._sums_over(name, item[0]))
+        axis, index = next(item for item in self._changed_axes(name).items() if self._sums_over(name, item[0]))
         by_input = wide.detach().cpu().movedim(axis, 0)
-        return by_input[lineage.is_new], by_input[~lineage.is_new]
+        return by_input[index.is_new], by_input[~index.is_new]
 
     def narrowed(self, name: str, wide: Tensor) -> Tensor:
         """The entries that exist before the step."""
-        for axis, lineage in self._changed_axes(name).items():
-            wide = wide.index_select(axis, (~lineage.is_new).nonzero()[:, 0])
+        for axis, index in self._changed_axes(name).items():
+            wide = wide.index_select(axis, (~index.is_new).nonzero()[:, 0])
         return wide
 
     def weight(self, name: str, tensor: Tensor) -> Tensor:
@@ -92,7 +92,7 @@ class Widening(Resizing):
             weight = widen(weight.movedim(axis, 0), axes[axis], spread, generator).movedim(0, axis)
         return weight.contiguous()
 
-    def _leaf_lineage(self, leaf: Extent) -> IndexMap:
+    def _map_leaf(self, leaf: Extent) -> IndexMap:
         old, new = self._before(leaf), self._after(leaf)
         init = "copy" if leaf in self._mixed else "preserve" if leaf in self._tied else self._init
         twin = torch.arange(new, device="cpu")
@@ -106,29 +106,29 @@ class Widening(Resizing):
         return IndexMap(old, twin % old, is_new, is_random, twin, sign)
 
 
-def _incoming(weight: Tensor, lineage: IndexMap, spread: float, generator: torch.Generator) -> Tensor:
-    wide = weight[lineage.source]
-    wide[lineage.is_random] = _random_rows(wide, lineage, spread, generator)
+def _incoming(weight: Tensor, index: IndexMap, spread: float, generator: torch.Generator) -> Tensor:
+    wide = weight[index.source]
+    wide[index.is_random] = _random_rows(wide, index, spread, generator)
     return wide
 
 
-def _outgoing(weight: Tensor, lineage: IndexMap, spread: float, generator: torch.Generator) -> Tensor:
+def _outgoing(weight: Tensor, index: IndexMap, spread: float, generator: torch.Generator) -> Tensor:
     def column(values: Tensor) -> Tensor:
         return values.view(-1, *[1] * (weight.ndim - 1))
 
-    wide = weight.new_zeros(len(lineage), *weight.shape[1:])
-    sources = lineage.source[~lineage.is_random]
+    wide = weight.new_zeros(len(index), *weight.shape[1:])
+    sources = index.source[~index.is_random]
     shares = weight[sources]
-    if len(sources) > lineage.old_size:
+    if len(sources) > index.old_size:
         noise = torch.empty_like(shares).normal_(0, _UNEVENNESS * spread, generator=generator)
         remainder = weight.index_add(0, sources, noise, alpha=-1) / column(sources.bincount())
         shares = noise + remainder[sources]
-    wide[~lineage.is_random] = shares
-    if (signs := lineage.sign[lineage.is_random]).any():
-        wide[lineage.is_random] = _random_rows(wide, lineage, spread, generator) * column(signs)
+    wide[~index.is_random] = shares
+    if (signs := index.sign[index.is_random]).any():
+        wide[index.is_random] = _random_rows(wide, index, spread, generator) * column(signs)
     return wide
 
 
-def _random_rows(wide: Tensor, lineage: IndexMap, spread: float, generator: torch.Generator) -> Tensor:
-    distinct, rows = lineage.twin[lineage.is_random].unique(return_inverse=True)
+def _random_rows(wide: Tensor, index: IndexMap, spread: float, generator: torch.Generator) -> Tensor:
+    distinct, rows = index.twin[index.is_random].unique(return_inverse=True)
     return wide.new_empty(len(distinct), *wide.shape[1:]).normal_(0, spread, generator=generator)[rows]

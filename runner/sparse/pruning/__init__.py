@@ -1,1 +1,1 @@
-"""Magnitude pruning and lottery tickets."""
+"""Unstructured sparsity, held by masks: magnitude pruning, lottery tickets and RigL."""

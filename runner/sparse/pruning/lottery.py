@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 
 from runner.errors import UserError
 from runner.reporting.figures import Figures, metrics_of
-from runner.sparse.pruning.masks import HoldMasks, Layers
+from runner.sparse.pruning.masks import HoldMasks, PrunableLayers
 from runner.sparse.pruning.options import LotteryOptions
 from runner.sparse.pruning.selection import prune_sparing_layers, shuffled, survivors
 from runner.sparse.stages import LiveWeights, ModelState, Picture, RunFacts, Stage, StepHook, Strategy, Tensors
@@ -25,10 +26,8 @@ class Lottery(Strategy):
 
     def __init__(self, options: LotteryOptions) -> None:
         self.options = options
-        asked = [
-            *(("reinit", round_) for round_ in sorted(set(options.reinit_rounds))),
-            *(("random", round_) for round_ in sorted(set(options.random_rounds))),
-        ]
+        rounds = {"reinit": options.reinit_rounds, "random": options.random_rounds}
+        asked = [(kind, round_) for kind in rounds for round_ in sorted(set(rounds[kind]))]
         self._controls = [(kind, round_) for kind, round_ in asked if round_ <= options.rounds]
         self._unreached = [f"{kind} {round_}" for kind, round_ in asked if round_ > options.rounds]
 
@@ -40,29 +39,18 @@ class Lottery(Strategy):
                 f"{steps} steps. Lower it, or train longer."
             )
         self._facts = facts
-        self._layers = Layers(facts.build_model(facts.seed), options.exclude)
+        self._layers = PrunableLayers(facts.build_model(facts.seed), options.exclude)
         self._groups = self._group_layers()
         self._refuse_certain_emptying({name: shape.numel() for name, shape in self._layers.shapes.items()})
-        rounds = [("round", round_) for round_ in range(options.rounds + 1)]
-        return [
-            Stage(
-                f"{kind} {round_}",
-                steps,
-                facts.batch_size,
-                restarts_schedule=True,
-                inherits=False,
-                is_control=kind != "round",
-            )
-            for kind, round_ in rounds + self._controls
-        ]
+        stage = partial(Stage, steps=steps, batch_size=facts.batch_size, restarts_schedule=True, inherits=False)
+        rounds = [stage(f"round {round_}") for round_ in range(options.rounds + 1)]
+        return rounds + [stage(f"{kind} {round_}", is_control=True) for kind, round_ in self._controls]
 
     def begin(self, state: ModelState) -> ModelState:
         if self._unreached:
             log.warning(f"Skipping the controls {', '.join(self._unreached)}: sparse.rounds is {self.options.rounds}.")
-        state.masks = self._layers.starting_masks(state)
+        self._layers.apply(state, self._layers.starting_masks(state))
         self._refuse_certain_emptying({name: survivors(mask) for name, mask in state.masks.items()})
-        self._layers.zero(state.weights, state.masks)
-        self._layers.zero(state.ema, state.masks)
         state.memory["masks_by_round"] = {0: dict(state.masks)} if self.options.random_rounds else {}
         if self.options.rewind == "weights" or self.options.random_rounds:
             state.memory["rewind"] = _copy(state.weights)
@@ -85,9 +73,8 @@ class Lottery(Strategy):
                 source, generator = memory["rewind"], torch.Generator().manual_seed(seed)
                 start = memory["masks_by_round"][0]
                 masks = {name: shuffled(mask, start[name], generator) for name, mask in masks.items()}
-        weights = _copy(source)
-        self._layers.zero(weights, masks)
-        return ModelState(weights, ema=None if state.ema is None else _copy(weights), masks=masks, memory=memory)
+        rewound = ModelState(_copy(source), ema=state.ema and _copy(source), memory=memory)
+        return self._layers.apply(rewound, masks)
 
     def attach(self, state: ModelState, index: int, live: LiveWeights) -> StepHook:
         if index == 0 and self.options.rewind_step:
@@ -119,8 +106,8 @@ class Lottery(Strategy):
         pruned = dict(masks)
         for names, rate in self._groups:
             group = {name: masks[name] for name in names}
-            left = _after_pruning(sum(map(survivors, group.values())), rate)
-            group, emptied = prune_sparing_layers(weights, group, sum(map(torch.numel, group.values())) - left)
+            left = sum(map(survivors, group.values()))
+            group, emptied = prune_sparing_layers(weights, group, self._layers.size(names) - left + round(rate * left))
             pruned |= group
             if emptied:
                 log.warning(
@@ -133,7 +120,7 @@ class Lottery(Strategy):
         for names, rate in self._groups:
             left = sum(sizes[name] for name in names)
             for round_ in range(1, self.options.rounds + 1):
-                left = _after_pruning(left, rate)
+                left -= round(rate * left)
                 if left < len(names):
                     raise UserError(
                         f"Round {round_} would leave no weight in {min(names, key=sizes.__getitem__)}. "
@@ -156,10 +143,6 @@ class _TakeSnapshot(HoldMasks):
         super().save(state)
         if self._snapshot is not None:
             state.memory["rewind"] = self._snapshot
-
-
-def _after_pruning(left: int, rate: float) -> int:
-    return left - round(rate * left)
 
 
 def _copy(tensors: Mapping[str, torch.Tensor]) -> Tensors:

@@ -1,4 +1,4 @@
-"""Which weights can be pruned, and how many of them are zero."""
+"""Which weights can be pruned, how many of them are zero, and the hook that keeps them so."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from runner.errors import UserError
 from runner.sparse.stages import LiveWeights, ModelState, StepHook, Tensors
+from runner.sparse.structure.architecture import tied_names
 from runner.utils.patterns import matches, require_matches
 
 _LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -24,11 +25,7 @@ def prunable_names(model: nn.Module) -> list[str]:
 
 
 def count_zeros(tensors: Mapping[str, Tensor], names: Iterable[str]) -> dict[str, dict[str, int]]:
-    counts = {}
-    for name in names:
-        weights = tensors[name].numel()
-        counts[name] = {"weights": weights, "zeros": weights - int(torch.count_nonzero(tensors[name]))}
-    return counts
+    return {name: {"weights": tensors[name].numel(), "zeros": int((tensors[name] == 0).sum())} for name in names}
 
 
 def count_masked_zeros(tensors: Mapping[str, Tensor], masks: Mapping[str, Tensor]) -> dict[str, dict[str, int]]:
@@ -42,7 +39,7 @@ def overall_sparsity(by_layer: Mapping[str, Mapping[str, int]]) -> float:
     return sum(layer["zeros"] for layer in by_layer.values()) / weights if weights else 0.0
 
 
-class Layers:
+class PrunableLayers:
     """A model's prunable weights, less the user's exclusions."""
 
     def __init__(self, model: nn.Module, exclude: Sequence[str]) -> None:
@@ -51,36 +48,34 @@ class Layers:
             raise UserError("The model has no convolution or linear weights to prune; use sparse=none.")
         require_matches("sparse.exclude", exclude, names, "prunable layer")
         self.output = names[-1]
-        self.shapes = {
-            name: model.get_parameter(name).shape
-            for name in names
-            if not any(matches(name, pattern) for pattern in exclude)
-        }
+        included = [name for name in names if not any(matches(name, pattern) for pattern in exclude)]
+        self.shapes = {name: model.get_parameter(name).shape for name in included}
         if not self.shapes:
             raise UserError("sparse.exclude leaves no layer to prune; exclude fewer, or use sparse=none.")
-        # A tied weight has several state_dict keys, and loading takes the last: all need the mask.
-        keys_by_tensor: dict[int, list[str]] = {}
-        for name, parameter in model.named_parameters(remove_duplicate=False):
-            keys_by_tensor.setdefault(id(parameter), []).append(name)
-        self._keys = {keys[0]: keys for keys in keys_by_tensor.values()}
+        self._keys = tied_names(model)  # loading takes a tied weight's last key, so all need the mask
+
+    def size(self, names: Iterable[str]) -> int:
+        return sum(self.shapes[name].numel() for name in names)
 
     def starting_masks(self, state: ModelState) -> Tensors:
         """All-True masks, except where the starting weights came with their own."""
         masks = {name: torch.ones(shape, dtype=torch.bool) for name, shape in self.shapes.items()}
         for name, mask in state.masks.items():
-            fits = name in self._keys and mask.shape == state.weights[name].shape
-            if fits and not mask.all():
+            if self._keys.get(name, [])[:1] == [name] and mask.shape == state.weights[name].shape and not mask.all():
                 masks[name] = mask
         return masks
 
-    def zero(self, tensors: Tensors | None, masks: Tensors) -> None:
+    def apply(self, state: ModelState, masks: Tensors) -> ModelState:
+        state.masks = masks
+        self.zero(state.weights, masks)
+        self.zero(state.ema or {}, masks)
+        return state
+
+    def zero(self, tensors: Tensors, masks: Tensors) -> None:
         """Zeroes the pruned entries of a state_dict in place."""
-        if tensors is None:
-            return
         for name, mask in masks.items():
-            for key in self._keys[name]:
-                if key in tensors:
-                    tensors[key].detach().masked_fill_((~mask).to(tensors[key].device), 0)
+            for key in tensors.keys() & self._keys[name]:
+                tensors[key].detach().masked_fill_((~mask).to(tensors[key].device), 0)
 
 
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -98,37 +93,31 @@ class HoldMasks(StepHook):
 
     def hold(self, masks: Tensors) -> None:
         self.masks = masks
-        parameters = self.live.parameters
-        self._held = [
-            (parameters[name], _stencil(parameters[name], mask, self.live.multiplies_integers))
-            for name, mask in masks.items()
-            if not mask.all()
-        ]
+        held = ((self.live.parameters[name], mask) for name, mask in masks.items() if not mask.all())
+        self._held = [(weight, _device_mask(weight, mask, self.live.multiplies_integers)) for weight, mask in held]
 
     def before_step(self, step: int) -> None:
-        _erase([(parameter.grad, stencil) for parameter, stencil in self._held if parameter.grad is not None])
+        _apply_masks([(parameter.grad, mask) for parameter, mask in self._held if parameter.grad is not None])
 
     def after_step(self, step: int) -> None:
-        _erase(self._held)
+        _apply_masks(self._held)
 
     def save(self, state: ModelState) -> None:
         state.masks = dict(self.masks)
 
 
-def _stencil(parameter: nn.Parameter, mask: Tensor, as_integers: bool) -> Tensor:
-    """The mask in the form that `_erase` applies fastest on the parameter's device."""
+def _device_mask(parameter: nn.Parameter, mask: Tensor, as_integers: bool) -> Tensor:
+    """The mask in the form that `_apply_masks` applies fastest on the parameter's device."""
     if as_integers:
         return torch.empty_like(parameter, dtype=_INTEGERS[parameter.element_size()]).copy_(mask)
     return (~mask).to(parameter.device)
 
 
-def _erase(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
-    if not pairs:
-        return
-    if pairs[0][1].dtype == torch.bool:
+def _apply_masks(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
+    if not pairs or pairs[0][1].dtype == torch.bool:
         for tensor, pruned in pairs:
             tensor.masked_fill_(pruned, 0)
         return
     # Multiplying the bits as integers gives +0 even from inf and NaN, and is vectorised, unlike masked_fill_.
     # The views are taken anew each time, because an optimizer may move a parameter's storage.
-    torch._foreach_mul_([tensor.view(stencil.dtype) for tensor, stencil in pairs], [stencil for _, stencil in pairs])
+    torch._foreach_mul_([tensor.view(mask.dtype) for tensor, mask in pairs], [mask for _, mask in pairs])

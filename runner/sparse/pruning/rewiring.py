@@ -1,6 +1,7 @@
-"""When to rewire, and how much."""
+"""RigL's step: when to rewire and how much, and what becomes of the optimizer's state."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 
 import numpy as np
@@ -8,11 +9,11 @@ import torch
 from torch import Tensor
 
 from runner.errors import UserError
-from runner.sparse.pruning.flops import Flops
-from runner.sparse.pruning.masks import HoldMasks, Layers
+from runner.sparse.pruning.masks import HoldMasks, PrunableLayers
 from runner.sparse.pruning.options import RigLOptions
 from runner.sparse.pruning.selection import rewired_at_random, rewired_by_gradient, survivors
 from runner.sparse.stages import LiveWeights, ModelState, Tensors
+from runner.utils.model_calls import PASSES_PER_STEP
 
 _PUBLISHED_INTERVAL = 100
 _FEWEST_UPDATES = 20  # a short run rewires more often, so as to get about this many
@@ -44,8 +45,26 @@ def fit_schedule(options: RigLOptions, total_steps: int) -> UpdateSchedule:
     return UpdateSchedule(every, end, options.drop_fraction)
 
 
+@dataclass(frozen=True)
+class SparseFlops:
+    """The arithmetic that kernels would do if they skipped every masked weight."""
+
+    by_weight: Mapping[str, float]  # of one sample's dense forward pass
+
+    def saved(self, masks: Tensors) -> float:
+        return sum(self.by_weight.get(name, 0) * (1 - survivors(mask) / mask.numel()) for name, mask in masks.items())
+
+    def forward(self, masks: Tensors) -> float:
+        return sum(self.by_weight.values()) - self.saved(masks)
+
+    def training_share(self, masks: Tensors, rewired: Tensors, dense_gradient_share: float) -> float:
+        """Of dense training's FLOPs, when that share of the steps needs the whole gradient of the `rewired` layers."""
+        needed = self.forward(masks) + dense_gradient_share * self.saved(rewired) / PASSES_PER_STEP
+        return needed / self.forward({}) if self.by_weight else 1.0
+
+
 @dataclass
-class Tally:
+class Counters:
     steps: int = 0
     dense_gradient_steps: int = 0
     rewired_weights: int = 0
@@ -56,50 +75,50 @@ class Rewire(HoldMasks):
     """Rewires between the backward pass and the optimizer, so a new weight leaves zero in the step that chose it."""
 
     def __init__(
-        self, state: ModelState, live: LiveWeights, layers: Layers, flops: Flops, seed: int, by_gradient: bool
+        self, state: ModelState, live: LiveWeights, layers: PrunableLayers, flops: SparseFlops, seed: int, regrow: str
     ) -> None:
         super().__init__(state.masks, live)
-        self._layers, self._flops, self._seed, self._by_gradient = layers, flops, seed, by_gradient
-        self._timetable, self._tally = UpdateSchedule(**state.memory["timetable"]), Tally(**state.memory["tally"])
+        self._layers, self._flops, self._seed, self._by_gradient = layers, flops, seed, regrow == "gradient"
+        self._schedule, self._counters = UpdateSchedule(**state.memory["timetable"]), Counters(**state.memory["tally"])
         self._movable = [
             name for name in layers.shapes if live.parameters[name].requires_grad and not self.masks[name].all()
         ]
 
     def before_step(self, step: int) -> None:
-        tally, timetable = self._tally, self._timetable
-        tally.steps += 1
-        tally.is_due = step < timetable.end and (tally.is_due or step % timetable.every == 0)
-        if not tally.is_due:
+        counters, schedule = self._counters, self._schedule
+        counters.steps += 1
+        counters.is_due = step < schedule.end and (counters.is_due or step % schedule.every == 0)
+        if not counters.is_due:
             super().before_step(step)
 
     def with_gradients(self, step: int, skipped: Tensor) -> None:
-        tally = self._tally
-        if not tally.is_due:
+        counters = self._counters
+        if not counters.is_due:
             return
-        tally.dense_gradient_steps += self._by_gradient
+        counters.dense_gradient_steps += self._by_gradient
         gradients = {name: grad for name in self._movable if (grad := self.live.parameters[name].grad) is not None}
         # A static loss scale skips nothing, so it takes a look as well.
         if not skipped and all(gradient.isfinite().all() for gradient in gradients.values()):
             self._rewire(step, gradients)
-            tally.is_due = False
+            counters.is_due = False
         super().before_step(step)
 
     def figures(self) -> dict[str, float]:
-        tally, movable = self._tally, {name: self.masks[name] for name in self._movable}
-        dense_gradient_share = tally.dense_gradient_steps / max(tally.steps, 1)
+        counters, movable = self._counters, {name: self.masks[name] for name in self._movable}
+        dense_gradient_share = counters.dense_gradient_steps / max(counters.steps, 1)
         return {
             "sparse_forward_flops": self._flops.forward(self.masks),
             "sparse_train_flops_share": self._flops.training_share(self.masks, movable, dense_gradient_share),
-            "rewired_weights": tally.rewired_weights,
+            "rewired_weights": counters.rewired_weights,
         }
 
     def save(self, state: ModelState) -> None:
         super().save(state)
-        state.memory["tally"] = asdict(self._tally)
+        state.memory["tally"] = asdict(self._counters)
 
     def _rewire(self, step: int, gradients: Tensors) -> None:
-        fraction, random = self._timetable.fraction(step), np.random.default_rng([self._seed, step])
-        moments, moved = Moments(self.live), {}
+        fraction, random = self._schedule.fraction(step), np.random.default_rng([self._seed, step])
+        signed, moved = _signed_moments(self.live), {}
         for name, gradient in gradients.items():
             weight, before = self.live.parameters[name].detach().cpu(), self.masks[name]
             if not (count := int(fraction * survivors(before))):
@@ -108,36 +127,35 @@ class Rewire(HoldMasks):
                 moved[name] = rewired_by_gradient(weight, gradient.cpu(), before, count).contiguous()
             else:
                 moved[name] = rewired_at_random(weight, before, count, random).contiguous()
-            moments.move(name, before, moved[name], gradient)
-            self._tally.rewired_weights += survivors(moved[name] & ~before)
+            _move_moments(self.live.moments(name), signed, before, moved[name], gradient)
+            self._counters.rewired_weights += survivors(moved[name] & ~before)
         self.hold(self.masks | moved)
         # Before the optimizer, or weight decay would give the dropped weights momentum again.
         super().after_step(step)
-        self._layers.zero(self.live.ema, moved)
+        self._layers.zero(self.live.ema or {}, moved)
 
 
-class Moments:
-    """For one rewiring."""
+def _signed_moments(live: LiveWeights) -> set[tuple[int, int]]:
+    """Optimizers name their state as they like, so momentum is told from what they divide by through its signs.
 
-    def __init__(self, live: LiveWeights) -> None:
-        self._moments = {name: live.moments(name) for name in live.parameters}
-        # Optimizers name their state as they like. What they divide by is told by being nowhere negative.
-        self._signed: set[tuple[int, int]] = set()
-        for moments in self._moments.values():
-            for index, moment in enumerate(moments):
-                if (index, len(moments)) not in self._signed and (moment < 0).any():
-                    self._signed.add((index, len(moments)))
-
-    def move(self, name: str, before: Tensor, after: Tensor, gradient: Tensor) -> None:
-        """From the mask `before` to the mask `after`. `gradient` is the dense one."""
-        moments = self._moments[name]
-        before, after = before.to(gradient.device), after.to(gradient.device)
+    A kind of moment goes by its place among a parameter's moments, and by how many those are.
+    """
+    signed = set()
+    for moments in map(live.moments, live.parameters):
         for index, moment in enumerate(moments):
-            if (index, len(moments)) in self._signed:
-                moment.masked_fill_(~(before & after), 0)
-            else:
-                moment.copy_(torch.where(before, moment.float(), _estimate(moment, before, gradient)))
-                moment.masked_fill_(~after, 0)
+            if (index, len(moments)) not in signed and (moment < 0).any():
+                signed.add((index, len(moments)))
+    return signed
+
+
+def _move_moments(moments: list[Tensor], signed: set[tuple[int, int]], old: Tensor, new: Tensor, grad: Tensor) -> None:
+    """From the mask `old` to the mask `new`. `grad` is the dense gradient."""
+    old, new = old.to(grad.device), new.to(grad.device)
+    for index, moment in enumerate(moments):
+        if (index, len(moments)) in signed:
+            moment.masked_fill_(~(old & new), 0)
+        else:
+            moment.copy_(torch.where(old, moment.float(), _estimate(moment, old, grad))).masked_fill_(~new, 0)
 
 
 def _estimate(moment: Tensor, active: Tensor, gradient: Tensor) -> Tensor:

@@ -7,12 +7,14 @@ import numpy as np
 
 from runner.errors import UserError
 from runner.sparse.pruning.allocation import Allocation
-from runner.sparse.pruning.flops import measure_flops
-from runner.sparse.pruning.masks import Layers
+from runner.sparse.pruning.masks import PrunableLayers
 from runner.sparse.pruning.options import RigLOptions
-from runner.sparse.pruning.rewiring import Rewire, Tally, fit_schedule
+from runner.sparse.pruning.rewiring import Counters, Rewire, SparseFlops, fit_schedule
 from runner.sparse.pruning.selection import at_random, largest, survivors
 from runner.sparse.stages import LiveWeights, ModelState, RunFacts, Stage, StepHook, Strategy, Tensors
+from runner.sparse.structure.flops import flops_by_weight
+from runner.sparse.structure.trace import Inputs, record
+from runner.utils.model_calls import as_arguments
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +22,7 @@ _STAGE_NAMES = {"gradient": "rigl", "random": "set", "none": "static"}
 
 
 class RigL(Strategy):
-    """`state.memory` holds the timetable, which a resumed run keeps whatever its budget, and the hook's tally."""
+    """`state.memory` holds the schedule, which a resumed run keeps whatever its budget, and the hook's counters."""
 
     def __init__(self, options: RigLOptions) -> None:
         self.options = options
@@ -29,8 +31,8 @@ class RigL(Strategy):
         options, self._facts = self.options, facts
         if options.distribution == "magnitude" and not facts.from_weights:
             raise UserError("sparse.distribution=magnitude ranks trained weights. Add weights=FOLDER, or use erk.")
-        self._timetable = fit_schedule(options, facts.total_steps)
-        self._layers = Layers(facts.build_model(facts.seed), options.exclude)
+        self._schedule = fit_schedule(options, facts.total_steps)
+        self._layers = PrunableLayers(facts.build_model(facts.seed), options.exclude)
         self._allocation = Allocation(options, self._layers.shapes)
         if not facts.from_weights:
             self._allocation.by_shape(is_erk=options.distribution != "uniform")  # so that mode=plan refuses too
@@ -47,10 +49,8 @@ class RigL(Strategy):
         else:
             counts = self._allocation.by_shape(is_erk=distribution == "erk")
         masks = self._first_masks(state.weights, given, counts)
-        state.masks = given | masks
-        self._layers.zero(state.weights, state.masks)
-        self._layers.zero(state.ema, state.masks)
-        state.memory.update(timetable=asdict(self._timetable), tally=asdict(Tally()))
+        self._layers.apply(state, given | masks)
+        state.memory.update(timetable=asdict(self._schedule), tally=asdict(Counters()))
 
         kept, size = sum(counts.values()), sum(mask.numel() for mask in masks.values())
         spread = "sparse.layers" if self._allocation.names_all else distribution
@@ -59,18 +59,19 @@ class RigL(Strategy):
             dropped = sum(survivors(given[name] & ~mask) for name, mask in masks.items())
             added = sum(survivors(mask & ~given[name]) for name, mask in masks.items())
             log.info(f"To fit that, the starting weights lose their {dropped:,} smallest and gain {added:,} at zero.")
-        self._announce_timetable()
+        self._announce_schedule()
         return state
 
     def attach(self, state: ModelState, index: int, live: LiveWeights) -> StepHook:
         # Not in `plan`: only by now has the runner checked that the model takes these inputs.
         facts = self._facts
-        flops = measure_flops(facts.build_model(facts.seed), facts.example_inputs(), state.masks)
+        trace = record(facts.build_model(facts.seed), Inputs(*as_arguments(facts.example_inputs())), training=False)
+        flops = SparseFlops({name: of_two / 2 for name, of_two in flops_by_weight(trace).items()})
         log.info(
             f"Sparse kernels would need {flops.training_share(state.masks, {}, 0):.1%} of the dense FLOPs a step. "
             "This run uses dense kernels, which save no time."
         )
-        return Rewire(state, live, self._layers, flops, facts.seed, by_gradient=self.options.regrow == "gradient")
+        return Rewire(state, live, self._layers, flops, facts.seed, self.options.regrow)
 
     def _first_masks(self, weights: Tensors, given: Tensors, counts: dict[str, int]) -> Tensors:
         random, masks = np.random.default_rng([self._facts.seed, 0]), {}
@@ -80,12 +81,12 @@ class RigL(Strategy):
             masks[name] = kept | at_random(~kept, counts[name] - survivors(kept), random)
         return masks
 
-    def _announce_timetable(self) -> None:
-        timetable, regrow = self._timetable, self.options.regrow
+    def _announce_schedule(self) -> None:
+        schedule, regrow = self._schedule, self.options.regrow
         if regrow == "none":
             log.info("The masks stay as they are.")
-        elif not timetable.updates:
+        elif not schedule.updates:
             log.warning("This run is too short to rewire. Train longer, or raise sparse.until.")
         else:
             how = "by gradient" if regrow == "gradient" else "at random"
-            log.info(f"Rewiring {how} at intervals of {timetable.every} steps, until step {timetable.end:,}.")
+            log.info(f"Rewiring {how} at intervals of {schedule.every} steps, until step {schedule.end:,}.")

@@ -1,4 +1,4 @@
-"""Chooses the weights to prune. It works on the CPU in fp32 and draws no random numbers, so ranks agree."""
+"""Chooses the weights to prune or regrow. It works on the CPU in fp32, with seeded generators, so ranks agree."""
 
 from collections.abc import Mapping
 

@@ -4,11 +4,11 @@ An architecture is plain values, stored in checkpoints, so its form may only eve
 
     shapes      tensor name -> its smaller shape
     attributes  "module.attribute" -> an integer, or a list of them
-    absent      block name -> what its stand-in returns, "input" or "zeros"
+    absent      block name -> what its placeholder returns, "input" or "zeros"
     pruned      true where channels were removed for good, so that this is no stage on the way to the plain model
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -41,7 +41,7 @@ def apply_architecture(model: nn.Module, architecture: dict[str, Any]) -> None:
             set_size_attribute(model, name, value)
         for name, returns in architecture.get("absent", {}).items():
             if returns not in ("input", "zeros"):
-                raise ValueError(f"{name} has a stand-in unknown to this release")
+                raise ValueError(f"{name} has a placeholder unknown to this release")
             parent, key = owner_of(model, name)
             setattr(parent, key, AbsentBlock(returns).train(model.get_submodule(name).training))
     except (AttributeError, TypeError, ValueError) as error:
@@ -68,6 +68,18 @@ def saved_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
         for key, tensor in (*module._parameters.items(), *module._buffers.items()):
             if tensor is not None and key not in module._non_persistent_buffers_set:
                 yield f"{path}.{key}" if path else key, tensor
+
+
+def tied_names(model: nn.Module) -> dict[str, list[str]]:
+    """For the name of each saved tensor, all the names that it has, in the model's order."""
+    by_tensor: dict[int, list[str]] = {}
+    for name, tensor in saved_tensors(model):
+        by_tensor.setdefault(id(tensor), []).append(name)
+    return {name: names for names in by_tensor.values() for name in names}
+
+
+def is_within(name: str, modules: Iterable[str]) -> bool:
+    return any(name.startswith(f"{module}.") for module in modules)
 
 
 def is_size(value: object) -> bool:

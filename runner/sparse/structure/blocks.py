@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
-from runner.sparse.structure.architecture import apply_architecture, saved_tensors
-from runner.sparse.structure.trace import Inputs, Op, Trace, Value, record, spare_copy
+from runner.sparse.structure.architecture import is_within, tied_names
+from runner.sparse.structure.trace import MATRIX_PRODUCTS, Inputs, Op, Trace, Value, record, scratch_copy
 
 # Behind one of these, a branch that is exactly zero would get no gradient.
 _CLOSED_AT_ZERO = ("relu", "hardtanh", "threshold", "clamp", "clamp_min")
@@ -17,11 +17,11 @@ _REARRANGING = ("t", "transpose", "permute", "view", "_unsafe_view", "unsqueeze"
 @dataclass(frozen=True)
 class Block:
     modules: tuple[str, ...]  # several in a flat Sequential, such as a convolution, its norm and its activation
-    stand_in: str = "input"
-    silencers: dict[str, float] = field(default_factory=dict)  # factors on parameters that close its residual branches
+    placeholder: str = "input"  # what is returned in its place while it is absent
+    zero_init: dict[str, float] = field(default_factory=dict)  # factors on parameters that close its residual branches
 
     def holds(self, name: str) -> bool:
-        return name.startswith(tuple(f"{module}." for module in self.modules))
+        return is_within(name, self.modules)
 
     def counterpart(self, name: str, other: "Block") -> str:
         """The name that a tensor of this block has in another of its run."""
@@ -38,7 +38,7 @@ class _Call:
 
 def repeated_blocks(model: nn.Module, inputs: Inputs, trace: Trace, keep_stem: bool = True) -> list[list[Block]]:
     """Runs of two or more. A run's first block may change the shape, and is never left out."""
-    finder = _Finder(model, trace)
+    finder = _BlockFinder(model, trace)
     runs = [run for run in finder.runs("") if not (keep_stem and finder.is_stem(run))]
     if _works_without(runs, model, inputs, trace):
         return runs
@@ -46,25 +46,21 @@ def repeated_blocks(model: nn.Module, inputs: Inputs, trace: Trace, keep_stem: b
 
 
 def absent_modules(blocks: list[Block]) -> dict[str, str]:
-    return {name: block.stand_in for block in blocks for name in block.modules}
+    return {name: block.placeholder for block in blocks for name in block.modules}
 
 
 def _works_without(runs: list[list[Block]], model: nn.Module, inputs: Inputs, trace: Trace) -> bool:
-    shallow = spare_copy(model)
-    apply_architecture(shallow, {"absent": absent_modules([block for run in runs for block in run[1:]])})
+    shallow = scratch_copy(model, {"absent": absent_modules([block for run in runs for block in run[1:]])})
     in_eval, in_training = (record(shallow, inputs, training=mode, operators=False) for mode in (False, True))
     shapes = [[value.shape for value in each.events[-1].values] for each in (trace, in_eval)]
     return in_eval.error is None and in_training.error is None and shapes[0] == shapes[1]
 
 
-class _Finder:
+class _BlockFinder:
     def __init__(self, model: nn.Module, trace: Trace) -> None:
         self._model, self._ops = model, trace.ops
         self._parameters = {name for name, _ in model.named_parameters()}
-        owners: dict[int, list[str]] = {}
-        for name, tensor in saved_tensors(model):
-            owners.setdefault(id(tensor), []).append(name)
-        self._indispensable = [name for names in owners.values() if len(names) > 1 for name in names]
+        self._indispensable = [name for name, names in tied_names(model).items() if len(names) > 1]
         self._indispensable += [name for name, parameter in model.named_parameters() if not parameter.requires_grad]
         self._calls: dict[str, list[_Call | None]] = {}
         entries = []
@@ -97,7 +93,7 @@ class _Finder:
         layers = [op.name for op in self._ops[: first.ops.stop] if _is_layer(op)]
         return (
             layers == ["convolution"]
-            and not any(block.silencers for block in run)
+            and not any(block.zero_init for block in run)
             and any(_joins_branches(op) for op in self._ops[last.ops.stop :])
         )
 
@@ -108,7 +104,8 @@ class _Finder:
         after_layer = False
         for key, child in parent.named_children():
             name = f"{path}.{key}" if path else key
-            if after_layer and not _has_weights(child) and self._keeps_shape((name,)):
+            call = self._call((name,))
+            if after_layer and not _has_weights(child) and call and call.input.shape == call.output.shape:
                 units[-1] += (name,)
             else:
                 units.append((name,))
@@ -123,8 +120,8 @@ class _Finder:
             and self._kind(previous) == self._kind(unit)
             and _has_weights(self._model.get_submodule(unit[0]))
             and before.output.shape == call.input.shape == call.output.shape
-            and self._derives(call.input, before.output)  # parallel branches are not a run
-            and not any(kept.startswith(f"{name}.") for name in unit for kept in self._indispensable)
+            and _derives(call.input, before.output)  # parallel branches are not a run
+            and not any(is_within(name, unit) for name in self._indispensable)
         )
 
     def _kind(self, unit: tuple[str, ...]) -> list[object]:
@@ -140,48 +137,30 @@ class _Finder:
             return None
         return _Call(first[0].input, last[0].output, range(first[0].ops.start, last[0].ops.stop))
 
-    def _keeps_shape(self, unit: tuple[str, ...]) -> bool:
-        return (call := self._call(unit)) is not None and call.input.shape == call.output.shape
-
-    @staticmethod
-    def _derives(value: Value, source: Value) -> bool:
-        """Whether `value` comes from `source` with no layer in between."""
-        waiting, seen = [value], set()
-        while waiting:
-            if (value := waiting.pop()) is source:
-                return True
-            op = value.producer
-            if op is not None and op not in seen and not _is_layer(op):
-                seen.add(op)
-                waiting += op.inputs
-        return False
-
     def _block(self, unit: tuple[str, ...]) -> Block:
         call = self._call(unit)
         assert call is not None
         own = self._ops[call.ops.start : call.ops.stop]
-        silencers: dict[str, float] = {}
-        for op in own:
-            silencers |= self._silencers(op, call.input, unit)
-        if not silencers:
+        zero_init = {name: factor for op in own for name, factor in self._zero_init(op, call.input, unit).items()}
+        if not zero_init:
             for op in self._ops[call.ops.stop :]:
-                if op.name == "add" and (silencers := self._silencers(op, call.input, unit)):
-                    return Block(unit, "zeros", silencers)  # the parent adds the skip connection
-        return Block(unit, "input", silencers)
+                if op.name == "add" and (zero_init := self._zero_init(op, call.input, unit)):
+                    return Block(unit, "zeros", zero_init)  # the parent adds the skip connection
+        return Block(unit, "input", zero_init)
 
-    def _silencers(self, op: Op, entry: Value, unit: tuple[str, ...]) -> dict[str, float]:
+    def _zero_init(self, op: Op, entry: Value, unit: tuple[str, ...]) -> dict[str, float]:
         """If `op` adds a branch to the stream that entered the block: the parameters that end the branch."""
         if op.name != "add" or len(op.inputs) != 2:
             return {}
         # Under pre-normalisation the block's own input is the normalised stream.
         streams = [entry, *(entry.producer.inputs[:1] if entry.producer and "norm" in entry.producer.name else [])]
-        branches = [value for value in op.inputs if not any(self._derives(value, stream) for stream in streams)]
+        branches = [value for value in op.inputs if not any(_derives(value, stream) for stream in streams)]
         return self._branch_ends(branches[0], streams, unit) if len(branches) == 1 else {}
 
     def _branch_ends(self, branch: Value, streams: list[Value], unit: tuple[str, ...]) -> dict[str, float]:
         step = branch.producer
         if step and _joins_branches(step):  # side by side, as attention and the MLP are in GPT-NeoX
-            own = [value for value in step.inputs if not any(self._derives(value, stream) for stream in streams)]
+            own = [value for value in step.inputs if not any(_derives(value, stream) for stream in streams)]
             return {name: end for value in own for name, end in self._branch_ends(value, streams, unit).items()}
         found: list[str] = []
         factor = 0.0
@@ -195,8 +174,20 @@ class _Finder:
             if (names and step.name != "add") or not features:
                 break
             step = max(features, key=lambda value: sum(value.shape)).producer  # past a gate, to what it gates
-        inside = all(name.startswith(tuple(f"{module}." for module in unit)) for name in found)
-        return dict.fromkeys(found, factor) if inside else {}
+        return dict.fromkeys(found, factor) if all(is_within(name, unit) for name in found) else {}
+
+
+def _derives(value: Value, source: Value) -> bool:
+    """Whether `value` comes from `source` with no layer in between."""
+    waiting, seen = [value], set()
+    while waiting:
+        if (value := waiting.pop()) is source:
+            return True
+        op = value.producer
+        if op is not None and op not in seen and not _is_layer(op):
+            seen.add(op)
+            waiting += op.inputs
+    return False
 
 
 def _is_stored(value: Value) -> bool:
@@ -212,7 +203,7 @@ def _joins_branches(op: Op) -> bool:
 
 
 def _is_layer(op: Op) -> bool:
-    return op.name in ("convolution", "mm", "addmm", "bmm", "baddbmm")
+    return op.name in ("convolution", *MATRIX_PRODUCTS)
 
 
 def _has_weights(module: nn.Module) -> bool:

@@ -1,10 +1,7 @@
 """A model's sets of coupled channels, and their removal from a run's state as a strategy enters a stage."""
 
 import math
-import re
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -13,10 +10,10 @@ from torch import Tensor
 from runner.errors import UserError, suggest
 from runner.sparse.stages import ModelState, RunFacts
 from runner.sparse.structure.architecture import PRUNED, apply_architecture, combined
-from runner.sparse.structure.coupling import MATRIX_PRODUCTS, Coupling
 from runner.sparse.structure.extents import Extent, LeafSize
+from runner.sparse.structure.flops import ChannelFlops
 from runner.sparse.structure.resizing import IndexMap, Resizing
-from runner.sparse.structure.trace import Inputs, Trace, both_traces
+from runner.sparse.structure.trace import Inputs, record_both_modes
 from runner.sparse.structure.widths import Widths
 from runner.utils.model_calls import as_arguments
 from runner.utils.patterns import matches, require_matches
@@ -32,8 +29,8 @@ class Channels:
         model, inputs = facts.build_model(facts.seed), Inputs(*as_arguments(facts.example_inputs()))
         apply_architecture(model, state.architecture or {})
         self._state, self._before = state, combined(facts.base_architecture, state.architecture or {})
-        self._traces = both_traces(model, inputs)
-        self._widths = Widths(model, inputs, self._traces, [0.5], 1, grow_heads=True)
+        traces = record_both_modes(model, inputs)
+        self._widths = Widths(model, inputs, traces, [0.5], 1, grow_heads=True)
         require_matches("sparse.exclude", exclude, [name for name, _ in model.named_parameters()], "layer")
         self._excluded = self._exclude(exclude)
         self._names: dict[Extent, str] = {}
@@ -43,6 +40,7 @@ class Channels:
                 known_as = self._names.setdefault(leaf, name if len(leaves) == 1 else f"{name}:{index}")
                 self._outputs.setdefault(known_as, channels if len(leaves) == 1 else leaf)
         self._leaves = {name: leaf for leaf, name in self._names.items()}
+        self._flops = ChannelFlops(self._widths.coupling, traces[0])
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -63,7 +61,7 @@ class Channels:
     def step(self, name: str, multiple: int) -> int:
         """How many of the set's members go together, if its layers' widths are to stay multiples of `multiple`."""
         leaf, coupling = self._leaves[name], self._widths.coupling
-        if any(leaf in count.leaves() for count in coupling.head_counts):
+        if leaf in coupling.head_counts():
             return 1
         if any(leaf in size.leaves() for each in coupling.attention for size in (each.key_size, each.value_size)):
             return multiple  # attention's kernels look at one head
@@ -83,7 +81,7 @@ class Channels:
 
     def runs_at(self, sizes: Sizes) -> bool:
         """Makes a trial run. If the model's code does not take these sizes, `self.sizes` loses the sets at fault."""
-        self._widths.prove({self._leaves[name]: size for name, size in sizes.items()})
+        self._widths.verify({self._leaves[name]: size for name, size in sizes.items()})
         return all(name in self.sizes or size == self._leaves[name].size for name, size in sizes.items())
 
     def architecture(self, sizes: Sizes) -> dict[str, Any]:
@@ -99,13 +97,11 @@ class Channels:
             if not source or source[0] < 0 or source[-1] >= whole[name]:
                 raise UserError(f"{name} must keep one or more of its channels, 0 to {whole[name] - 1}.")
             chosen[self._leaves[name]] = torch.tensor(source)
-        Cut(self._widths, chosen).apply(self._state)
-        self._state.architecture = self.architecture({self._names[leaf]: len(chosen[leaf]) for leaf in chosen})
-        return self._state
-
-    @cached_property
-    def _flops(self) -> "Flops":
-        return Flops(self._widths.coupling, self._traces[0])
+        cut, state = Cut(self._widths, chosen), self._state
+        cut.resize_training_state(state)
+        state.weights, state.ema = cut.weights(state.weights), state.ema and cut.weights(state.ema)
+        state.architecture = self.architecture({self._names[leaf]: len(chosen[leaf]) for leaf in chosen})
+        return state
 
     def _leaf_size(self, sizes: Sizes) -> LeafSize:
         return lambda leaf: sizes.get(self._names.get(leaf, ""), leaf.size)
@@ -155,30 +151,3 @@ def _by_leaf(extent: Extent, values: Tensor) -> Iterator[tuple[Extent, Tensor]]:
             yield from _by_leaf(part, values.split(sizes)[index])
         else:
             yield from _by_leaf(part, values.reshape(sizes).movedim(index, 0).reshape(part.size, -1).sum(1))
-
-
-class Flops:
-    """Counts convolutions and matrix products, as torch's FlopCounterMode does."""
-
-    def __init__(self, coupling: Coupling, trace: Trace) -> None:
-        # Each operator's count is a constant times a product of the extents that can change.
-        self._terms: Counter[tuple[Extent, ...]] = Counter()
-        for op in trace.ops:
-            if op.name == "convolution":
-                positions = op.inputs[0] if op.arguments["transposed"] else op.outputs[0]
-                dims = [*coupling.dims(positions), *coupling.dims(op.arguments["weight"])[1:]]
-            elif re.fullmatch(MATRIX_PRODUCTS, op.name):
-                dims = [*coupling.dims(op.inputs[-2]), coupling.dims(op.inputs[-1])[-1]]
-            else:
-                continue
-            free = tuple(dim.resolved() for dim in dims if dim.free_leaves())
-            self._terms[free] += 2 * math.prod(dim.size for dim in dims if not dim.free_leaves())
-        self._touching: dict[Extent, list[tuple[Extent, ...]]] = {}
-        for term in self._terms:
-            for leaf in {leaf for dim in term for leaf in dim.leaves()}:
-                self._touching.setdefault(leaf, []).append(term)
-
-    def total(self, leaf_size: LeafSize, only: Extent | None = None) -> int:
-        """With `only`, just the operators that depend on that leaf."""
-        terms = self._terms if only is None else self._touching.get(only, [])
-        return sum(self._terms[term] * math.prod(dim.size_with(leaf_size) for dim in term) for term in terms)

@@ -8,10 +8,9 @@ from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from runner.sparse.structure.extents import Extent, concatenation, fixed, product, regroup, tie
-from runner.sparse.structure.trace import Op, Trace, Value
+from runner.sparse.structure.trace import MATRIX_PRODUCTS, Op, Trace, Value
 
 Dims = list[Extent]
-MATRIX_PRODUCTS = "mm|addmm|bmm|baddbmm"
 
 # Element by element, though torch does not tag them all so in every release.
 _ELEMENTWISE = re.compile(
@@ -44,7 +43,7 @@ class Coupling:
         self.looked_up: set[Extent] = set()  # the embeddings' own dimensions
         self.pieces: dict[Op, Extent] = {}  # what each split divides by
         self.attention: list[Attention] = []
-        self.head_counts: list[Extent] = []  # those that change in place of the heads' size
+        self._head_counts: list[Extent] = []  # those that change in place of the heads' size
         self._last_product: Op | None = None
         self._mixed: list[Extent] = []
         self._projections: list[tuple[Extent, Extent]] = []
@@ -71,6 +70,9 @@ class Coupling:
     def shrinkable(self) -> set[Extent]:
         return {leaf for _, channels in self.produced for leaf in channels.free_leaves()}
 
+    def head_counts(self) -> set[Extent]:
+        return {leaf for count in self._head_counts for leaf in count.leaves()}
+
     def mixed(self) -> set[Extent]:
         """The leaves whose units affect each other with no weight in between, as under LayerNorm."""
         return {leaf for extent in self._mixed for leaf in extent.leaves()}
@@ -94,7 +96,7 @@ class Coupling:
         if not (counts := attention.heads.free_leaves()):
             return
         self._keep_whole([attention.key_size, attention.value_size, *counts[1:]], "")
-        self.head_counts.append(counts[0])
+        self._head_counts.append(counts[0])
         for inputs, outputs in self._projections if is_rigid else ():
             factors = outputs.factors()
             heads = product(factors[factors.index(counts[0]) :] if counts[0] in factors else [])
@@ -115,7 +117,7 @@ class Coupling:
         for dim in dims:
             dim.keep_whole(because)
 
-    def _first(self, op: Op) -> Dims:
+    def _input_dims(self, op: Op) -> Dims:
         return list(self.dims(op.inputs[0]))
 
     def _broadcast(self, operands: list[Dims], shape: tuple[int, ...]) -> Dims:
@@ -136,10 +138,10 @@ class Coupling:
 
     def _reshape(self, op: Op) -> Dims | None:
         is_strided = op.name == "as_strided" and op.inputs[0].shape != op.outputs[0].shape
-        return None if is_strided or "dtype" in op.arguments else regroup(self._first(op), op.outputs[0].shape)
+        return None if is_strided or "dtype" in op.arguments else regroup(self._input_dims(op), op.outputs[0].shape)
 
     def _permute(self, op: Op) -> Dims:
-        dims = self._first(op)
+        dims = self._input_dims(op)
         if op.name == "permute":
             return [dims[index] for index in op.arguments["dims"]]
         if len(dims) > 1:
@@ -148,13 +150,13 @@ class Coupling:
         return dims
 
     def _repeat(self, op: Op) -> Dims:
-        dims, repeats = self._first(op), op.arguments["repeats"]
+        dims, repeats = self._input_dims(op), op.arguments["repeats"]
         dims = [fixed(1)] * (len(repeats) - len(dims)) + dims
         return [product([fixed(count), dim]) for count, dim in zip(repeats, dims, strict=True)]
 
     def _rearranged(self, op: Op, axes: list[int]) -> Dims:
         """The operator treats positions along `axes` differently, and leaves the other dimensions alone."""
-        dims, because = self._first(op), f"{op.name} depends on the position of its channels"
+        dims, because = self._input_dims(op), f"{op.name} depends on the position of its channels"
         for axis in axes:
             dims[axis].keep_whole(because)
             dims[axis] = fixed(op.outputs[0].shape[axis], because)
@@ -174,14 +176,14 @@ class Coupling:
         return self._rearranged(op, op.arguments["dims"]) if op.arguments["dims"] else None
 
     def _select(self, op: Op) -> Dims:
-        dims = self._first(op)
+        dims = self._input_dims(op)
         dims.pop(op.arguments["dim"]).keep_whole("single channels of it are picked out")
         return dims
 
     def _split(self, op: Op) -> Dims | None:
         if len({output.shape for output in op.outputs}) > 1:
             return None
-        dims, axis = self._first(op), op.arguments["dim"]
+        dims, axis = self._input_dims(op), op.arguments["dim"]
         pieces, dims[axis] = regroup([dims[axis]], [len(op.outputs), op.outputs[0].shape[axis]])
         pieces.keep_whole("it is split into single channels")
         self.pieces[op] = pieces
@@ -200,7 +202,7 @@ class Coupling:
         indices = op.arguments["indices"]
         if len(op.inputs) != 2 or (isinstance(indices, list) and len(indices) != 1):
             return None
-        rows, *rest = self._first(op)
+        rows, *rest = self._input_dims(op)
         rows.keep_whole("single channels of it are picked out")
         if op.name == "embedding" and op.inputs[0].made_of:
             self.produced.append((op.inputs[0].made_of[0], rest[0]))
@@ -208,7 +210,7 @@ class Coupling:
         return [*self.dims(op.inputs[1]), *rest]
 
     def _reduce(self, op: Op) -> Dims | None:
-        dims, axes = self._first(op), op.arguments.get("dim")
+        dims, axes = self._input_dims(op), op.arguments.get("dim")
         if not dims or len(op.inputs) > 1:
             return self._elementwise(op)
         axes = {axis % len(dims) for axis in ([axes] if isinstance(axes, int) else axes or range(len(dims)))}
@@ -220,7 +222,7 @@ class Coupling:
         return [dim for axis, dim in enumerate(dims) if axis not in axes]
 
     def _channel_norm(self, op: Op) -> Dims:
-        dims = self._first(op)
+        dims = self._input_dims(op)
         for value in op.inputs[1:]:
             tie(dims[1], self.dims(value)[0])
         if "group" in op.arguments:
@@ -236,7 +238,7 @@ class Coupling:
 
     def _convolution(self, op: Op) -> Dims | None:
         weight, count = op.arguments["weight"], op.arguments["groups"]
-        batch, channels, *spatial = self._first(op)
+        batch, channels, *spatial = self._input_dims(op)
         outputs, inputs, *kernel = self.dims(weight)
         if op.arguments["transposed"]:
             if count > 1:
@@ -284,7 +286,7 @@ class Coupling:
 
 _RULES: list[tuple[str, Callable[[Coupling, Op], Dims | None]]] = [
     ("convolution", Coupling._convolution),
-    (MATRIX_PRODUCTS, Coupling._matrix_product),
+    ("|".join(MATRIX_PRODUCTS), Coupling._matrix_product),
     (r"\w*(batch|group)_norm\w*", Coupling._channel_norm),
     (r"\w*(layer|rms)_norm", Coupling._layer_norm),
     ("view|_unsafe_view|_reshape_alias|squeeze|unsqueeze|as_strided", Coupling._reshape),

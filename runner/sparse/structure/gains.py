@@ -5,16 +5,16 @@ twice there, unless the layer or norm before the product gives each its share.
 """
 
 import re
-from collections import defaultdict
 from dataclasses import dataclass, field
 
-from runner.sparse.structure.coupling import MATRIX_PRODUCTS, Coupling
+from runner.sparse.structure.coupling import Coupling
 from runner.sparse.structure.extents import Extent
-from runner.sparse.structure.trace import Op, Trace, Value
+from runner.sparse.structure.trace import MATRIX_PRODUCTS, Op, Trace, Value
 
 # Linear, and never across channels that can be resized.
 _PASSING = re.compile(r"t|transpose|permute|(_unsafe_)?view|(un)?squeeze|expand|clone|_to_copy|alias|detach|slice|mean")
 _PICKING = re.compile(r"select|unbind|(unsafe_)?split(_with_sizes)?")
+_SCALING = re.compile("|".join(["mul", "convolution", *MATRIX_PRODUCTS, r"\w*(layer|rms)_norm"]))
 
 
 @dataclass(frozen=True)
@@ -34,12 +34,12 @@ class Gain:
 
 
 def find_gains(coupling: Coupling, trace: Trace) -> list[Gain]:
-    readers, gains = _readers(trace), []
-    for place, op in enumerate(matrix_products(trace)):
+    gains = []
+    for place, op in enumerate(trace.matrix_products):
         left, right = op.inputs[-2:]
         channels = coupling.dims(right)[-2]
         if channels.free_leaves() and not left.made_of and (not right.made_of or channels in coupling.looked_up):
-            sides = (_terms(side, coupling, readers) for side in (left, right) if not side.made_of)
+            sides = (_terms(side, coupling, trace.readers) for side in (left, right) if not side.made_of)
             if terms := next(filter(None, sides), None):
                 gains.append(Gain(place, channels, terms))
     return gains
@@ -47,13 +47,13 @@ def find_gains(coupling: Coupling, trace: Trace) -> list[Gain]:
 
 def constant_factors(trace: Trace) -> list[float]:
     """For each matrix product, what the model multiplies it by. In attention, that may depend on the heads' size."""
-    readers, factors = _readers(trace), []
-    for op in matrix_products(trace):
+    factors = []
+    for op in trace.matrix_products:
         total = float(op.arguments.get("alpha", 1))
         for value in op.inputs[-2:]:
             while value.producer is not None and (factor := _factor(value.producer)) is not None:
                 total, value = total * factor, value.producer.inputs[0]
-        while len(after := readers[op.outputs[0]]) == 1 and (factor := _factor(after[0])) is not None:
+        while len(after := trace.readers[op.outputs[0]]) == 1 and (factor := _factor(after[0])) is not None:
             total, op = total * factor, after[0]
         factors.append(total)
     return factors
@@ -70,7 +70,7 @@ def _terms(value: Value, coupling: Coupling, readers: dict[Value, list[Op]]) -> 
         is_picked = bool(_PICKING.fullmatch(op.name))
         if is_picked:
             pieces.append(_piece(value, coupling))
-        elif own and re.fullmatch(rf"mul|convolution|{MATRIX_PRODUCTS}|\w*(layer|rms)_norm", op.name):
+        elif own and _SCALING.fullmatch(op.name):
             terms = [_stored(operand, pieces, coupling) for operand in operands]
             return [term for term in terms if term] if all(terms) else []
         elif _factor(op) is None and not (op.name == "add" and own):
@@ -109,15 +109,3 @@ def _factor(op: Op) -> float | None:
     if not isinstance(other, int | float) or not other:
         return None
     return other if op.name == "mul" else 1 / other
-
-
-def matrix_products(trace: Trace) -> list[Op]:
-    return [op for op in trace.ops if re.fullmatch(MATRIX_PRODUCTS, op.name)]
-
-
-def _readers(trace: Trace) -> dict[Value, list[Op]]:
-    readers = defaultdict(list)
-    for op in trace.ops:
-        for value in op.inputs:
-            readers[value].append(op)
-    return readers

@@ -69,12 +69,11 @@ class Resizing:
         self._widths, self._leaf_map = widths, leaf_map
         self._maps: dict[Extent, IndexMap] = {}
 
-    def apply(self, state: ModelState) -> None:
-        """Resizes everything in the state that has a value for each weight."""
+    def resize_training_state(self, state: ModelState) -> None:
+        """Of the optimizer and the masks."""
         for name, values in state.optimizer.items():
             state.optimizer[name] = self.optimizer_state(name, values, state.weights[name].ndim)
         state.masks = {name: self.padded(name, mask, True) for name, mask in state.masks.items()}
-        state.weights, state.ema = self.weights(state.weights), state.ema and self.weights(state.ema)
 
     def weights(self, weights: Tensors) -> Tensors:
         return {name: self.weight(name, tensor) if self.changes(name) else tensor for name, tensor in weights.items()}

@@ -6,10 +6,11 @@ torch.export fixes the very sizes that are to change, and Torch-Pruning's graph 
 
 import copy
 import random
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, fields, is_dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -17,14 +18,19 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from runner.errors import UserError, first_line
-from runner.sparse.structure.architecture import saved_tensors
+from runner.sparse.structure.architecture import apply_architecture, saved_tensors
 from runner.utils.torch_private import TorchDispatchMode, tree_leaves, tree_map_only
+
+MATRIX_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")
 
 
 @dataclass(frozen=True)
 class Inputs:
     args: tuple[Any, ...]
     kwargs: dict[str, Any] = field(default_factory=dict)
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Inputs":
+        return Inputs(*tree_map_only(Tensor, function, (self.args, self.kwargs)))
 
 
 @dataclass(eq=False)
@@ -62,10 +68,24 @@ class Trace:
     events: list[Event] = field(default_factory=list)
     error: Exception | None = None
 
+    @property
+    def matrix_products(self) -> list[Op]:
+        return [op for op in self.ops if op.name in MATRIX_PRODUCTS]
 
-def spare_copy(model: nn.Module) -> nn.Module:
-    """A copy to run and resize freely. It shares the parameters, which a forward pass leaves alone."""
-    return copy_of(model, list(model.parameters()))
+    @cached_property
+    def readers(self) -> dict[Value, list[Op]]:
+        readers = defaultdict(list)
+        for op in self.ops:
+            for value in op.inputs:
+                readers[value].append(op)
+        return readers
+
+
+def scratch_copy(model: nn.Module, architecture: dict[str, Any] | None = None) -> nn.Module:
+    """A copy to run freely, in that shape. It shares the parameters, which a forward pass leaves alone."""
+    copied = copy_of(model, list(model.parameters()))
+    apply_architecture(copied, architecture or {})
+    return copied
 
 
 def copy_of(model: nn.Module, shared: list[Any], replaced: dict[int, Any] | None = None) -> nn.Module:
@@ -76,7 +96,7 @@ def copy_of(model: nn.Module, shared: list[Any], replaced: dict[int, Any] | None
     return copy.deepcopy(model, detached | {id(item): item for item in shared} | (replaced or {}))
 
 
-def both_traces(model: nn.Module, inputs: Inputs) -> list[Trace]:
+def record_both_modes(model: nn.Module, inputs: Inputs) -> list[Trace]:
     """In evaluation mode and in training mode. Raises UserError where the model fails."""
     traces = [record(model, inputs, training=training) for training in (False, True)]
     for mode, trace in zip(("evaluation", "training"), traces, strict=True):
@@ -98,11 +118,11 @@ def record(model: nn.Module, inputs: Inputs, *, training: bool, operators: bool 
         for name, module in model.train(training).named_modules():
             stack.enter_context(module.register_forward_pre_hook(partial(recorder.enter, name), with_kwargs=True))
             stack.enter_context(module.register_forward_hook(partial(recorder.leave, name)))
-        args, kwargs = tree_map_only(Tensor, Tensor.clone, (inputs.args, inputs.kwargs))
+        inputs = inputs.map(Tensor.clone)
         if operators:
             stack.enter_context(recorder)
         try:
-            model(*args, **kwargs)
+            model(*inputs.args, **inputs.kwargs)
         except Exception as error:
             recorder.trace.error = error
     return recorder.trace
@@ -110,9 +130,10 @@ def record(model: nn.Module, inputs: Inputs, *, training: bool, operators: bool 
 
 def outputs_of(model: nn.Module, inputs: Inputs) -> list[Tensor]:
     """Puts `model` in evaluation mode, and gives the real numbers that it returns."""
+    inputs = inputs.map(Tensor.clone)
     with _plain_kernels(next(model.parameters()).device):
-        args, kwargs = tree_map_only(Tensor, Tensor.clone, (inputs.args, inputs.kwargs))
-        return [tensor for tensor in _tensors_in(model.eval()(*args, **kwargs)) if tensor.is_floating_point()]
+        outputs = model.eval()(*inputs.args, **inputs.kwargs)
+    return [tensor for tensor in _tensors_in(outputs) if tensor.is_floating_point()]
 
 
 def _tensors_in(tree: Any) -> Iterator[Tensor]:

@@ -1,23 +1,26 @@
-"""Narrow versions of a model, each proved by a trial run.
+"""Narrow versions of a model, each verified by a trial run.
 
 A trace cannot see sizes that the model's own code holds, such as `self.hidden_dim` or the 400 of `x.view(-1, 400)`.
 Where a trial run goes wrong, the attribute is made to follow its channels, or else those channels stay whole.
 """
 
 import itertools
+import logging
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 from torch import nn
 
-from runner.sparse.structure.architecture import apply_architecture, is_size, owner_of, saved_tensors
+from runner.sparse.structure.architecture import is_size, owner_of, tied_names
 from runner.sparse.structure.coupling import Coupling
 from runner.sparse.structure.extents import Extent, LeafSize, fixed, product
-from runner.sparse.structure.gains import Gain, constant_factors, find_gains, matrix_products
-from runner.sparse.structure.trace import Inputs, Op, Trace, Value, record, spare_copy
+from runner.sparse.structure.gains import Gain, constant_factors, find_gains
+from runner.sparse.structure.trace import Inputs, Op, Trace, Value, record, scratch_copy
 from runner.utils.torch_private import Convolution, RunningNorm
+
+log = logging.getLogger(__name__)
 
 # "module.attribute" -> for each integer in it, the extent that it stays in proportion to
 Followers = dict[str, list[Extent]]
@@ -41,12 +44,10 @@ class Widths:
     ) -> None:
         """`traces` are of the model in evaluation mode and in training mode."""
         self._model, self._inputs, self._traces = model, inputs, traces
-        self._scales: list[Width] = []
-        self._scales += sorted({scale for scale in scales if scale < 1})
+        self._scales: Sequence[Width] = sorted({scale for scale in scales if scale < 1})
         self._multiple, self._grow_heads = multiple, grow_heads or keep_head_size
         self._factors: dict[str, list[float]] = {}
-        first_names: dict[int, str] = {}
-        self.first_name = {name: first_names.setdefault(id(tensor), name) for name, tensor in saved_tensors(model)}
+        self.first_name = {name: names[0] for name, names in tied_names(model).items()}
         self._couple()
         if keep_head_size and self.coupling.attention:
             self._couple({attention.scores for attention in self.coupling.attention})
@@ -59,15 +60,16 @@ class Widths:
 
     def constant_factor(self, gain: Gain, scale: Width) -> float:
         """What the model multiplies that gain's product by, at that width."""
-        if (key := repr(self.architecture(self.leaf_size(scale)))) not in self._factors:
-            self._factors[key] = constant_factors(self._trace_at(scale))
+        architecture = self.architecture(self.leaf_size(scale))
+        if (key := repr(architecture)) not in self._factors:
+            trace = record(scratch_copy(self._model, architecture), self._inputs, training=False)
+            self._factors[key] = constant_factors(trace)
         return self._factors[key][gain.product]
 
     def leaf_size(self, scale: Width) -> LeafSize:
         if isinstance(scale, Mapping):
             return lambda leaf: scale.get(leaf, leaf.size) if leaf.whole_because is None else leaf.size
-        shrinkable = self.coupling.shrinkable()
-        head_counts = {leaf for count in self.coupling.head_counts for leaf in count.leaves()}
+        shrinkable, head_counts = self.coupling.shrinkable(), self.coupling.head_counts()
 
         def size(leaf: Extent) -> int:
             if leaf not in shrinkable:
@@ -90,7 +92,7 @@ class Widths:
                 attributes[name] = narrow[0] if isinstance(whole, int) else narrow
         return {"shapes": shapes, "attributes": attributes} if shapes else {}
 
-    def prove(self, sizes: Mapping[Extent, int]) -> None:
+    def verify(self, sizes: Mapping[Extent, int]) -> None:
         """A trial run at these sizes too, with the same repairs."""
         scales, self._scales = self._scales, [sizes]
         self._repair_all()
@@ -121,25 +123,16 @@ class Widths:
 
     def _follow_rigid_heads(self) -> None:
         """Couples again where the model's code holds the heads' size, so that their number changes instead."""
-        if stuck := self._stuck_attention():
-            first, saving = (self.coupling, self.dims, self._followers), self._saving()
-            self._couple(stuck)
-            if self._saving() <= saving:
-                self.coupling, self.dims, self._followers = first
-
-    def _trace_at(self, scale: Width) -> Trace:
-        if scale == 1:
-            return self._traces[0]
-        narrow = spare_copy(self._model)
-        apply_architecture(narrow, self.architecture(self.leaf_size(scale)))
-        return record(narrow, self._inputs, training=False)
-
-    def _stuck_attention(self) -> set[Op]:
-        return {
+        rigid = {
             scores
             for scores, *extents in self.coupling.attention
             if any(leaf.whole_because == _IN_CODE for extent in extents for leaf in extent.leaves())
         }
+        if rigid:
+            first, saving = (self.coupling, self.dims, self._followers), self._saving()
+            self._couple(rigid)
+            if self._saving() <= saving:
+                self.coupling, self.dims, self._followers = first
 
     def _saving(self) -> int:
         """How many weights the smallest stage lacks."""
@@ -172,8 +165,7 @@ class Widths:
             elif isinstance(module, nn.LayerNorm | nn.RMSNorm):
                 sizes = {"normalized_shape": weight or given[-len(module.normalized_shape) :]}
             elif isinstance(module, nn.MultiheadAttention) and (out := self.dims.get(f"{prefix}out_proj.weight")):
-                counts = {leaf for count in self.coupling.head_counts for leaf in count.leaves()}
-                growing = "num_heads" if counts.intersection(out[1].leaves()) else "head_dim"
+                growing = "num_heads" if self.coupling.head_counts().intersection(out[1].leaves()) else "head_dim"
                 sizes = dict.fromkeys(("embed_dim", growing), given[-1:])
                 sizes |= {f"{key}dim": self.dims.get(f"{prefix}{key}_proj_weight", given)[-1:] for key in "kv"}
                 sizes |= {"out_proj.out_features": out[:1], "out_proj.in_features": out[1:]}
@@ -185,8 +177,7 @@ class Widths:
             leaf_size = self.leaf_size(scale)
             if not (architecture := self.architecture(leaf_size)):
                 continue
-            narrow = spare_copy(self._model)
-            apply_architecture(narrow, architecture)
+            narrow = scratch_copy(self._model, architecture)
             for trace_index, expected in enumerate(self._traces):
                 looks_inside = self._grow_heads and bool(self.coupling.attention) and not trace_index
                 trial = record(narrow, self._inputs, training=bool(trace_index), operators=looks_inside)
@@ -203,7 +194,7 @@ class Widths:
     def _sound_ops(self, expected: Trace, trial: Trace, leaf_size: LeafSize) -> float:
         """How many come before the first wrong attention. A `view` with -1 hides that from the modules' outputs."""
         scores = {attention.scores for attention in self.coupling.attention}
-        for whole, narrow in zip(matrix_products(expected), matrix_products(trial), strict=False):
+        for whole, narrow in zip(expected.matrix_products, trial.matrix_products, strict=False):
             if whole in scores and self._differ(whole.inputs[-2:], narrow.inputs[-2:], leaf_size):
                 return expected.ops.index(whole)
         return math.inf
@@ -259,6 +250,12 @@ class Widths:
             }
             for count in range(1, min(len(matches), _MOST_ATTRIBUTES) + 1):
                 yield from map(dict, itertools.combinations(matches.items(), count))
+
+
+def warn_kept_whole(layers_by_reason: dict[str, list[str]]) -> None:
+    for reason, layers in layers_by_reason.items():
+        more = f" and {len(layers) - 3} more layers" if len(layers) > 3 else ""
+        log.warning("Keeping %s%s at full width: %s.", ", ".join(layers[:3]), more, reason)
 
 
 def _constants(model: nn.Module) -> dict[str, str]:

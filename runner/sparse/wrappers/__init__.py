@@ -14,7 +14,7 @@ from runner.sparse.wrappers.state_dicts import add_state, follow_state
 
 Model = TypeVar("Model", bound=nn.Module)
 
-# Models that release 0.1.0 pickled whole refer to these.
+# Stored models, pickled whole in mid-growth, may refer to these names.
 _GrowingForward, _add_state, _follow_state = GrowingForward, add_state, follow_state
 
 

@@ -18,16 +18,15 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from runner.errors import UserError
-from runner.sparse.growth.cohorts import Cohorts, newest_weights
+from runner.sparse.growth.cohorts import Cohorts
 from runner.sparse.growth.in_place import AddGradient, Resizer, add_gradient
 from runner.sparse.growth.options import GrowthOptions
 from runner.sparse.growth.plan import GrowthPlan, stage_sizes
 from runner.sparse.growth.pretrained import hint_of_training, sign_of_training
 from runner.sparse.stages import Tensors
-from runner.sparse.structure.architecture import apply_architecture, saved_tensors
-from runner.sparse.structure.trace import Inputs, copy_of
+from runner.sparse.structure.architecture import saved_tensors
+from runner.sparse.structure.trace import Inputs, scratch_copy
 from runner.sparse.wrappers import copies, optimizers, parallel
-from runner.sparse.wrappers.optimizers import check_optimizer, release, reserve
 from runner.sparse.wrappers.settings import Settings
 from runner.sparse.wrappers.state_dicts import add_state, follow_state
 
@@ -40,10 +39,10 @@ _awaiting_a_step: "weakref.WeakSet[GrowingForward]" = weakref.WeakSet()
 class GrowingForward:
     """Stands in for the model's `forward`, and resizes the model ahead of it when a stage begins."""
 
-    # Also the values for a model that an earlier release pickled whole.
+    # These also serve a model that was pickled whole without them.
     saves_by_key = False
     was_loaded = False  # with weights that did not say which stage they were from
-    _settings = Settings(GrowthOptions(width_multiple=1))
+    _settings = Settings(GrowthOptions(width_multiple=1, grow_heads=False, keep_stem=False))
     _rewarm_steps = 0.0
     _cohorts: Cohorts | None = None
     _groups: list[list[str | None]] | None = None  # as restored, for an optimizer that is yet to be built
@@ -56,7 +55,7 @@ class GrowingForward:
             raise UserError("This model grows already. For width and depth together, give one wrapper both lists.")
         parallel.refuse_unfollowable(model)
         if optimizer is not None:
-            check_optimizer(model, optimizer)
+            optimizers.check_optimizer(model, optimizer)
         self._model, self._settings, self._kind = model, settings, settings.options.kind
         self._optimizer: Optimizer | None = None
         self._stage_starts: list[int] = []
@@ -92,7 +91,7 @@ class GrowingForward:
 
     def follow(self, optimizer: Optimizer, steps_per_epoch: int) -> None:
         options = self._settings.options
-        check_optimizer(self._model, optimizer)
+        optimizers.check_optimizer(self._model, optimizer)
         self._resizer.follow(optimizer, self._groups)
         self._optimizer, self._groups = optimizer, None
         self._stage_starts = self._settings.stage_starts(steps_per_epoch)
@@ -124,8 +123,7 @@ class GrowingForward:
         if options != self._settings.options:
             self._settings, self._plan = replace(self._settings, options=options), None
         if state["architecture"] != self._architecture:
-            shaped = copy_of(self._whole_model(), [])
-            apply_architecture(shaped, state["architecture"])
+            shaped = scratch_copy(self._whole_model(), state["architecture"])
             with torch.inference_mode(False), torch.no_grad(), optimizers.released(self._model, self._optimizer):
                 self._resizer.resize(state["architecture"], dict(saved_tensors(shaped)))
             self._is_ddp_stale = True
@@ -139,9 +137,9 @@ class GrowingForward:
         model, present = self._model, vars(self._model).get("forward")
         vars(model)["_growth"] = self
         if not self._is_grown and self._optimizer is not None:
-            reserve(model, self._optimizer)
+            optimizers.reserve(model, self._optimizer)
         else:
-            release(model)
+            optimizers.release(model)
         if not self._is_grown or self._is_rewarming or (self._is_under_ddp and self._is_ddp_stale):
             if present is self._own_forward:  # anything else has been put around this object since
                 model.forward = self
@@ -183,7 +181,7 @@ class GrowingForward:
                 parallel.check_ddp(ddp)
                 parallel.rebuild(ddp)
                 self._is_ddp_stale = False
-        if before[0] != self._stage or before[1] != self._is_ddp_stale or before[2] is not self._cohorts:
+        if before != (self._stage, self._is_ddp_stale, self._cohorts):
             self._take_place()
         if self._settings.count == "forward":
             self._steps += 1
@@ -230,7 +228,7 @@ class GrowingForward:
         parallel.refuse_unfollowable(model)
         parallel.check_ddp(ddp)
         if stage == 0:
-            check_optimizer(model, optimizer)
+            optimizers.check_optimizer(model, optimizer)
         plan, size, old = self._planned(inputs), self._sizes[stage], _on_cpu(model, optimizer)
         architecture, widening = plan.architecture(size), None
         if stage == 0:
@@ -261,8 +259,7 @@ class GrowingForward:
         if self._cohorts is None:
             trained = optimizers.trained_tensors(self._model, self._optimizer)
             before, after = self._sizes[self._stage - 1 : self._stage + 1]
-            newest = newest_weights(self._planned(inputs), before, after, trained)
-            self._cohorts = Cohorts(self._settings.options, self._rewarm_steps, [], newest, [])
+            self._cohorts = Cohorts(self._planned(inputs), [before], after, trained, self._rewarm_steps)
         self._cohorts.before_step(self._steps_in_stage + 1)
 
     def _planned(self, inputs: Inputs) -> GrowthPlan:
@@ -274,18 +271,18 @@ class GrowingForward:
             self._plan = self._plan_for(*copies.for_the_cpu(whole, inputs))
             return self._plan
         except UserError as error:
-            # An earlier release planned on the device, so a state that it saved may fit only that plan.
+            # A restored state may have been planned on the device, and fit only that plan.
             if not (error.__cause__ or self.has_begun):
                 raise
-            if device.type == "cpu":  # the model's code may need its own precision
-                self._plan = self._plan_for(*copies.for_the_device(whole, inputs, device))
-                return self._plan
-            log.warning("Planning the growth on %s, as a copy on the CPU would not do. %s", device, error)
-            return self._plan_for(*copies.for_the_device(whole, inputs, device))
+            if device.type != "cpu":
+                log.warning("Planning the growth on %s, as a copy on the CPU would not do. %s", device, error)
+        plan = self._plan_for(*copies.for_the_device(whole, inputs, device))  # on the CPU: in the model's own precision
+        self._plan = plan if device.type == "cpu" else None
+        return plan
 
     def _plan_for(self, model: nn.Module, inputs: Inputs) -> GrowthPlan:
-        plan = GrowthPlan.following(self._settings.options, model, inputs, self._sizes, are_inputs_real=True)
-        plan.refuse_if_nothing_shrinks(self._sizes[0])
+        plan = GrowthPlan(model, inputs, self._sizes, self._settings.options)
+        plan.refuse_if_nothing_shrinks(self._sizes[0], type(model).__name__)
         stages = [plan.architecture(size) for size in self._sizes]
         if self.has_begun and _layout(stages[self._stage]) != _layout(self._architecture):
             raise UserError(

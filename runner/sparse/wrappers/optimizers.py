@@ -1,6 +1,6 @@
-"""Takes the optimizers that gather their tensors once through a resize: torch_npu's fused ones, and any under Apex.
+"""Refuses the optimizers that cannot follow growth, and takes torch_npu's fused ones and Apex's through a resize.
 
-Both keep parameters, gradients and state in flat buffers, and Apex's O2 trains fp32 masters in the model's place.
+Those keep parameters, gradients and state in flat buffers, and Apex's O2 trains fp32 masters in the model's place.
 Each is returned to how it was before its first step, with its state kept, and then gathers the new tensors itself.
 """
 
@@ -23,6 +23,7 @@ from runner.sparse.stages import Tensors
 from runner.sparse.structure.resizing import DIRECTIONS
 
 _TORCH_NPU_FLAGS = ("is_params_grads_combined", "is_states_combined", "is_grads_masks_combined")
+_owners = WeakIdKeyDictionary()  # parameter -> the optimizer that growth keeps up to date
 
 
 def is_flat(optimizer: Optimizer | None) -> bool:
@@ -138,9 +139,6 @@ def _starting_value(key: str, known: list[dict[str, Any]], parameter: Tensor) ->
 
 def _stash(optimizer: Optimizer | None) -> Any:
     return getattr(optimizer, "_amp_stash", None)
-
-
-_owners = WeakIdKeyDictionary()  # parameter -> the optimizer that growth keeps up to date
 
 
 def check_optimizer(model: nn.Module, optimizer: Optimizer) -> None:

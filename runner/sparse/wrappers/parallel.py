@@ -29,9 +29,8 @@ def refuse_unfollowable(model: nn.Module) -> None:
         raise UserError(f"DataParallel copies the model in each pass, so it cannot follow growth. {_CURE}")
     homes = {kind.__module__ for module in model.modules() for kind in type(module).__mro__}
     # FSDP marks the modules that it wraps, and DeepSpeed the parameters that it partitions.
-    if any(home.startswith("torch.distributed.fsdp") for home in homes) or _has(
-        model.modules(), "_is_fsdp_managed_module"
-    ):
+    is_marked = _has(model.modules(), "_is_fsdp_managed_module")
+    if is_marked or any(home.startswith("torch.distributed.fsdp") for home in homes):
         raise sharding_error("FSDP")
     if any(home.startswith("deepspeed.runtime") for home in homes) or _has(model.parameters(), "ds_id", "_hp_mapping"):
         raise sharding_error("DeepSpeed")

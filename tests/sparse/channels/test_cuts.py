@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from runner.errors import UserError
 from runner.models.residual import CifarResNet
-from runner.sparse.channels.allocation import Taylor, allocate, ladder
+from runner.sparse.channels.allocation import Taylor, allocate, allowed_sizes
 from runner.sparse.channels.options import ChannelsOptions
 from runner.sparse.channels.strategy import ChannelPruning
 from runner.sparse.stages import LiveWeights, ModelState
@@ -194,18 +194,18 @@ def test_the_taylor_score_is_the_squared_gradient_of_a_gate_on_the_channel():
 
 @settings(max_examples=60, deadline=None, derandomize=True)
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=5), st.integers(1, 8), st.floats(0, 1), st.booleans())
-def test_an_allotment_fits_where_any_can_and_leaves_no_room_for_another_step(widths, step, share, are_dead):
+def test_an_allocation_fits_where_any_can_and_leaves_no_room_for_another_step(widths, step, share, are_dead):
     def cost(sizes, only):
         return sum(one * other for one, other in itertools.pairwise([3, *sizes.values(), 2]))
 
-    ladders = {str(index): ladder(width, step, step) for index, width in enumerate(widths)}
-    scores = {name: torch.rand(rungs[0]) * (not are_dead) for name, rungs in ladders.items()}
-    budget = share * cost({name: rungs[0] for name, rungs in ladders.items()}, None)
-    sizes, least = allocate(scores, ladders, cost, budget), {name: rungs[-1] for name, rungs in ladders.items()}
-    assert all(size > 0 and (size % step == 0 or size == ladders[name][0]) for name, size in sizes.items())
+    allowed = {str(index): allowed_sizes(width, step, step) for index, width in enumerate(widths)}
+    scores = {name: torch.rand(choices[0]) * (not are_dead) for name, choices in allowed.items()}
+    budget = share * cost({name: choices[0] for name, choices in allowed.items()}, None)
+    sizes, least = allocate(scores, allowed, cost, budget), {name: choices[-1] for name, choices in allowed.items()}
+    assert all(size > 0 and (size % step == 0 or size == allowed[name][0]) for name, size in sizes.items())
     assert cost(sizes, None) <= budget or sizes == least
-    for name, rungs in ladders.items():
-        assert all(cost(sizes | {name: size}, None) > budget for size in rungs if size > sizes[name])
+    for name, choices in allowed.items():
+        assert all(cost(sizes | {name: size}, None) > budget for size in choices if size > sizes[name])
 
 
 @pytest.mark.parametrize(

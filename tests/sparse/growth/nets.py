@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from torchvision import models as zoo
 
 from runner.models.zoo import torchvision_model
+from runner.sparse.growth.options import GrowthOptions
 from runner.sparse.growth.plan import GrowthPlan, Size
 from runner.sparse.structure.architecture import apply_architecture
 from runner.sparse.structure.trace import Inputs
@@ -51,7 +52,8 @@ def roughen(model, inputs):
 def stages(model, inputs, kind, scales=(0.25, 0.5, 1.0), **options):
     """The model at each scale, each grown from the one before with no training in between."""
     sizes = [Size(**dict.fromkeys(kind.split("+"), scale)) for scale in scales]
-    plan = GrowthPlan(model, Inputs((inputs,)), sizes, **{"init": "preserve", **options})
+    defaults = {"width_multiple": 1, "grow_heads": True, "keep_stem": True}
+    plan = GrowthPlan(model, Inputs((inputs,)), sizes, GrowthOptions(**defaults | options))
 
     def built(size, weights):
         small = copy.deepcopy(model)

@@ -237,15 +237,16 @@ def test_a_model_that_loses_no_training_is_shrunk(build):
     assert len(first_stage(build)["3.weight"]) == 8
 
 
-@pytest.mark.parametrize("way", ["seed", "default_rng", "RandomState"])
-def test_a_model_that_draws_from_numpy_with_its_own_seed_is_shrunk(way):
-    def build():
-        model, generator = mlp(), getattr(np.random, way)(7) or np.random
+def test_numpys_draws_with_a_fixed_seed_look_loaded_and_the_refusal_says_so():
+    def build(seed):
+        model, generator = mlp(), np.random.default_rng(seed)
         for weight in model.parameters():
             weight.data.copy_(torch.from_numpy(generator.normal(size=weight.shape)))
         return model
 
-    assert len(first_stage(build)["3.weight"]) == 8
+    assert len(first_stage(partial(build, None))["3.weight"]) == 8
+    with pytest.raises(UserError, match=r"outside torch with a fixed seed.*shrink_trained=true"):
+        first_stage(partial(build, 7))
 
 
 def test_a_trial_pass_through_instance_norm_is_not_training():

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from runner.models.zoo import torchvision_model
+from runner.sparse.growth.options import GrowthOptions
 from runner.sparse.growth.plan import GrowthPlan, Size
 from runner.sparse.structure.trace import Inputs
 from tests.sparse.growth.nets import (
@@ -73,7 +74,7 @@ def test_torchvision_models_shrink_train_and_end_as_they_were(name):
 )
 def test_outputs_survive_any_widths_and_scales(left, right, scales, init, multiple):
     model, images = Branches(left, right), torch.randn(4, 3, 8, 8)
-    models = stages(model, images, "width", (*scales, 1.0), init=init, multiple=multiple)
+    models = stages(model, images, "width", (*scales, 1.0), init=init, width_multiple=multiple)
     assert largest_change(models, images) < 1e-4
     assert [count(each) for each in models] == sorted(count(each) for each in models)
     assert repr(models[-1]) == repr(model)
@@ -157,14 +158,19 @@ def test_an_unknown_operator_keeps_its_channels_whole(caplog):
 def test_widths_round_up_and_to_the_multiple():
     model = nn.Sequential(nn.Linear(4, 50), nn.ReLU(), nn.Linear(50, 6), nn.ReLU(), nn.Linear(6, 3))
     for multiple, widths in ((1, (13, 2)), (8, (16, 6))):
-        small = stages(model, torch.randn(2, 4), "width", multiple=multiple)[0]
+        small = stages(model, torch.randn(2, 4), "width", width_multiple=multiple)[0]
         assert (small[0].out_features, small[2].out_features) == widths
 
 
 def test_planning_leaves_the_model_and_the_random_stream_alone():
     model, images = Branches(), torch.randn(2, 3, 8, 8)
     weights, stream = {name: value.clone() for name, value in model.state_dict().items()}, torch.get_rng_state()
-    GrowthPlan(model, Inputs((images,)), [Size(0.5, 0.5), Size()], init="preserve")
+    GrowthPlan(
+        model,
+        Inputs((images,)),
+        [Size(0.5, 0.5), Size()],
+        GrowthOptions(width_multiple=1, grow_heads=True, keep_stem=True),
+    )
     assert model.training
     assert torch.equal(stream, torch.get_rng_state())
     assert all(torch.equal(value, weights[name]) for name, value in model.state_dict().items())
@@ -181,7 +187,9 @@ def test_frozen_weights_and_constant_buffers_keep_their_values(caplog):
 
     model = nn.Sequential(nn.Linear(4, 8).requires_grad_(False), Positioned(), nn.Linear(8, 8), nn.Linear(8, 2))
     sizes = [Size(0.5), Size()]
-    plan = GrowthPlan(model, Inputs((torch.randn(2, 4),)), sizes, init="preserve")
+    plan = GrowthPlan(
+        model, Inputs((torch.randn(2, 4),)), sizes, GrowthOptions(width_multiple=1, grow_heads=True, keep_stem=True)
+    )
     assert plan.architecture(sizes[0])["shapes"] == {"2.weight": [4, 8], "2.bias": [4], "3.weight": [2, 4]}
     assert "frozen weights" in caplog.text
     assert "buffer of constants" in caplog.text
@@ -199,5 +207,7 @@ def test_outputs_in_a_dataclass_stay_whole_and_kept_activations_are_no_obstacle(
 
     model, inputs = Net(nn.Linear(4, 8), nn.Linear(8, 10)), torch.randn(2, 4)
     model(inputs)
-    plan = GrowthPlan(model, Inputs((inputs,)), [Size(0.5), Size()], init="preserve")
+    plan = GrowthPlan(
+        model, Inputs((inputs,)), [Size(0.5), Size()], GrowthOptions(width_multiple=1, grow_heads=True, keep_stem=True)
+    )
     assert plan.architecture(Size(0.5))["shapes"]["1.weight"] == [10, 4]

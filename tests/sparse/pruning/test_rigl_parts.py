@@ -1,4 +1,4 @@
-"""The allotment, the timetable, the choice of connections and the FLOPs, against values worked out by hand."""
+"""The allocation, the schedule, the choice of connections and the FLOPs, against values worked out by hand."""
 
 import numpy as np
 import pytest
@@ -8,11 +8,12 @@ from hypothesis import strategies as st
 from torch import nn
 
 from runner.sparse.pruning.allocation import Allocation, apportion
-from runner.sparse.pruning.flops import measure_flops
-from runner.sparse.pruning.masks import count_masked_zeros, prunable_names
+from runner.sparse.pruning.masks import count_masked_zeros
 from runner.sparse.pruning.options import LayerSparsity, RigLOptions
-from runner.sparse.pruning.rewiring import fit_schedule
+from runner.sparse.pruning.rewiring import SparseFlops, fit_schedule
 from runner.sparse.pruning.selection import rewired_at_random, rewired_by_gradient
+from runner.sparse.structure.flops import flops_by_weight
+from runner.sparse.structure.trace import Inputs, record
 
 quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 # 1,800, 3,000 and 200 weights, whose dimensions add up to 36, 130 and 102.
@@ -57,14 +58,14 @@ def test_apportioning_is_exact_and_within_one_of_the_water_level(layers, fullnes
 @pytest.mark.parametrize(
     ("steps", "every", "end", "updates"), [(120_000, 100, 90_000, 899), (564, 21, 423, 20), (8, 1, 6, 5), (1, 1, 1, 0)]
 )
-def test_the_timetable_fits_the_run(steps, every, end, updates):
-    timetable = fit_schedule(RigLOptions(), steps)
-    assert (timetable.every, timetable.end, timetable.updates) == (every, end, updates)
+def test_the_schedule_fits_the_run(steps, every, end, updates):
+    schedule = fit_schedule(RigLOptions(), steps)
+    assert (schedule.every, schedule.end, schedule.updates) == (every, end, updates)
 
 
 def test_the_fraction_falls_along_a_cosine():
-    timetable = fit_schedule(RigLOptions(), 800)
-    assert [timetable.fraction(step) for step in (0, 200, 300, 400, 600)] == pytest.approx([0.3, 0.225, 0.15, 0.075, 0])
+    schedule = fit_schedule(RigLOptions(), 800)
+    assert [schedule.fraction(step) for step in (0, 200, 300, 400, 600)] == pytest.approx([0.3, 0.225, 0.15, 0.075, 0])
 
 
 @pytest.mark.parametrize(
@@ -119,18 +120,16 @@ class Mixed(nn.Module):
 
 
 def test_each_weight_costs_two_flops_wherever_it_is_applied():
-    model = Mixed()
-    flops = measure_flops(model, torch.zeros(2, 4, 8, 8), prunable_names(model))
+    flops = SparseFlops(flops_by_weight(record(Mixed(), Inputs((torch.zeros(1, 4, 8, 8),)), training=False)))
     assert flops.by_weight == {
         "strided.weight": 2 * 108 * 16,
         "up.weight": 2 * 192 * 16,  # once for each position of its input
         "attention.in_proj_weight": 2 * 192 * 64,
         "attention.out_proj.weight": 2 * 64 * 64,
         "twice.weight": 2 * 64 * 2,
-        "unused.weight": 0,
+        "": 2 * (2 * 64 * 64 * 8),  # attention's own two products have no weights
     }
-    dense = sum(flops.by_weight.values()) + 2 * (2 * 64 * 64 * 8)  # attention's own two products have no weights
-    assert flops.dense == dense
+    dense = sum(flops.by_weight.values())
     masks = {"strided.weight": torch.arange(108) < 8}
     assert flops.forward(masks) == pytest.approx(dense - 2 * 100 * 16)
     assert flops.training_share(masks, masks, 0.25) == pytest.approx(1 - (3 - 0.25) * 3200 / (3 * dense))

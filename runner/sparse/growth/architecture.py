@@ -1,0 +1,3 @@
+"""Stored models, pickled whole in mid-growth, may refer to their absent blocks by this path."""
+
+from runner.sparse.structure.architecture import AbsentBlock  # noqa: F401
