@@ -1,23 +1,29 @@
-import shutil
+import functools
 import sys
 import tarfile
-from pathlib import Path
 
 import pytest
+
+from tests.released.kit import FORMATS
 
 
 @pytest.fixture(scope="session")
 def _unpacked(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("format_1")
-    with tarfile.open(Path(__file__).with_name("format_1") / "files.tar.xz") as archive:
-        archive.extractall(folder, filter="data")
-    return folder
+    @functools.cache
+    def unpack(version):
+        folder = tmp_path_factory.mktemp(f"format_{version}")
+        with tarfile.open(FORMATS[version] / "files.tar.xz") as archive:
+            archive.extractall(folder, filter="data")
+        return folder
+
+    return unpack
 
 
 @pytest.fixture
-def stored(_unpacked, tmp_path):
-    """A fresh copy of the files that release 0.1.0 wrote (scripts/make_released_fixtures.py)."""
-    return shutil.copytree(_unpacked, tmp_path / "stored")
+def stored(_unpacked, version, monkeypatch):
+    """The files that the release of this format wrote, as the working folder. Copy whatever a test would change."""
+    monkeypatch.chdir(_unpacked(version))
+    return _unpacked(version)
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,4 @@
-"""A user's classes for every group, written against release 0.1.0. They must go on working as they are."""
+"""A user's classes, written against the release of format 1. They must go on working as they are."""
 
 import dataclasses
 
@@ -7,7 +7,7 @@ from torch import nn
 
 from runner.hardware.devices import Device
 from runner.hardware.precision import Precision
-from runner.sparse.stages import LiveWeights, ModelState, RunFacts, Stage, StepHook, Strategy
+from runner.sparse.stages import ModelState, Stage, StepHook, Strategy
 
 
 class Perceptron(nn.Module):
@@ -86,7 +86,7 @@ class HalfThenWhole(Strategy):
     def __init__(self, damping):
         self.damping = damping
 
-    def plan(self, setting: RunFacts):
+    def plan(self, setting):
         self.whole = setting.build_model(setting.seed).state_dict()
         units, inputs = self.whole["hidden.weight"].shape
         channels, height, width = setting.input_shape
@@ -117,7 +117,7 @@ class HalfThenWhole(Strategy):
         ema = state.ema and {name: tensor.clone() for name, tensor in weights.items()}
         return ModelState(weights, optimizer={}, ema=ema, masks={}, memory=state.memory)
 
-    def attach(self, state: ModelState, index, live: LiveWeights):
+    def attach(self, state: ModelState, index, live):
         return _Holding(live, self.damping, list(state.memory["gradient_norms"]))
 
     def is_target(self, index, step):

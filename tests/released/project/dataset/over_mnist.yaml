@@ -1,0 +1,3 @@
+defaults: [mnist]
+_target_: released_plugins.BrightRows
+samples: 48

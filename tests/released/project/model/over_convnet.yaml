@@ -1,0 +1,3 @@
+defaults: [convnet]
+_target_: released_plugins.Perceptron
+hidden: 8

@@ -1,0 +1,3 @@
+defaults: [sgd]
+_target_: torch.optim.SGD
+dampening: 0.5

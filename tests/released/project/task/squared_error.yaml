@@ -1,0 +1,2 @@
+_target_: released_task.SquaredError
+margin: 2.0
