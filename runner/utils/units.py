@@ -17,15 +17,9 @@ def duration(seconds: float) -> str:
     return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{rest:02}s"
 
 
-def si_scale(value: float) -> tuple[float, str]:
-    """The power of 1,000 that suits `value`, and its prefix."""
+def si(value: float) -> str:
+    """Three digits and a prefix: 25.6M."""
     prefixes = ["", "k", "M", "G", "T", "P", "E", "Z"]
     power = int(math.log10(float(f"{value:.3g}")) // 3) if 1 <= value < math.inf else 0
     power = min(power, len(prefixes) - 1)
-    return 1000.0**power, prefixes[power]
-
-
-def si(value: float) -> str:
-    """Three digits and a prefix: 25.6M."""
-    scale, prefix = si_scale(value)
-    return f"{value / scale:.3g}{prefix}"
+    return f"{value / 1000**power:.3g}{prefixes[power]}"

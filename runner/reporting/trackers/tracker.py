@@ -60,6 +60,7 @@ class Tracker(Logger):
         )
         self._messages: SimpleQueue[tuple[int, str]] = SimpleQueue()
         self._reader, self._writer = ThreadPoolExecutor(1), ThreadPoolExecutor(1)  # so that no call here waits
+        # Not utils.processes' child, which ends with its parent: this one must live to say that the run was killed.
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", worker.__name__],
             env=os.environ | {"PYTHONPATH": os.pathsep.join(entry or str(Path.cwd()) for entry in sys.path)},
