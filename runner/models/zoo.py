@@ -51,13 +51,19 @@ def timm_model(
         arguments["bn_eps"] = 1e-3  # timm sets this only as it downloads
     import timm
 
+    # These ViTs can resample their position embeddings, and so take the smaller images of sparse=resolution.
+    if is_vit := timm.models.is_model_in_modules(name, ["vision_transformer", "deit", "eva"]):
+        arguments["dynamic_img_size"] = True
     try:
-        return timm.create_model(name, num_classes=num_classes, **arguments)
+        model: Any = timm.create_model(name, num_classes=num_classes, **arguments)
     except (AssertionError, RuntimeError, ValueError) as error:
         raise UserError(
             f"timm cannot build {name} for {'x'.join(map(str, input_shape))} images ({error!r}). "
             f"Set dataset.image_size={timm_settings(name).input_size[1]}, which it was made for."
         ) from error
+    if is_vit and any(side % model.patch_embed.feat_ratio() for side in input_shape[1:]):
+        model.patch_embed.strict_img_size = True  # only then may pixels be left over beyond the last patch
+    return model
 
 
 def timm_settings(name: str) -> Any:

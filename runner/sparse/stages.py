@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from runner.utils.model_calls import ModelInputs
+from runner.utils.patterns import is_frozen
 
 log = logging.getLogger(__name__)
 Tensors = dict[str, Tensor]
@@ -53,7 +54,7 @@ class Stage:
 
 
 def _without_data(*_: object) -> None:
-    raise RuntimeError("There is no data to rehearse on: only `begin` and `enter` may, in a training run.")
+    raise RuntimeError("There is no data to take steps on: only `begin` and `enter` may, in a training run.")
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,12 @@ class RunFacts:
     base_architecture: dict[str, Any] = field(default_factory=dict)  # of pruned `weights=`; `build_model` gives it
     # (state, live weights -> hook, steps): training steps for the hook to watch, on a copy, at a rate of zero
     rehearse: Callable[[ModelState, Callable[["LiveWeights"], "StepHook"], int], None] = _without_data
+    freeze: tuple[str, ...] = ()  # the setting's patterns
+
+    def frozen(self, model: nn.Module) -> set[str]:
+        """The state_dict keys that must stay as they are, by `freeze` or by the model's own code."""
+        own = {name for name, weight in model.named_parameters(remove_duplicate=False) if not weight.requires_grad}
+        return own | {name for name in model.state_dict() if is_frozen(name, self.freeze)}
 
     def example_inputs(self, image_size: int | None = None) -> ModelInputs:
         """Two made-up samples."""

@@ -66,6 +66,7 @@ class Components:
             model_name="" if "model" in config.user_classes else f"model={name}",
             example=lambda side: self.task.example(info, 2, side or config.dataset.train_size).inputs,
             base_architecture=self.base_architecture,
+            freeze=config.frozen,
         )
 
     def plan(self, facts: RunFacts) -> list[Stage]:

@@ -9,16 +9,10 @@ from torch import nn
 from runner.errors import UserError
 from runner.sparse.stages import Stage, Tensors
 from runner.training.components import Components
-from runner.utils.patterns import matches, require_matches
+from runner.utils.patterns import is_frozen, require_matches
 from runner.utils.torch_private import RunningNorm
 
 log = logging.getLogger(__name__)
-
-
-def is_frozen(name: str, patterns: Sequence[str]) -> bool:
-    """The last pattern that matches decides, and one that starts with ! keeps training what it matches."""
-    deciding = next((it for it in reversed(patterns) if matches(name, it.removeprefix("!"))), "!")
-    return not deciding.startswith("!")
 
 
 def check_patterns(model: nn.Module, patterns: Sequence[str]) -> None:

@@ -43,13 +43,7 @@ def test_a_part_that_keeps_its_shape_stays_under_a_strategy(run_cli, start, stra
     run = completed(run_cli(*SHORT, weights, "freeze=stem", *settings[strategy]))
     for name, tensor in run.checkpoint()["state_dict"].items():
         if name.startswith("stem."):
-            assert torch.equal(tensor, before[name] * run.checkpoint()["masks"].get(name, 1))
-
-
-def test_frozen_channels_are_ranked_as_any_others(run_cli, start):
-    cut = (*SHORT, start[0], "sparse=channels", "optimizer.lr=0", "epochs=1")
-    frozen, free = (completed(run_cli(*cut, *it)).checkpoint()["state_dict"] for it in (['freeze=["*","!head"]'], []))
-    assert all(torch.equal(frozen[name], free[name]) for name in free if name.endswith("weight"))
+            assert torch.equal(tensor, before[name])
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import torch
 import runner
 from runner.models.zoo import timm_model
 from tests.hardware.runs import ANY_MODEL, completed, interrupted, stopping_at, trained_state
+from tests.seams.kit import column
 from tests.sparse.channels.test_cuts import assert_same_outputs, cut, flops
 from tests.sparse.growth.nets import count, largest_change, roughen, stages
 
@@ -73,7 +74,7 @@ def test_a_run_resumes_exactly_and_loads(run_cli, name, strategy):
 @pytest.mark.parametrize(
     ("overrides", "words"),
     [
-        (("model.name=test_vit", "sparse=resolution"), ("patch size", "sparse.image_sizes", "sparse=none")),
+        (("model.name=test_vit_relpos", "sparse=resolution"), ("sparse.image_sizes", "sparse=none")),
         (("model.name=test_vit_relpos", "sparse=resolution", "sparse.image_sizes=[16,32]"), ("cannot take 3x16x16",)),
         (
             ("model.name=test_resnet", "sparse=channels", "sparse.start_epoch=0"),
@@ -85,3 +86,28 @@ def test_what_a_model_cannot_do_is_refused_before_training(run_cli, overrides, w
     run = run_cli(*TIMM, *overrides)
     assert run.code == 1 and all(word in run.output for word in words) and "Traceback" not in run.output, run.output
     assert not (run.folder / "checkpoint.pth.tar").exists()
+
+
+@pytest.mark.parametrize("name", ["test_vit", pytest.param("deit_tiny_distilled_patch16_224", marks=pytest.mark.slow)])
+def test_a_vit_starts_on_fewer_patches(run_cli, name):
+    run = completed(run_cli(*TIMM, f"model.name={name}", "dataset.image_size=48", "sparse=resolution"))
+    assert column(run, "image_size") == [32, 48]
+
+
+def test_a_vit_takes_a_size_that_its_patches_do_not_fill():
+    assert timm_model("test_vit3", (3, 40, 40), 10)(torch.zeros(1, 3, 40, 40)).shape == (1, 10)
+
+
+_FAMILIES = ("test_efficientnet", "test_convnext", "test_byobnet", "test_nfnet", "test_vit", "mobilenetv3_small_050")
+_FAMILIES += ("test_mambaout", "regnetx_002", "levit_128s")
+
+
+@pytest.mark.parametrize("name", ["test_resnet", *(pytest.param(name, marks=pytest.mark.slow) for name in _FAMILIES)])
+def test_a_cut_model_knows_its_features_and_takes_a_new_head(images, name):
+    model = timm_model(name, (3, 32, 32), 10)
+    small, _ = cut(model, images[:2], flops=0.15)
+    assert small.num_features < model.num_features
+    assert small.num_features in small.forward_features(images).shape[1:]
+    assert small.forward_head(small.forward_features(images), pre_logits=True).shape == (4, small.head_hidden_size)
+    small.reset_classifier(3)
+    assert small.eval()(images).shape == (4, 3)

@@ -4,7 +4,7 @@ import itertools
 import logging
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -33,15 +33,14 @@ class ChannelPruning(Strategy):
 
     def plan(self, facts: RunFacts) -> list[Stage]:
         options, self._facts, starts = self._options, facts, _cut_steps(self._options, facts)
-        channels = Channels(facts, ModelState({}), options.exclude)
+        # `freeze` is left to `begin`, since a resume may change it after the cuts.
+        channels = Channels(replace(facts, freeze=()), ModelState({}), options.exclude)
         self._whole = channels.flops({})
         self._parameters = [name for name, _ in facts.build_model(facts.seed).named_parameters()]
         # Each cut takes the same share of what is left.
         self._shares = [options.flops ** (cut / options.cuts) for cut in range(1, options.cuts + 1)]
         # The real sizes follow from the weights. Even scores show that the target can be met, and at about what cost.
-        ones = {name: torch.ones(size, dtype=torch.float64) for name, size in channels.sizes.items()}
-        even = _by_cost(channels, ones)
-        sketches = [channels.architecture(self._sizes(channels, even, share)) for share in self._shares]
+        sketches = [channels.architecture(self._even_sizes(channels, share)) for share in self._shares]
         warn_kept_whole(channels.kept_whole())
         lengths = [end - start for start, end in itertools.pairwise([*starts, facts.total_steps])]
         stages = [
@@ -55,6 +54,9 @@ class ChannelPruning(Strategy):
 
     def begin(self, state: ModelState) -> ModelState:
         state = super().begin(state)
+        if self._facts.freeze:
+            self._even_sizes(Channels(self._facts, state, self._options.exclude), self._shares[-1])
+            log.info("Frozen layers keep their channels, and so do the layers coupled with them.")
         return state if self._shares[0] == 1 else self.enter(state, 0)
 
     def enter(self, state: ModelState, index: int) -> ModelState:
@@ -88,6 +90,10 @@ class ChannelPruning(Strategy):
             )
         return totals
 
+    def _even_sizes(self, channels: Channels, share: float) -> Sizes:
+        ones = {name: torch.ones(size, dtype=torch.float64) for name, size in channels.sizes.items()}
+        return self._sizes(channels, _by_cost(channels, ones), share)
+
     def _sizes(self, channels: Channels, scores: Mapping[str, Tensor], share: float) -> Sizes:
         while not channels.runs_at(sizes := self._rounded_sizes(channels, scores, share * self._whole)):
             pass
@@ -111,20 +117,19 @@ class ChannelPruning(Strategy):
 
     def _out_of_reach(self, channels: Channels, least: int) -> str:
         options, name = self._options, self._facts.model_name or "the model"
+        limits = {
+            "lower sparse.width_multiple": options.width_multiple not in ("auto", 1),
+            "exclude fewer layers": options.exclude,
+            "freeze fewer layers": self._facts.freeze,
+        }
+        cures = ", or ".join(cure for cure, applies in limits.items() if applies)
         if not channels.sizes or not least:
-            why = "".join(
-                f" {layers[0]} stays whole: {why}." for why, layers in list(channels.kept_whole().items())[:1]
-            )
-            cure = "Exclude fewer layers" if options.exclude else "Use sparse=prune"
-            return f"No channels of {name} can be removed.{why} {cure}."
+            why = next((f" {layers[0]} stays whole: {why}." for why, layers in channels.kept_whole().items()), "")
+            return f"No channels of {name} can be removed.{why} {cures.capitalize() or 'Use sparse=prune'}."
         if least == self._whole and options.width_multiple not in ("auto", 1):
             return f"No layer of {name} can be cut to a sparse.width_multiple of {options.width_multiple}. Lower it."
-        cures = ["Raise it", *["lower sparse.width_multiple"] * (options.width_multiple not in ("auto", 1))]
-        cures += ["exclude fewer layers"] * bool(options.exclude)
-        floor = math.ceil(1e4 * least / self._whole) / 1e4
-        return (
-            f"sparse.flops={options.flops:g} is out of reach: the least for {name} is {floor:g}. {', or '.join(cures)}."
-        )
+        floor, cure = math.ceil(1e4 * least / self._whole) / 1e4, f"Raise it, or {cures}" if cures else "Raise it"
+        return f"sparse.flops={options.flops:g} is out of reach: the least for {name} is {floor:g}. {cure}."
 
 
 @dataclass

@@ -13,7 +13,6 @@ Init = Literal["preserve", "copy", "pairs"]
 # Each stage's part of the budget in a run that has neither `epochs_each_stage` nor `full_share`.
 # With another number of stages, the last keeps its part and the others split the rest evenly.
 DEFAULT_SHARES = (0.25, 0.55, 0.2)
-AUTO_WIDTH_MULTIPLE = 8
 
 _PER_STAGE = ("epochs_each_stage", "widths", "depths", "image_sizes", "batch_sizes", "lr_scales")
 
@@ -80,11 +79,11 @@ class GrowthOptions:
         return self.epochs_each_stage is None and self.full_share is not None
 
     @property
-    def multiple(self) -> int:
-        """What channel counts round up to."""
+    def multiples(self) -> tuple[int, ...]:
+        """What channel counts round up to: the first of these at which the model shrinks."""
         if self.width_multiple != "auto":
-            return self.width_multiple
-        return AUTO_WIDTH_MULTIPLE if self.epochs_each_stage is None else 1
+            return (self.width_multiple,)
+        return (8, 4, 2, 1) if self.epochs_each_stage is None else (1,)
 
     def check_budget(self, epochs: int | None) -> None:
         """Raises UserError if the stages do not fit `epochs`, which is None when the budget is in steps."""

@@ -58,11 +58,14 @@ class GrowthPlan:
         traces = record_both_modes(model, inputs)
         self.in_depth = any(size.depth < 1 for size in sizes)
         self.runs = repeated_blocks(model, inputs, traces[0], options.keep_stem) if self.in_depth else []
-        self.widths = None
+        self.widths: Widths | None = None
         if min(scales := [size.width for size in sizes]) < 1:
             heads = options.grow_heads, options.keep_head_size
-            self.widths = Widths(model, inputs, traces, scales, options.multiple, *heads)
-            warn_kept_whole(self.widths.kept_whole())
+            for multiple in options.multiples:
+                self.widths = widths = Widths(model, inputs, traces, scales, multiple, *heads)
+                if self.architecture(sizes[0]):
+                    break
+            warn_kept_whole(widths.kept_whole())
         inexact = [block for run in self.runs for block in run[1:] if max(block.zero_init.values(), default=1) == 1]
         if inexact and options.init != "copy":
             example = inexact[0].modules[0]
@@ -76,7 +79,7 @@ class GrowthPlan:
         return architecture
 
     def refuse_if_nothing_shrinks(self, smallest: Size, name: str) -> None:
-        found, multiple = self.architecture(smallest), self.options.multiple
+        found, multiple = self.architecture(smallest), self.options.multiples[-1]
         no_width, no_depth = smallest.width < 1 and "shapes" not in found, smallest.depth < 1 and "absent" not in found
         if no_width and not found:
             rounded = f" in multiples of sparse.width_multiple={multiple}" * (multiple > 1)
@@ -84,7 +87,8 @@ class GrowthPlan:
         if no_depth and not found:
             raise UserError(f"{name} has no repeated blocks to leave out, so it cannot grow in depth. Grow its width.")
         if no_width or no_depth:
-            log.warning("%s can grow only in %s.", name, "depth" if no_width else "width")
+            hint = " A lower sparse.width_multiple may let it widen." * (no_width and self.options.multiples[0] > 1)
+            log.warning("%s can grow only in %s.%s", name, "depth" if no_width else "width", hint)
 
     def cut_tensors(self, size: AnySize) -> set[str]:
         """The names of those that are smaller or absent at `size`."""

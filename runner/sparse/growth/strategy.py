@@ -160,23 +160,31 @@ class Growth(Strategy):
             return [None if side == height else side for side in options.image_sizes]
         if options.kind in ("width", "depth") or count == 1:
             return [None] * count
+        return self._default_image_sizes(scratch_copy(model), height, count)
+
+    def _default_image_sizes(self, model: nn.Module, height: int, count: int) -> list[int | None]:
+        """Multiples of 4, or else of the least divisor of `height` that the model takes, as a ViT's patch size."""
         shares = [_SMALLEST_IMAGE_SHARE ** (1 - index / (count - 1)) for index in range(count - 1)]
-        sides = [min(height, max(_SMALLEST_IMAGE, 4 * round(height * share / 4))) for share in shares]
-        if options.kind == "resolution" and sides[0] == height:
+        errors = []
+        for step in (4, *(step for step in range(5, height) if height % step == 0)):
+            sides = [min(height, max(_SMALLEST_IMAGE, step * round(height * share / step))) for share in shares]
+            if sides[0] < height:
+                trials = (record(model, self._probe(side), training=False, operators=False) for side in sides)
+                if not (error := next((trial.error for trial in trials if trial.error), None)):
+                    return [None if side == height else side for side in (*sides, height)]
+                errors.append(first_line(error))
+        if self._options.kind == "resolution" and errors:
+            raise UserError(
+                f"The model takes no smaller images of the usual sizes: {errors[0]}. If it takes "
+                "certain sizes, give them as sparse.image_sizes. Otherwise use sparse=none, width or depth."
+            )
+        if self._options.kind == "resolution":
             raise UserError(
                 f"Images of {height} pixels are too small to start smaller. Set sparse.image_sizes yourself."
             )
-        trials = (record(scratch_copy(model), self._probe(side), training=False, operators=False) for side in sides)
-        if error := next((trial.error for trial in trials if trial.error), None):
-            if options.kind == "resolution":
-                cause = first_line(error)
-                raise UserError(
-                    f"The model takes no smaller images of the usual sizes: {cause}. If it takes "
-                    "certain sizes, give them as sparse.image_sizes. Otherwise use sparse=none, width or depth."
-                )
+        if errors:
             log.warning("Every stage trains on whole images: the model takes no smaller ones.")
-            return [None] * count
-        return [None if side == height else side for side in (*sides, height)]
+        return [None] * count
 
     def _probe(self, image_size: int | None = None) -> Inputs:
         return Inputs(*as_arguments(self._facts.example_inputs(image_size)))

@@ -82,7 +82,7 @@ def apportion(total: int, shares: Counts, limits: Counts) -> Counts:
 
 def _named_counts(options: RigLOptions, sizes: Counts) -> Counts:
     patterns = [rule.match for rule in options.layers]
-    require_matches("sparse.layers", patterns, list(sizes), "prunable layer outside sparse.exclude")
+    require_matches("sparse.layers", patterns, list(sizes), "prunable layer outside sparse.exclude and freeze")
     counts = {}
     for name, size in sizes.items():
         sparsity = next((rule.sparsity for rule in options.layers if matches(name, rule.match)), None)

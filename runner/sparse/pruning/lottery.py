@@ -39,7 +39,7 @@ class Lottery(Strategy):
                 f"{steps} steps. Lower it, or train longer."
             )
         self._facts = facts
-        self._layers = PrunableLayers(facts.build_model(facts.seed), options.exclude)
+        self._layers = PrunableLayers(facts, options.exclude)
         self._groups = self._group_layers()
         self._refuse_certain_emptying({name: shape.numel() for name, shape in self._layers.shapes.items()})
         stage = partial(Stage, steps=steps, batch_size=facts.batch_size, restarts_schedule=True, inherits=False)
@@ -49,7 +49,7 @@ class Lottery(Strategy):
     def begin(self, state: ModelState) -> ModelState:
         if self._unreached:
             log.warning(f"Skipping the controls {', '.join(self._unreached)}: sparse.rounds is {self.options.rounds}.")
-        self._layers.apply(state, self._layers.starting_masks(state))
+        self._layers.apply(state, self._layers.masks_of(state))
         self._refuse_certain_emptying({name: survivors(mask) for name, mask in state.masks.items()})
         state.memory["masks_by_round"] = {0: dict(state.masks)} if self.options.random_rounds else {}
         if self.options.rewind == "weights" or self.options.random_rounds:
@@ -59,7 +59,7 @@ class Lottery(Strategy):
     def enter(self, state: ModelState, index: int) -> ModelState:
         memory = {**state.memory, "masks_by_round": dict(state.memory["masks_by_round"])}
         if index <= self.options.rounds:
-            masks = self._prune(state.weights, state.masks)
+            masks = self._prune(state.weights, self._layers.masks_of(state))
             source = memory["rewind"] if self.options.rewind == "weights" else state.weights
             if any(round_ == index for _, round_ in self._controls):
                 memory["masks_by_round"][index] = dict(masks)
@@ -71,8 +71,9 @@ class Lottery(Strategy):
                 source = self._facts.build_model(seed).state_dict()
             else:
                 source, generator = memory["rewind"], torch.Generator().manual_seed(seed)
-                start = memory["masks_by_round"][0]
+                start = {name: torch.ones_like(mask) for name, mask in masks.items()} | memory["masks_by_round"][0]
                 masks = {name: shuffled(mask, start[name], generator) for name, mask in masks.items()}
+        source = source | {name: state.weights[name] for name in self._layers.frozen}
         rewound = ModelState(_copy(source), ema=state.ema and _copy(source), memory=memory)
         return self._layers.apply(rewound, masks)
 
@@ -93,7 +94,9 @@ class Lottery(Strategy):
         groups = []
         if options.output_rate is not None:
             if output not in names:
-                raise UserError(f"sparse.output_rate is for {output}, which sparse.exclude keeps dense; drop one.")
+                raise UserError(
+                    f"sparse.output_rate is for {output}, which sparse.exclude or freeze keeps dense; drop one."
+                )
             names.remove(output)
             groups.append(([output], options.output_rate))
         if options.scope == "layer":

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from runner.errors import UserError
-from runner.sparse.stages import LiveWeights, ModelState, StepHook, Tensors
+from runner.sparse.stages import LiveWeights, ModelState, RunFacts, StepHook, Tensors
 from runner.sparse.structure.architecture import tied_names
 from runner.utils.patterns import matches, require_matches
 
@@ -40,25 +40,29 @@ def overall_sparsity(by_layer: Mapping[str, Mapping[str, int]]) -> float:
 
 
 class PrunableLayers:
-    """A model's prunable weights, less the user's exclusions."""
+    """A model's prunable weights, less the frozen ones and the user's exclusions."""
 
-    def __init__(self, model: nn.Module, exclude: Sequence[str]) -> None:
+    def __init__(self, facts: RunFacts, exclude: Sequence[str]) -> None:
+        model = facts.build_model(facts.seed)
         names = prunable_names(model)
         if not names:
             raise UserError("The model has no convolution or linear weights to prune; use sparse=none.")
         require_matches("sparse.exclude", exclude, names, "prunable layer")
         self.output = names[-1]
-        included = [name for name in names if not any(matches(name, pattern) for pattern in exclude)]
-        self.shapes = {name: model.get_parameter(name).shape for name in included}
-        if not self.shapes:
-            raise UserError("sparse.exclude leaves no layer to prune; exclude fewer, or use sparse=none.")
         self._keys = tied_names(model)  # loading takes a tied weight's last key, so all need the mask
+        self.frozen = {key for name in facts.frozen(model) for key in self._keys.get(name, ())}
+        included = [name for name in names if not any(matches(name, pattern) for pattern in exclude)]
+        self.shapes = {name: model.get_parameter(name).shape for name in included if name not in self.frozen}
+        if not included:
+            raise UserError("sparse.exclude leaves no layer to prune; exclude fewer, or use sparse=none.")
+        if not self.shapes:
+            raise UserError("Every layer that could be pruned is frozen; freeze fewer, or use sparse=none.")
 
     def size(self, names: Iterable[str]) -> int:
         return sum(self.shapes[name].numel() for name in names)
 
-    def starting_masks(self, state: ModelState) -> Tensors:
-        """All-True masks, except where the starting weights came with their own."""
+    def masks_of(self, state: ModelState) -> Tensors:
+        """The state's masks, and full ones for the layers that it has none for: at the start, or after a thaw."""
         masks = {name: torch.ones(shape, dtype=torch.bool) for name, shape in self.shapes.items()}
         for name, mask in state.masks.items():
             if self._keys.get(name, [])[:1] == [name] and mask.shape == state.weights[name].shape and not mask.all():

@@ -75,7 +75,7 @@ class Prune(Strategy):
 
     def plan(self, facts: RunFacts) -> list[Stage]:
         self.ramp = fit_ramp(self.options, facts)
-        self.layers = PrunableLayers(facts.build_model(facts.seed), self.options.exclude)
+        self.layers = PrunableLayers(facts, self.options.exclude)
         if self.options.n_of_m:
             self._drop_layers_off_pattern(self.options.n_of_m[1])
         names = list(self.layers.shapes)
@@ -84,7 +84,7 @@ class Prune(Strategy):
         return [Stage("prune", facts.total_steps, facts.batch_size)]
 
     def begin(self, state: ModelState) -> ModelState:
-        masks = self.layers.starting_masks(state)
+        masks = self.layers.masks_of(state)
         start = 1 - sum(survivors(masks[name]) for name in self.layers.shapes) / self.layers.size(self.layers.shapes)
         target = self.options.final_sparsity
         if start > target + 1e-3:
@@ -149,7 +149,7 @@ class Prune(Strategy):
 
 class _FollowRamp(HoldMasks):
     def __init__(self, strategy: Prune, state: ModelState, live: LiveWeights) -> None:
-        super().__init__(state.masks, live)
+        super().__init__(strategy.layers.masks_of(state), live)
         self._strategy = strategy
         self._start_sparsity, self._progress = state.memory["start_sparsity"], state.memory["progress"]
         self._warned_of: set[str] = set()

@@ -77,12 +77,10 @@ class Rewire(HoldMasks):
     def __init__(
         self, state: ModelState, live: LiveWeights, layers: PrunableLayers, flops: SparseFlops, seed: int, regrow: str
     ) -> None:
-        super().__init__(state.masks, live)
+        super().__init__(layers.masks_of(state), live)
         self._layers, self._flops, self._seed, self._by_gradient = layers, flops, seed, regrow == "gradient"
         self._schedule, self._counters = UpdateSchedule(**state.memory["timetable"]), Counters(**state.memory["tally"])
-        self._movable = [
-            name for name in layers.shapes if live.parameters[name].requires_grad and not self.masks[name].all()
-        ]
+        self._movable = [name for name in layers.shapes if not self.masks[name].all()]
 
     def before_step(self, step: int) -> None:
         counters, schedule = self._counters, self._schedule

@@ -32,14 +32,14 @@ class RigL(Strategy):
         if options.distribution == "magnitude" and not facts.from_weights:
             raise UserError("sparse.distribution=magnitude ranks trained weights. Add weights=FOLDER, or use erk.")
         self._schedule = fit_schedule(options, facts.total_steps)
-        self._layers = PrunableLayers(facts.build_model(facts.seed), options.exclude)
+        self._layers = PrunableLayers(facts, options.exclude)
         self._allocation = Allocation(options, self._layers.shapes)
         if not facts.from_weights:
             self._allocation.by_shape(is_erk=options.distribution != "uniform")  # so that mode=plan refuses too
         return [Stage(_STAGE_NAMES[options.regrow], facts.total_steps, facts.batch_size)]
 
     def begin(self, state: ModelState) -> ModelState:
-        given = self._layers.starting_masks(state)
+        given = self._layers.masks_of(state)
         is_masked = not all(given[name].all() for name in self._layers.shapes)
         distribution = self.options.distribution
         if distribution == "auto":

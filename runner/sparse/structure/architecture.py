@@ -9,6 +9,7 @@ An architecture is plain values, stored in checkpoints, so its form may only eve
 """
 
 from collections.abc import Iterable, Iterator
+from functools import reduce
 from typing import Any
 
 import torch
@@ -18,6 +19,9 @@ from runner.errors import UserError
 
 STATE_KEY = "_growth"  # of a state dict, where a wrapper may keep the architecture and its place in the schedule
 PRUNED = "pruned"
+# timm builds a new head from these. They hold the width before its optional hidden layer, and the width after it.
+_TIMM_FEATURES = ("num_features", "embed_dim", "head.in_features")
+_TIMM_HIDDEN = ("head_hidden_size", "head.num_features", "head.hidden_size")
 
 
 class AbsentBlock(nn.Module):
@@ -36,7 +40,10 @@ def apply_architecture(model: nn.Module, architecture: dict[str, Any]) -> None:
     try:
         if unknown := set(architecture) - {"shapes", "attributes", "absent", PRUNED}:
             raise ValueError(f"{', '.join(sorted(unknown))} is unknown to this release")
+        readers = _timm_feature_readers(model) if architecture.get(PRUNED) else {}
         _shrink_tensors(model, architecture.get("shapes", {}))
+        for name, layer in readers.items():
+            set_size_attribute(model, name, layer.weight.shape[1])
         for name, value in architecture.get("attributes", {}).items():
             set_size_attribute(model, name, value)
         for name, returns in architecture.get("absent", {}).items():
@@ -94,6 +101,21 @@ def set_size_attribute(model: nn.Module, name: str, value: Any) -> None:
     if not (is_size(current) and is_size(value) and isinstance(current, int) == isinstance(value, int)):
         raise ValueError(f"{name} is not an integer attribute")
     setattr(module, key, type(current)(value))  # type: ignore[call-arg]
+
+
+def _timm_feature_readers(model: nn.Module) -> dict[str, nn.Linear | nn.Conv2d]:
+    """For each of those attributes, the layer near the end whose inputs it counts. No trial run shows them stale."""
+    if not hasattr(model, "reset_classifier"):
+        return {}
+    last = [(path, layer) for path, layer in model.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)][:-5:-1]
+    hidden = [(path, layer) for path, layer in last if "pre_logits" in path]
+    readers = {}
+    for name in (*_TIMM_FEATURES, *_TIMM_HIDDEN):
+        size = reduce(lambda owner, key: getattr(owner, key, None), name.split("."), model)
+        layers = hidden[::-1] + last if name in _TIMM_FEATURES else last
+        if reader := next((layer for _, layer in layers if layer.weight.shape[1] == size), None):
+            readers[name] = reader
+    return readers
 
 
 def _shrink_tensors(model: nn.Module, shapes: dict[str, list[int]]) -> None:

@@ -25,9 +25,11 @@ class Channels:
     """The channels of the model as `state` has it now. Each coupled set goes by the first weight that produces it."""
 
     def __init__(self, facts: RunFacts, state: ModelState, exclude: Sequence[str] = ()) -> None:
-        """The layers that `exclude` names keep their outputs, and so do all layers coupled with them."""
+        """Frozen layers keep their shape, those that `exclude` names their outputs, and coupled layers follow."""
         model, inputs = facts.build_model(facts.seed), Inputs(*as_arguments(facts.example_inputs()))
         apply_architecture(model, state.architecture or {})
+        for name in facts.frozen(model) & dict(model.named_parameters(remove_duplicate=False)).keys():
+            model.get_parameter(name).requires_grad_(False)
         self._state, self._before = state, combined(facts.base_architecture, state.architecture or {})
         traces = record_both_modes(model, inputs)
         self._widths = Widths(model, inputs, traces, [0.5], 1, grow_heads=True)

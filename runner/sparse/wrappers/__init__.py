@@ -30,14 +30,14 @@ def sparse_model_width(
     runner's `sparse` settings. `count="optimizer"` makes each optimizer step a step. `shrink_trained=True` lets the
     first stage cut down a model that has been trained.
     """
-    return _wrap(model, optimizer, steps_per_epoch, Settings.checked("width", epochs_each_stage, options))
+    return _wrap("width", model, optimizer, steps_per_epoch, epochs_each_stage, options)
 
 
 def sparse_model_depth(
     model: Model, optimizer: Optimizer, steps_per_epoch: int, epochs_each_stage: Sequence[int], **options: Any
 ) -> Model:
     """As `sparse_model_width`, with a share of each run of repeated blocks in place of a share of the channels."""
-    return _wrap(model, optimizer, steps_per_epoch, Settings.checked("depth", epochs_each_stage, options))
+    return _wrap("depth", model, optimizer, steps_per_epoch, epochs_each_stage, options)
 
 
 def growth_state(model: nn.Module) -> dict[str, Any]:
@@ -50,15 +50,18 @@ def restore_growth(model: nn.Module, state: Mapping[str, Any]) -> None:
     _growth_of(model).restore(state)
 
 
-def _wrap(model: Model, optimizer: Optimizer, steps_per_epoch: int, settings: Settings) -> Model:
+def _wrap(kind: str, model: Model, optimizer: Optimizer, steps_per_epoch: int, epochs: Any, options: Any) -> Model:
+    """Checks the arguments in the order that the caller gives them."""
     check_type("model", model, nn.Module, "a torch.nn.Module")
     check_type("optimizer", optimizer, Optimizer, "a torch.optim.Optimizer")
     check_steps_per_epoch(steps_per_epoch)
+    settings = Settings.checked(kind, epochs, options)
     GrowingForward(unwrapped(model), settings, optimizer).follow(optimizer, steps_per_epoch)
     return model
 
 
 def _growth_of(model: nn.Module) -> GrowingForward:
+    check_type("model", model, nn.Module, "a torch.nn.Module")
     growth = vars(unwrapped(model)).get("_growth")
     if growth is None:
         raise UserError("This model does not grow. Pass it to sparse_model_width or sparse_model_depth first.")

@@ -76,11 +76,12 @@ class TrainerSettings:
     def __init__(
         self, kind: str, epochs_each_stage: Any, steps_per_epoch: int | None, keywords: dict[str, Any]
     ) -> None:
+        Settings.checked(kind, epochs_each_stage, {})  # so that the arguments are checked in their order
+        if steps_per_epoch is not None:
+            check_steps_per_epoch(steps_per_epoch)
         if keywords.get("count", "optimizer") != "optimizer":
             raise UserError("A callback counts optimizer steps, as its trainer does. Leave count out.")
         self.settings = Settings.checked(kind, epochs_each_stage, keywords | {"count": "optimizer"})
-        if steps_per_epoch is not None:
-            check_steps_per_epoch(steps_per_epoch)
         self._steps_per_epoch = steps_per_epoch
 
     def steps_per_epoch(self, trainers: int | None, total_steps: float) -> int:

@@ -72,6 +72,7 @@ def test_an_unset_schedule_fits_the_run_and_says_so(run_cli, arguments, stages, 
     [
         (["model=lenet300", "sparse=depth"], "model=lenet300 has no repeated blocks"),
         (["sparse=width", "sparse.epochs_each_stage=[1,1,-1]", "steps=8"], "steps=8 does not fit"),
+        (["sparse=width", "model.width=8", "sparse.width_multiple=8"], "in multiples of sparse.width_multiple=8"),
         (["sparse=width", "sparse.image_sizes=[4,6]"], "must end at the size"),
         (["model=lenet300", "sparse=width", "sparse.image_sizes=[4,8]"], "cannot take 3x4x4 images"),
     ],
@@ -113,3 +114,10 @@ def test_a_last_stage_may_be_shorter_than_an_epoch_and_the_rate_still_decays(run
     run = run_cli(*TINY, *schedule)
     assert (column(run, "step"), column(run, "stage")) == ([4, 8, 10], [0, 0, 1])
     assert column(run, "lr", float)[-1] == pytest.approx(0.1 / 10)
+
+
+@pytest.mark.parametrize(("width", "widths", "first"), [(24, None, 16), (8, None, 4), (2, None, 1), (16, (0.7, 1), 12)])
+def test_auto_rounds_to_the_largest_multiple_at_which_the_model_shrinks(width, widths, first):
+    facts = RunFacts(lambda seed: MODELS["convnet"](width=width, blocks=1), (1, 8, 8), 0, 8, lambda batch: 5, epochs=2)
+    small, _ = Growth(GrowthOptions(widths=widths, full_share=0.6)).plan(facts)
+    assert small.architecture["shapes"]["head.weight"] == [10, first]

@@ -72,3 +72,10 @@ def test_a_network_that_training_never_calls_is_refused(tmp_path):
     module.second = nn.Linear(2, 2)
     with pytest.raises(ValueError, match=r"did not call Regression.*module="):
         fit(tmp_path, GrowthCallback([1, -1]), module=module)
+
+
+def test_the_first_wrong_argument_is_named():
+    with pytest.raises(TypeError, match="epochs_each_stage"):
+        GrowthCallback(3, count="forward")
+    with pytest.raises(TypeError, match="steps_per_epoch"):
+        GrowthCallback([1, -1], steps_per_epoch=2.0, init="zeros")

@@ -181,13 +181,18 @@ def test_compiled_models_train_as_eager_ones_do(wrap, compile_first):
         ({"steps_per_epoch": 0}, ValueError),
         ({"epochs_each_stage": [3]}, ValueError),
         ({"epochs_each_stage": [-1, 2]}, ValueError),
+        ({"steps_per_epoch": 2.0, "epochs_each_stage": [1]}, TypeError),
+        ({"model": None, "optimizer": None, "steps_per_epoch": 0, "epochs_each_stage": []}, TypeError),
+        ({"optimizer": None, "epochs_each_stage": [1], "init": "zeros"}, TypeError),
+        ({"steps_per_epoch": 0, "epochs_each_stage": 3}, ValueError),
     ],
 )
-def test_wrong_arguments_are_named(change, error):
+@both
+def test_the_first_wrong_argument_is_named(wrap, change, error):
     model, optimizer = build()
     arguments = {"model": model, "optimizer": optimizer, "steps_per_epoch": 2, "epochs_each_stage": [1, -1]}
     with pytest.raises(error, match=next(iter(change))):
-        sparse_model_width(**arguments | change)
+        wrap(**arguments | change)
 
 
 def test_what_cannot_follow_growth_is_refused():
