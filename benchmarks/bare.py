@@ -7,10 +7,10 @@ import time
 import torch
 import torchvision
 
+from runner.hardware.cpu_convolutions import guard_strided_1x1, use_matrix_products
 from runner.hardware.devices import open_device
 from runner.hardware.options import AmpOptions, DeviceOptions
 from runner.hardware.precision import choose_precision
-from runner.hardware.small_maps import guard_strided_1x1, use_matrix_products
 
 
 def main() -> None:

@@ -38,7 +38,7 @@ PRIVATE = {
     "hardware/base": [f"torch.cpu._is_{kind}_supported" for kind in ("avx512_bf16", "amx_tile", "amx_fp16")],
     "hardware/ranks": ["torch.distributed.ProcessGroup._get_backend"],
     "hardware/scaling": ["torch._amp_foreach_non_finite_check_and_unscale_"],
-    "hardware/small_maps": ["torch.nn.Conv2d._conv_forward"],
+    "hardware/cpu_convolutions": ["torch.nn.Conv2d._conv_forward"],
     "sparse/structure/architecture": [
         f"layer.{name}" for name in ("_parameters", "_buffers", "_non_persistent_buffers_set")
     ],

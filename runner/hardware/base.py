@@ -1,6 +1,7 @@
 """The interface that every device offers. By itself it is the CPU."""
 
 import contextlib
+import ctypes
 import os
 import platform
 import random
@@ -12,9 +13,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from runner.hardware.allocator import keep_freed_memory, return_freed_memory
 from runner.hardware.options import DeviceOptions
 from runner.utils.machine import container_cores
+
+# Parameters of glibc's allocator, for mallopt.
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_DEFAULTS = {_M_TRIM_THRESHOLD: 128 * 1024, _M_MMAP_MAX: 65_536}
+_KEEPING = {_M_TRIM_THRESHOLD: -1, _M_MMAP_MAX: 0}
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
 class Device:
@@ -34,9 +40,9 @@ class Device:
         self._all_threads = torch.get_num_threads()
         self.share_cores(local_world_size, local_world_size)
         if self.torch_device.type == "cpu":
-            keep_freed_memory(True)
-            self._undo.callback(return_freed_memory)
-            self._undo.callback(keep_freed_memory, False)
+            _keep_freed_memory(True)
+            self._undo.callback(_return_freed_memory)
+            self._undo.callback(_keep_freed_memory, False)
         if self.options.deterministic and not torch.are_deterministic_algorithms_enabled():
             self._undo.callback(torch.use_deterministic_algorithms, False)
             torch.use_deterministic_algorithms(True)
@@ -138,3 +144,18 @@ def _calls_view(kind: type) -> bool:
     own_classes = (base for base in kind.__mro__ if not base.__module__.startswith("torch."))
     methods = (member for base in own_classes for member in vars(base).values() if hasattr(member, "__code__"))
     return any("view" in method.__code__.co_names for method in methods)
+
+
+def _keep_freed_memory(keep: bool) -> None:
+    """glibc hands each large tensor back to the kernel, so every step would fault its activations in again.
+
+    A user's own allocator settings, in the environment, come first.
+    """
+    if _GLIBC and not {"MALLOC_MMAP_MAX_", "MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"} & os.environ.keys():
+        for parameter, value in (_KEEPING if keep else _DEFAULTS).items():
+            _GLIBC.mallopt(parameter, value)
+
+
+def _return_freed_memory() -> None:
+    if _GLIBC:
+        _GLIBC.malloc_trim(0)

@@ -15,8 +15,6 @@ from runner.hardware import ascend, startup
 from runner.hardware.base import Device
 from runner.hardware.options import DeviceOptions
 
-__all__ = ["Accelerator", "Card", "CudaDevice", "Device", "MpsDevice", "NpuDevice", "open_device"]
-
 log = logging.getLogger(__name__)
 
 

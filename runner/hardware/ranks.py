@@ -31,8 +31,8 @@ class Ranks:
     local_rank: int = 0
     local_world_size: int = 1
     # Figures and objects travel between hosts over gloo: that never waits for the device, and has float64.
-    _hosts: Any = field(default=None, repr=False, compare=False)
-    _board: Any = field(default=None, repr=False, compare=False)  # this run's part of the store
+    _cpu_group: Any = field(default=None, repr=False, compare=False)
+    _run_store: Any = field(default=None, repr=False, compare=False)  # this run's part of the store
     _on_same_cores: int = field(default=0, repr=False, compare=False)  # known once connected
 
     @classmethod
@@ -66,11 +66,11 @@ class Ranks:
             )
         # The store outlives a run, so a later job or a restart must not find the addresses of this one.
         prefix = f"runner/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_connections)}"
-        self._board = dist.PrefixStore(prefix, _store())
+        self._run_store = dist.PrefixStore(prefix, _store())
         if dist.is_initialized():  # left by a job that failed
             dist.destroy_process_group()
-        dist.init_process_group(device.backend, store=self._board, rank=self.rank, world_size=self.world_size)
-        self._hosts = dist.new_group(backend="gloo")
+        dist.init_process_group(device.backend, store=self._run_store, rank=self.rank, world_size=self.world_size)
+        self._cpu_group = dist.new_group(backend="gloo")
         # srun and numactl may have given each rank cores of its own, which must not be divided again.
         host, cores = socket.gethostname(), usable_cores()
         self._on_same_cores = sum(at == host and bool(theirs & cores) for at, theirs in self.gather((host, cores)))
@@ -80,7 +80,7 @@ class Ranks:
         if self.world_size == 1:
             return [float(value) for value in values]
         totals = torch.tensor(values, dtype=torch.float64)
-        dist.all_reduce(totals, group=self._hosts)
+        dist.all_reduce(totals, group=self._cpu_group)
         return totals.tolist()
 
     def any(self, flag: bool) -> bool:
@@ -89,21 +89,21 @@ class Ranks:
     def start_any(self, flag: bool) -> Callable[[], bool]:
         """`any`, to be read later. No rank then waits, unless it is that far ahead of another."""
         votes = torch.tensor([float(flag)])
-        work = dist.all_reduce(votes, group=self._hosts, async_op=True)
+        work = dist.all_reduce(votes, group=self._cpu_group, async_op=True)
         return lambda: bool(work.wait()) and bool(votes)
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, in rank order, on every rank."""
         values = [value] * self.world_size
         if self.world_size > 1:
-            dist.all_gather_object(values, value, group=self._hosts)
+            dist.all_gather_object(values, value, group=self._cpu_group)
         return values
 
     def broadcast(self, value: T) -> T:
         """Rank 0's value."""
         box = [value]
         if self.world_size > 1:
-            dist.broadcast_object_list(box, src=0, group=self._hosts)
+            dist.broadcast_object_list(box, src=0, group=self._cpu_group)
         return box[0]
 
     def copy_from_main(self, tensors: Sequence[Tensor]) -> None:
@@ -122,23 +122,23 @@ class Ranks:
         own = (
             str(error) if isinstance(error, UserError) else f"Rank {self.rank} failed: {type(error).__name__}: {error}"
         )
-        if self._board is not None:
+        if self._run_store is not None:
             with contextlib.suppress(RuntimeError):  # the store has gone with its rank
-                if (first := self._board.compare_set("failure", "", own).decode()) != own:
+                if (first := self._run_store.compare_set("failure", "", own).decode()) != own:
                     return error if isinstance(error, UserError) else EchoedError(first)
         return error
 
     def close(self, failed: bool = False) -> None:
-        hosts, self._hosts, self._board = self._hosts, None, None
-        if hosts is not None:
+        cpu_group, self._cpu_group, self._run_store = self._cpu_group, None, None
+        if cpu_group is not None:
             is_all_gloo = dist.get_backend() == "gloo"
             # In torch 2.7 a group that ends its gloo threads keeps the GIL, which they may need, and hangs. A back end
             # that outlives its group ends them without it.
-            groups = [hosts, dist.group.WORLD] if is_all_gloo else [hosts]
+            groups = [cpu_group, dist.group.WORLD] if is_all_gloo else [cpu_group]
             backends = [group._get_backend(torch.device("cpu")) for group in groups if group is not None]
             # A card's back end would wait for the other ranks. Dropping the hosts' connections wakes them.
-            dist.destroy_process_group(hosts if failed and not is_all_gloo else None)
-            del hosts, groups, backends
+            dist.destroy_process_group(cpu_group if failed and not is_all_gloo else None)
+            del cpu_group, groups, backends
 
 
 @functools.cache

@@ -19,8 +19,8 @@ from runner.data.source import Data, DataInfo
 from runner.data.splitting import Purpose
 from runner.errors import UserError, suggest
 from runner.hardware.base import Device
+from runner.hardware.cpu_inputs import allow_cpu_inputs
 from runner.hardware.precision import Precision
-from runner.hardware.probing import allow_cpu_inputs
 from runner.hardware.ranks import Ranks
 from runner.models.blank import BlankWeights
 from runner.optim.optimizers import OptimizerFactory

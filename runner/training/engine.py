@@ -14,11 +14,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from runner.errors import UserError
 from runner.hardware.base import Device
-from runner.hardware.casting import MasterWeights
-from runner.hardware.precision import Precision
+from runner.hardware.cpu_convolutions import guard_strided_1x1, use_matrix_products
+from runner.hardware.precision import MasterWeights, Precision
 from runner.hardware.ranks import Ranks
 from runner.hardware.scaling import DynamicScaler, StaticScaler
-from runner.hardware.small_maps import guard_strided_1x1, use_matrix_products
 from runner.hardware.sync_batchnorm import synchronize_batchnorm
 from runner.optim.optimizers import NamedOptimizer, NamedState, OptimizerFactory, group_parameters, portable
 from runner.optim.options import OptimizerOptions
@@ -68,7 +67,7 @@ class Engine:
         ranks.copy_from_main([*model.parameters(), *model.buffers()])
         self._masters = MasterWeights(model, precision)
         self.parameters = {
-            name: cast(nn.Parameter, self._masters.behind(own)) for name, own in model.named_parameters()
+            name: cast(nn.Parameter, self._masters.master_of(own)) for name, own in model.named_parameters()
         }
 
         self._scaler: StaticScaler | DynamicScaler
@@ -111,7 +110,7 @@ class Engine:
         """After a step's last micro-batch, `parameters` hold its gradients, still scaled."""
         self._scaler.scaled(loss).backward()
         if self._is_last_micro_batch:
-            self._masters.take_gradients()
+            self._masters.move_gradients()
 
     def step(self, lr_factor: float, with_gradients: Callable[[Tensor], None] | None = None) -> None:
         """`with_gradients` is called once they are unscaled, with whether the step will be skipped."""
@@ -125,7 +124,7 @@ class Engine:
 
     def publish(self) -> None:
         """Copies the master weights into the half-precision model."""
-        self._masters.publish()
+        self._masters.copy_to_model()
 
     @contextlib.contextmanager
     def evaluating(self, weights: Mapping[str, Tensor] | None = None) -> Iterator[Callable[[ModelInputs], Any]]:
@@ -191,7 +190,7 @@ class Engine:
 
     def _state_tensors(self) -> dict[str, Tensor]:
         own = self._model.state_dict(keep_vars=True)
-        return {name: self._masters.behind(tensor).detach() for name, tensor in own.items()}
+        return {name: self._masters.master_of(tensor).detach() for name, tensor in own.items()}
 
 
 class _Forward(nn.Module):

@@ -120,5 +120,5 @@ def test_a_failed_rank_does_not_wait_for_the_others_to_leave_a_cards_group(monke
     monkeypatch.setattr(dist, "get_backend", lambda: "nccl")
     monkeypatch.setattr(dist, "destroy_process_group", destroyed.append)
     hosts = mock.Mock()
-    ranks.Ranks(_hosts=hosts).close(failed=True), ranks.Ranks(_hosts=hosts).close()
+    ranks.Ranks(_cpu_group=hosts).close(failed=True), ranks.Ranks(_cpu_group=hosts).close()
     assert destroyed == [hosts, None]

@@ -11,9 +11,9 @@ from torch import nn
 
 from runner.errors import UserError
 from runner.hardware import ascend, startup
+from runner.hardware.cpu_inputs import allow_cpu_inputs
 from runner.hardware.devices import Device, open_device
 from runner.hardware.options import DeviceOptions
-from runner.hardware.probing import allow_cpu_inputs
 from tests.hardware.runs import SHORT
 
 

@@ -9,8 +9,8 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from runner.hardware.base import Device
+from runner.hardware.cpu_convolutions import use_matrix_products
 from runner.hardware.options import DeviceOptions
-from runner.hardware.small_maps import use_matrix_products
 from tests.hardware.kit import engine_for
 
 
