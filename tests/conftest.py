@@ -12,6 +12,10 @@ from runner.hardware.startup import prepare_process
 
 SIMULATION = Path(__file__).parent / "hardware" / "simulation"
 
+# torch reads both when it is imported, and a folder's own conftest.py may import it before any hook runs.
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # the models here are tiny, and the tests run side by side
+prepare_process([])
+
 
 def pytest_addoption(parser):
     parser.addoption(
@@ -23,9 +27,6 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    # The models here are tiny, and the tests run side by side.
-    os.environ.setdefault("OMP_NUM_THREADS", "1")
-    prepare_process([device_kind(config)])
     if config.getoption("--device") == "simulated":
         put_simulation_on_path()
     if device_kind(config) == "npu":

@@ -136,7 +136,7 @@ class Ranks:
             # that outlives its group ends them without it.
             groups = [cpu_group, dist.group.WORLD] if is_all_gloo else [cpu_group]
             backends = [group._get_backend(torch.device("cpu")) for group in groups if group is not None]
-            # A card's back end would wait for the other ranks. Dropping the hosts' connections wakes them.
+            # A card's back end would wait for the other ranks. Dropping the CPU group's connections wakes them.
             dist.destroy_process_group(cpu_group if failed and not is_all_gloo else None)
             del cpu_group, groups, backends
 
