@@ -74,7 +74,7 @@ def _comparing_ranks():
         self.hook.save(self._state.model)
         weights = {name: parameter.detach().cpu() for name, parameter in self.engine.parameters.items()}
         own = {"weights": weights, "masks": self._state.model.masks, "scale": self.engine.loss_scale}
-        torch.testing.assert_close(own, self._bench.ranks.broadcast(own), rtol=0, atol=0)
+        torch.testing.assert_close(own, self.engine.ranks.broadcast(own), rtol=0, atol=0)
         return loss
 
     return mock.patch.object(LiveStage, "train_step", comparing)
