@@ -52,6 +52,7 @@ PRIVATE = {
         *("ddp._comm_hooks", "ddp._has_rebuilt_buckets", "ddp._static_graph_delay_allreduce_enqueued"),
         *("ddp._delay_all_reduce_params", "torch.autograd.Variable._execution_engine"),
     ],
+    "weights/onnx_file": ["torch._C", "torch._C._jit_set_onnx_log_enabled"],
     "weights/unpickle": ["torch._utils", "torch._utils._rebuild_tensor"],
     "sweeps/requeue": ["submitit.JobEnvironment._usr_sig"],
 }

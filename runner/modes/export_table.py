@@ -1,18 +1,19 @@
 """Each exported file's size, latency and score, as it runs in its own runtime."""
 
 import logging
+import math
 import statistics
-import time
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from time import perf_counter
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from runner.data.source import Batch
 from runner.errors import UserError
-from runner.reporting.figures import Figures, Metric
+from runner.reporting.figures import ACCURACY, Figures, Metric
 from runner.reporting.tables import format_table
 from runner.tasks.base import Task
 from runner.training.evaluation import batch_sums
@@ -26,7 +27,8 @@ log = logging.getLogger(__name__)
 
 _FORMATS = {name: format_ for format_, name in FILE_NAMES.items()}
 _RUNTIMES = {".safetensors": "PyTorch", ".onnx": "onnxruntime", ".pt2": "torch.export"}
-_WARM_UP_CALLS, _FEWEST_CALLS, _MOST_CALLS, _TIMING_SECONDS = 3, 5, 100, 0.5
+_OPENERS = {".onnx": onnx_file.open_runtime, ".pt2": pt2_file.open_runtime}
+_FEWEST_TURNS, _MOST_TURNS, _SECONDS_A_FILE = 5, 50, 0.5
 # What int8 may lose without a warning: points of a percentage, or a share of any other figure.
 _TOLERATED_POINTS, _TOLERATED_SHARE = 1.0, 0.02
 
@@ -49,12 +51,12 @@ def report_files(
 
     model.eval()
     # The safetensors files hold the model's very weights, so the model stands for both.
-    opened = {path: _open(path, graph) or eager for path in paths}
-    latencies = {run: _latency_ms(run, graph.probe(1)) for run in dict.fromkeys(opened.values())}
+    opened = {path: _OPENERS[path.suffix](path) if path.suffix in _OPENERS else eager for path in paths}
+    latencies = latencies_ms(opened.values(), graph.probe(1))
     quantised = next((run for path, run in opened.items() if _FORMATS[path.name] == "onnx_int8"), None)
     unquantised = next((run for run in opened.values() if run is not quantised), eager)
 
-    scores: dict[Runtime, float] = {}
+    scores: dict[Runtime, _Score] = {}
     samples = None
     if batches is not None:
         try:
@@ -64,7 +66,8 @@ def report_files(
 
     rows = [
         {"file": path.name, "format": _FORMATS[path.name], "bytes": path.stat().st_size}
-        | {"runtime": _RUNTIMES[path.suffix], "latency_ms": latencies[run], headline.key: scores.get(run)}
+        | {"runtime": _RUNTIMES[path.suffix], "latency_ms": latencies[run]}
+        | {headline.key: scores[run].headline if scores else None}
         for path, run in opened.items()
     ]
     caption = f"Latency is the median for a batch of one, on {threads} CPU thread{'s' * (threads > 1)}."
@@ -72,46 +75,55 @@ def report_files(
     log.info("%s\n%s", _table(rows, headline if scores else None), caption)
     figures: Figures = {"exports": rows, "latency_threads": threads, "val_samples": samples}
     if scores and quantised:
-        figures[f"fp32_{headline.key}"] = scores[unquantised]
+        figures[f"fp32_{headline.key}"] = scores[unquantised].headline
         _say_what_int8_loses(headline, scores[unquantised], scores[quantised], reduce_range)
     return figures
 
 
-def _open(path: Path, graph: Signature) -> Runtime | None:
-    if path.suffix == ".onnx":
-        return onnx_file.open_runtime(path, graph)
-    return pt2_file.open_runtime(path) if path.suffix == ".pt2" else None
+def latencies_ms(runs: Iterable[Runtime], inputs: ModelInputs) -> dict[Runtime, float]:
+    """They take turns, so that whatever else the machine does slows them all alike."""
+    seconds: dict[Runtime, list[float]] = {run: [] for run in runs}
+    deadline = perf_counter() + _SECONDS_A_FILE * len(seconds)
+    for turn in range(1, _MOST_TURNS + 1):
+        for run, times in seconds.items():
+            run(inputs)  # it brings the weights back into the cache
+            start = perf_counter()
+            run(inputs)
+            times.append(perf_counter() - start)
+        if turn >= _FEWEST_TURNS and perf_counter() > deadline:
+            break
+    return {run: 1000 * statistics.median(times) for run, times in seconds.items()}
 
 
-def _latency_ms(run: Runtime, inputs: ModelInputs) -> float:
-    for _ in range(_WARM_UP_CALLS):
-        run(inputs)
-    seconds: list[float] = []
-    while len(seconds) < _FEWEST_CALLS or (len(seconds) < _MOST_CALLS and sum(seconds) < _TIMING_SECONDS):
-        start = time.perf_counter()
-        run(inputs)
-        seconds.append(time.perf_counter() - start)
-    return 1000 * statistics.median(seconds)
+class _Score(NamedTuple):
+    headline: float
+    is_right: Tensor | None  # for each sample, where the headline is accuracy
 
 
 def _scores(
     runs: set[Runtime], task: Task, returned: Any, batches: Iterable[Batch]
-) -> tuple[dict[Runtime, float], int]:
-    """The headline for each, from one reading of the data. `returned` is an output of the model."""
+) -> tuple[dict[Runtime, _Score], int]:
+    """From one reading of the data. `returned` is an output of the model."""
     form = task.outputs(returned)
     if sum(isinstance(leaf, Tensor) for leaf in tree_leaves(form)) != 1:
         raise UserError("A graph gives one tensor. Let the task's `outputs` pick out the one that it scores.")
     sums: dict[Runtime, dict[str, Tensor]] = {run: {} for run in runs}
-    samples = 0
+    hits: dict[Runtime, list[Tensor]] = {run: [] for run in runs}
+    samples, headline = 0, task.metrics[0]
     for batch in batches:
         samples += batch.size
         for run, totals in sums.items():
             outputs = _shaped_like(form, run(batch.inputs))
             for name, total in batch_sums(task, outputs, batch).items():
                 totals[name] = total.double() + totals.get(name, 0)
+            if headline == ACCURACY and (pairs := task.class_pairs(outputs, batch)) is not None:
+                hits[run].append(pairs[:, 0] == pairs[:, 1])
     figures = {run: {"loss": it["loss"] / samples} | task.figures(it, samples) for run, it in sums.items()}
-    name = task.metrics[0].name
-    return {run: float(each[name]) for run, each in figures.items() if name in each}, samples
+    return {
+        run: _Score(float(each[headline.name]), torch.cat(hits[run]) if hits[run] else None)
+        for run, each in figures.items()
+        if headline.name in each
+    }, samples
 
 
 def _shaped_like(form: Any, logits: Tensor) -> Any:
@@ -128,12 +140,19 @@ def _table(rows: list[Figures], headline: Metric | None) -> str:
     return format_table(header, cells)
 
 
-def _say_what_int8_loses(headline: Metric, fp32: float, int8: float, reduce_range: bool) -> None:
+def _say_what_int8_loses(headline: Metric, before: _Score, after: _Score, reduce_range: bool) -> None:
+    fp32, int8 = before.headline, after.headline
     lost = int8 - fp32 if headline.smaller_is_better else fp32 - int8
     change = f"int8 takes {headline.title} from {headline.show(fp32)} to {headline.show(int8)}."
     if lost <= (_TOLERATED_POINTS if headline.percent else _TOLERATED_SHARE * abs(fp32)):
         log.info("%s", change)
         return
+    if before.is_right is not None and after.is_right is not None:
+        # McNemar's test at 95%: only the samples on which the two files disagree tell them apart.
+        more, changed = int(before.is_right.sum() - after.is_right.sum()), int((before.is_right ^ after.is_right).sum())
+        if more - 1 <= 1.96 * math.sqrt(changed):
+            log.info("%s It is wrong on %d more of %d, which is within noise.", change, more, len(after.is_right))
+            return
     cure = (
         "Try another export.calibration_samples or, for ARM or an x86 processor with VNNI, export.reduce_range=false"
         if reduce_range

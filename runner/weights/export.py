@@ -72,10 +72,10 @@ def export_model(
                     pt2_file.write_checked(model, graph, partial, source)
                 else:
                     partial.write_bytes(_serialise(model, source, source.masks if format_ == "compact" else {}))
+            write_atomically(folder / ABOUT_FILE, json.dumps(about, indent=2) + "\n")  # even if a later format fails
         except OSError as error:
             raise UserError(f"Cannot write {path}: {error.strerror}.") from error
         log.info(f"Wrote {path} ({path.stat().st_size:,} bytes)")
-    write_atomically(folder / ABOUT_FILE, json.dumps(about, indent=2) + "\n")
     log.info(f"Wrote {folder / ABOUT_FILE}")
     return paths
 

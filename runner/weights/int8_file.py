@@ -39,7 +39,7 @@ def write(
             with _quietly():
                 _quantise(plain, path, map(graph.named, calibration), options.reduce_range)
             onnx_file.finish(path, about)
-            logits = onnx_file.open_runtime(path, graph)(graph.probe(3))
+            logits = onnx_file.open_runtime(path)(graph.probe(3))
         except (UserError, OSError, MemoryError):
             raise
         except Exception as error:  # onnxruntime's errors share no base class

@@ -88,8 +88,14 @@ def small_transformer():
     return model
 
 
+def rms_norms():
+    model = nn.Sequential(nn.RMSNorm((16, 16), eps=0.1), nn.Flatten(), nn.RMSNorm(768, elementwise_affine=False))
+    nn.init.normal_(model[0].weight)
+    return model
+
+
 @needs_onnx
-@pytest.mark.parametrize("make", [lambda: ConvNet(3, width=8, blocks=1), small_transformer], ids=["conv", "attention"])
+@pytest.mark.parametrize("make", [lambda: ConvNet(3, width=8, blocks=1), small_transformer, rms_norms])
 def test_onnx_gives_the_models_logits_at_any_batch_size(tmp_path, make):
     import onnx
     import onnxruntime
@@ -103,12 +109,33 @@ def test_onnx_gives_the_models_logits_at_any_batch_size(tmp_path, make):
     assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == list("abcdefghij")
 
 
-@needs_onnx
-def test_an_onnx_file_that_computes_something_else_is_not_kept(tmp_path):
-    class DependsOnBatch(nn.Module):
-        def forward(self, images):
-            return images.flatten(1) * len(images)
+class Calling(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
 
-    with pytest.raises(UserError, match="logits differ"):
-        export(DependsOnBatch(), tmp_path, ("onnx",))
+    def forward(self, images):
+        return self.function(images)
+
+
+@needs_onnx
+@pytest.mark.parametrize(
+    ("function", "words"),
+    [
+        (lambda x: x.flatten(1) * len(x), "batch of 3, .* logits differ .* fixed the batch of 2"),
+        (lambda x: x.view(int(x.shape[0] * 4 / 4), -1), r"batch of 3, .* shape \[2, 384\], and the model \[3, 256\]"),
+        (lambda x: x.view(int(x.shape[0]), 256), "batch of 3, .* fails in onnxruntime .* fixed the batch of 2"),
+    ],
+)
+def test_an_onnx_file_that_computes_something_else_is_not_kept(tmp_path, function, words):
+    with pytest.raises(UserError, match=words):
+        export(Calling(function), tmp_path, ("onnx",))
     assert not list(tmp_path.iterdir())
+
+
+@needs_onnx
+def test_an_operator_that_onnx_lacks_is_named_in_one_line_and_spoils_no_other_file(tmp_path, capfd):
+    with pytest.raises(UserError, match="aten::fft_fft"):
+        export(Calling(lambda x: torch.fft.fft(x.flatten(1)).abs()), tmp_path, ("safetensors", "onnx"))
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["model.json", "model.safetensors"]
+    assert capfd.readouterr() == ("", "")

@@ -20,7 +20,7 @@ from runner.data import archives
 from runner.errors import UserError
 from runner.models.residual import ConvNet
 from runner.models.small import BatchNormMlp
-from runner.modes import export_data
+from runner.modes import export_data, export_table
 from runner.weights.export import export_model
 from runner.weights.int8_file import balanced
 from runner.weights.options import ExportOptions
@@ -122,7 +122,7 @@ def test_int8_is_calibrated_on_training_images_as_evaluation_frames_them(run_cli
     assert held_out.code == 1 and "counts as held out" in held_out.output and not written(held_out)
 
 
-def test_the_int8_file_itself_is_scored_and_a_large_loss_is_warned_of(run_cli, photos, tmp_path):
+def test_the_int8_file_itself_is_scored_and_a_loss_beyond_noise_is_warned_of(run_cli, photos, tmp_path):
     model = BatchNormMlp((3, 14, 14), 2).eval()
     with torch.no_grad():
         for layer in model.modules():
@@ -136,8 +136,14 @@ def test_the_int8_file_itself_is_scored_and_a_large_loss_is_warned_of(run_cli, p
     for path in sorted((photos / "val" / "a").iterdir())[1:]:
         path.unlink()
     data = ("dataset=folder", f"dataset.root={photos}", "dataset.image_size=14", "dataset.mean=0", "dataset.std=1")
-    run = completed(run_cli("mode=export", f"weights={tmp_path / 'weights'}", "model=mlp_bn", *data, INT8, *QUIET))
+    command = ("mode=export", f"weights={tmp_path / 'weights'}", "model=mlp_bn", *data, INT8, *QUIET)
+    run = completed(run_cli(*command))
     assert (run.summary["fp32_val_acc1"], rows(run)["onnx_int8"]["val_acc1"]) == (80, 20)
+    assert "wrong on 3 more of 5, which is within noise" in run.output and "large loss" not in run.output
+    for path in list((photos / "val").glob("*/*.png")):
+        for number in range(3):
+            shutil.copy(path, path.with_stem(f"{path.stem}_{number}"))
+    run = completed(run_cli(*command))
     assert "from 80.00% to 20.00%. That is a large loss" in run.output
 
 
@@ -195,6 +201,7 @@ def test_int8_has_small_weights_the_classes_and_nearly_the_same_logits(tmp_path,
     path = export(model, tmp_path, "onnx_int8", images[:3], images.split(8), reduce_range=reduce_range)
     weights = [it for it in map(onnx.numpy_helper.to_array, onnx.load(path).graph.initializer) if it.ndim > 1]
     assert [(it.dtype, abs(it).max()) for it in weights] == [(np.int8, largest)] * 5
+    assert [(entry.domain, entry.version) for entry in onnx.load(path).opset_import] == [("", 14)]
     session = onnxruntime.InferenceSession(path)
     assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == ["a", "é"]
     if reduce_range:  # without it, the sums depend on the processor
@@ -262,3 +269,13 @@ def test_a_program_that_is_not_the_model_is_not_kept(tmp_path, model, words):
     with pytest.raises(UserError, match=words):
         export(model, tmp_path, "torch_export", torch.zeros(3, 2))
     assert not list(tmp_path.iterdir())
+
+
+def test_a_machine_that_turns_busy_slows_every_file_alike(monkeypatch):
+    clock = [0.0]
+
+    def taking(seconds):
+        return lambda inputs: clock.append(clock[-1] + seconds * (1 if clock[-1] < 0.1 else 3))
+
+    monkeypatch.setattr(export_table, "perf_counter", lambda: clock[-1])
+    assert list(export_table.latencies_ms([taking(0.001), taking(0.002)], None).values()) == pytest.approx([3, 6])
