@@ -1,5 +1,6 @@
 """`task=distillation`: classification that also learns from a trained model's outputs."""
 
+import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,11 +9,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate, kl_div
 
+from runner.data.folders.outputs import imagenet_ids
 from runner.data.source import DataInfo
 from runner.errors import UserError
 from runner.tasks.base import Batch, TrainingContext
 from runner.tasks.classification import Classification
 from runner.weights.read import WeightsFile, read_weights
+
+log = logging.getLogger(__name__)
 
 
 class Distillation(Classification):
@@ -43,7 +47,10 @@ class Distillation(Classification):
     def prepare_training(self, context: TrainingContext) -> None:
         super().prepare_training(context)
         source = self.teacher_weights()
-        forward, flops = context.load_teacher(source, data_of_teacher(source, context.info))
+        info = data_of_teacher(source, context.info)
+        if (theirs := len(info.classes)) > (ours := len(context.info.classes)):
+            log.info("Of the teacher's %d classes, the %d with the names of the dataset's are used.", theirs, ours)
+        forward, flops = context.load_teacher(source, info)
         self.learn_from(Teacher(forward, context.device, source, context.info, context.preprocessing), flops)
 
     def learn_from(self, teacher: Callable[[Tensor], Tensor], flops: float) -> None:
@@ -62,11 +69,14 @@ class Distillation(Classification):
 def data_of_teacher(source: WeightsFile, student: DataInfo) -> DataInfo:
     """What the teacher takes and gives. A file that does not say is taken to match the run."""
     shape = tuple((source.data or {}).get("input_shape") or student.input_shape)
-    classes = source.classes or student.classes
-    if odd := set(classes) ^ set(student.classes):
+    classes = source.classes or tuple((source.data or {}).get("classes", ()))
+    if not classes:
+        is_imagenet = source.has_imagenet_head and set(student.classes) <= set(imagenet_ids())
+        classes = imagenet_ids() if is_imagenet else student.classes
+    if unknown := set(student.classes) - set(classes):
         raise UserError(
-            f"The teacher has {len(classes)} classes and the dataset {len(student.classes)}, and only one of them has "
-            f"{min(odd)}. Choose the dataset= that the teacher was trained on."
+            f"The teacher has {len(classes)} classes and lacks {len(unknown)} of the dataset's, such as "
+            f"{min(unknown)}. Choose a teacher that was trained on them all."
         )
     if shape[0] != student.input_shape[0]:
         raise UserError(f"The teacher's images have another number of channels. Set dataset.channels={shape[0]}.")

@@ -91,9 +91,29 @@ def test_a_teacher_that_cannot_teach_is_refused(run_cli, teacher, tmp_path):
     for overrides, words in [
         ((), "Add task.teacher"),
         (("task.teacher=nowhere",), "does not exist"),
-        ((given, "dataset.num_classes=4"), "The teacher has 10 classes"),
+        ((given, "dataset.num_classes=12"), "The teacher has 10 classes and lacks 2"),
         ((given, "dataset.channels=1"), "dataset.channels=3"),
         ((f"task.teacher={bare}",), "task.teacher: The weights do not fit"),
     ]:
         run = run_cli(*STUDENT, *overrides)
         assert run.code == 1 and words in run.output, run.output
+
+
+@pytest.mark.parametrize(
+    ("source", "classes", "places"),
+    [
+        (WeightsFile({}, classes=("d", "b", "c", "a")), ("a", "b"), [3, 1]),
+        (WeightsFile({}, data={"classes": ["d", "b", "c", "a"]}), ("a", "d"), [3, 0]),
+        (WeightsFile({"fc.weight": torch.zeros(1000, 2)}), ("n01440764", "n02102040"), [0, 217]),
+    ],
+    ids=["run", "export of another tool's file", "published for ImageNet"],
+)
+def test_a_teacher_with_more_classes_gives_its_logits_for_the_runs_own(source, classes, places):
+    student, scaling = DataInfo((1, 4, 4), classes, 0, 0), {"mean": [0.0], "std": [1.0]}
+    ask = Teacher(lambda images: torch.arange(1000.0)[None], torch.device("cpu"), source, student, scaling)
+    assert ask(torch.zeros(1, 1, 4, 4)).tolist() == [places]
+
+
+def test_a_student_learns_a_few_of_its_teachers_classes(run_cli, teacher):
+    run = completed(run_cli(*STUDENT, f"task.teacher={teacher.folder}", "dataset.num_classes=4", "epochs=1"))
+    assert "Of the teacher's 10 classes, the 4" in run.output and len(run.checkpoint()["state_dict"]["head.bias"]) == 4
