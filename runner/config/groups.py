@@ -98,7 +98,7 @@ LOGGERS = {
 GROUPS = {
     "model": Group(MODELS, "toy"),
     "dataset": Group(DATASETS, "custom", None),
-    "optimizer": Group(OPTIMIZERS, "sgd", ("decay_norms", "decay_biases", "param_groups")),
+    "optimizer": Group(OPTIMIZERS, "sgd", ("decay_norms", "decay_biases", "decay_tokens", "param_groups")),
     "scheduler": Group(SCHEDULERS, "constant", None),
     "amp": Group(AMP_LEVELS, "custom"),
     "device": Group(DEVICES, "custom"),

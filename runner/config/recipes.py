@@ -25,7 +25,7 @@ _FAMILIES = (
     {"width", "depth", "compound"},
 )
 _FOR_ANY_OPTION = {
-    "optimizer": {"decay_norms", "decay_biases", "param_groups"},
+    "optimizer": {"decay_norms", "decay_biases", "decay_tokens", "param_groups"},
     "scheduler": {"warmup_epochs", "warmup_start", "per_epoch", "follows"},
     "amp": {"dtype"},
 }

@@ -11,7 +11,7 @@ import torchvision
 from torch import Tensor, nn
 
 from runner.errors import UserError, first_line, suggest
-from runner.models.zoo import first_convolution, timm_arguments, timm_settings, torchvision_architecture
+from runner.models.zoo import first_convolution, timm_arguments, timm_name, timm_settings, torchvision_architecture
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +64,7 @@ def published_weights(library: str, name: str, input_shape: tuple[int, ...]) -> 
 def _from_timm(name: str, input_shape: tuple[int, ...]) -> nn.Module:
     import timm
 
-    return timm.create_model(name, pretrained=True, **timm_arguments(name, input_shape))
+    return timm.create_model(timm_name(name), pretrained=True, **timm_arguments(name, input_shape))
 
 
 def _from_torchvision(name: str, input_shape: tuple[int, ...]) -> nn.Module:

@@ -46,7 +46,7 @@ def timm_model(
     name: str, input_shape: tuple[int, int, int] = (3, 224, 224), num_classes: int = 1000, pretrained: bool = False
 ) -> nn.Module:
     """With `pretrained` it is the network that the published weights expect, but does not hold them."""
-    arguments = timm_arguments(name, input_shape)
+    name, arguments = timm_name(name), timm_arguments(name, input_shape)
     if pretrained and name.partition(".")[0] == "fbnetc_100":
         arguments["bn_eps"] = 1e-3  # timm sets this only as it downloads
     import timm
@@ -66,15 +66,25 @@ def timm_model(
     return model
 
 
-def timm_settings(name: str) -> Any:
-    """What timm records of the model and its published weights."""
+def timm_name(name: str) -> str:
+    """Today's name of a model that timm may have renamed."""
     require_extra("timm", "model=timm")
     import timm
 
+    architecture, dot, tag = name.partition(".")
+    current = timm.models.get_deprecated_models().get(architecture, architecture)
     # A hub address would need the network each time that the model is built, as on resume.
-    if not timm.is_model(name):
+    if not current or not timm.is_model(current):
         nearest = suggest(name.rpartition("/")[2], [*timm.list_models(), *timm.list_pretrained()])
         raise UserError(f"model.name={name} is not among timm's models. {nearest or 'timm.list_models() has them.'}")
+    return current.partition(".")[0] + dot + tag if tag else current
+
+
+def timm_settings(name: str) -> Any:
+    """What timm records of the model and its published weights."""
+    name = timm_name(name)
+    import timm
+
     try:
         return timm.models.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
     except RuntimeError:

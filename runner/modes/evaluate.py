@@ -16,7 +16,7 @@ from runner.run.models import load_into, starting_weights
 from runner.run.rank import Run
 from runner.sparse.pruning.masks import count_zeros, overall_sparsity, prunable_names
 from runner.sparse.stages import Tensors
-from runner.training.cost import measure_cost
+from runner.training.cost import check_batch_of_one, measure_cost, meets_batch_of_one
 from runner.training.engine import Engine
 from runner.training.evaluation import Scores, prefixed, score_split
 from runner.training.live import feed_for
@@ -69,13 +69,21 @@ def scored_size(run: Run, source: WeightsFile) -> int | None:
 def inference_engine(run: Run, model: nn.Module, image_size: int | None) -> tuple[Engine, Feed]:
     precision = run.choose_precision(model)
     engine = Engine(model, device=run.device, precision=precision, ranks=run.ranks, select_outputs=run.task.outputs)
-    return engine, feed_for(engine, math.ceil(run.config.batch_size / run.config.accumulate), image_size)
+    return engine, feed_for(engine, _scored_batch(run), image_size)
+
+
+def _scored_batch(run: Run) -> int:
+    return math.ceil(run.config.batch_size / run.config.accumulate)
 
 
 def trained_model(run: Run, source: WeightsFile, info: DataInfo) -> nn.Module:
     """The run's model with those weights. Its size and sparsity go into the summary."""
-    model, summary = load_into(run.build_model(info, blank=True), source), run.summary
-    summary["params"] = measure_cost(model, run.task, info, scored_size(run, source)).params
+    config, summary, size = run.config, run.summary, scored_size(run, source)
+    model = load_into(run.build_model(info, blank=True), source)
+    summary["params"] = measure_cost(model, run.task, info, size).params
+    has_lone = config.mode != "eval" or meets_batch_of_one(info, _scored_batch(run), run.ranks.world_size)
+    if has_lone and "model" in config.user_classes:
+        check_batch_of_one(model, run.task, info, size)
     by_layer = count_zeros(model.state_dict(), list(source.masks) or prunable_names(model))
     summary["sparsity"] = 0.0
     if source.masks or overall_sparsity(by_layer) > _PRUNED_ABOVE:

@@ -14,6 +14,7 @@ from torch.optim.optimizer import Optimizer, ParamsT
 from runner.optim.optimizers import OptimizerFactory
 from runner.optim.options import MuonOptions
 from runner.utils.torch_private import Convolution
+from runner.weights.fit import head_of
 
 # Each round takes a singular value s to a*s + b*s^3 + c*s^5 (Jordan et al., 2024). Three lift all from 0.02 to 1
 # to between 0.68 and 1.21, which trains as well as exactly 1.
@@ -48,13 +49,13 @@ def muon_factory(options: MuonOptions, model: nn.Module) -> OptimizerFactory:
 
 
 def orthogonal_names(model: nn.Module) -> set[str]:
-    """The weights of convolutions, attention and linear layers, but for the last layer and those tied to embeddings."""
+    """The weights of convolutions, attention and linear layers, but for the head and those tied to embeddings."""
     layers = [module for module in model.modules() if isinstance(module, _LAYERS)]
     ordinary = layers[-1:] + [module for module in model.modules() if isinstance(module, nn.Embedding)]
     attention = [module for module in model.modules() if isinstance(module, nn.MultiheadAttention)]
     chosen = {weight for module in layers + attention for weight in _matrices(module)}
     chosen -= {weight for module in ordinary for weight in _matrices(module)}
-    return {name for name, parameter in model.named_parameters() if parameter in chosen}
+    return {name for name, parameter in model.named_parameters() if parameter in chosen} - set(head_of(model))
 
 
 def _matrices(module: nn.Module) -> list[nn.Parameter]:

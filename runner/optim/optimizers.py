@@ -59,10 +59,12 @@ class Membership(NamedTuple):
 
 def group_parameters(model: nn.Module, options: OptimizerOptions) -> dict[str, Membership]:
     rules, groups = [*enumerate(options.param_groups, start=1), (0, ParamGroup("*"))], {}
+    exempt = () if options.decay_tokens else getattr(model, "no_weight_decay", tuple)()
     for prefix, module in model.named_modules():
         for name, _ in module.named_parameters(prefix, recurse=False):
             is_norm, is_bias = isinstance(module, _NORMS), name.endswith("bias")
             undecayed = (is_norm and not options.decay_norms) or (is_bias and not options.decay_biases)
+            undecayed = undecayed or any(matches(name, pattern) for pattern in exempt)
             groups[name] = next(Membership(at, rule, undecayed) for at, rule in rules if matches(name, rule.match))
     return groups
 

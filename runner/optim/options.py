@@ -33,6 +33,7 @@ class OptimizerOptions:
     lr: NonNegative = 0.0
     decay_norms: bool = True  # whether weight decay applies to normalisation layers
     decay_biases: bool = True
+    decay_tokens: bool = False  # and to what the model's `no_weight_decay()` lists, such as a ViT's class token
     param_groups: tuple[ParamGroup, ...] = ()  # a parameter goes to the first that matches
 
 

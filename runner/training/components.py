@@ -19,7 +19,7 @@ from runner.optim.optimizers import OptimizerFactory
 from runner.sparse.stages import RunFacts, Stage, Strategy
 from runner.sparse.structure.architecture import apply_architecture, combined
 from runner.tasks.base import Task
-from runner.training.cost import Cost, check_trains_on_one_sample, measure_cost
+from runner.training.cost import Cost, check_batch_of_one, check_trains_on_one_sample, measure_cost, meets_batch_of_one
 from runner.training.timeline import Span, lay_out, steps_per_epoch
 from runner.utils.model_calls import call
 from runner.utils.torch_private import tree_leaves
@@ -101,6 +101,9 @@ class Components:
                 f"A batch of {min(stage.batch_size, samples)} cannot be split over {ranks} ranks and "
                 f"accumulate={accumulate}. Raise the batch size, or use fewer."
             )
+        scored = math.ceil(stage.batch_size / accumulate)
+        if "model" in self.config.user_classes and meets_batch_of_one(self.info, scored, ranks):
+            check_batch_of_one(self.model_of(stage.architecture), self.task, self.info, self.image_size(stage))
         if stage.batch_size < 2 * ranks * accumulate or samples < 2 * ranks:
             one = self.task.example(self.info, 1, self.image_size(stage))
             check_trains_on_one_sample(self.model_of(stage.architecture), one.inputs)

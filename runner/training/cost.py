@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from runner.data.source import DataInfo
 from runner.errors import UserError, first_line
@@ -40,6 +40,32 @@ def check_trains_on_one_sample(model: nn.Module, inputs: ModelInputs) -> None:
             "This model's BatchNorm cannot train on one sample at a time. Raise batch_size to at least twice "
             "accumulate times the number of ranks."
         ) from error
+
+
+def meets_batch_of_one(info: DataInfo, batch_size: int, ranks: int) -> bool:
+    """Whether a rank gets one when the held-out splits are scored."""
+    sizes = batch_size, info.val_samples % batch_size, info.test_samples % batch_size
+    return any(0 < size < 2 * ranks for size in sizes)
+
+
+def check_batch_of_one(model: nn.Module, task: Task, info: DataInfo, image_size: int | None = None) -> None:
+    """A bare `.squeeze()` in a user's model removes such a batch's own dimension too."""
+    two, one = (task.example(info, samples, image_size).inputs for samples in (2, 1))
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        if not isinstance(usual := task.outputs(_forward(model.eval(), two, info.shape_at(image_size))), Tensor):
+            return
+        try:
+            lone = task.outputs(call(model, one))
+        except (RuntimeError, ValueError, IndexError) as error:
+            fault = f"fails ({first_line(error)})"
+        else:
+            if lone.ndim == usual.ndim:
+                return
+            fault = f"gives {list(lone.shape)}"
+    raise UserError(
+        f"The model gives outputs of shape {list(usual.shape)} for a batch of 2, but for a batch of 1 it {fault}. "
+        "If it calls .squeeze(), name the dimensions, or use .flatten(1)."
+    )
 
 
 def _forward(model: nn.Module, inputs: ModelInputs, image_shape: tuple[int, ...]) -> Any:

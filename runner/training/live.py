@@ -14,6 +14,7 @@ from runner.training.components import Components
 from runner.training.engine import Engine
 from runner.training.freezing import freeze
 from runner.training.state import RunState
+from runner.weights.fit import load_state
 
 
 def feed_for(engine: Engine, batch_size: int, image_size: int | None, window: int | None = None) -> Feed:
@@ -29,7 +30,7 @@ class LiveStage:
         config, saved = parts.config, state.model
         self.cost = parts.cost(saved.architecture, stage)
         model = parts.model_of(saved.architecture)
-        model.load_state_dict(saved.weights)
+        load_state(model, saved.weights)
         self.engine = engine = Engine(
             model,
             device=parts.device,

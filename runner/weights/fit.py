@@ -51,8 +51,16 @@ def load_weights(model: nn.Module, tensors: Mapping[str, Tensor], *, replace_hea
         if not replace_head:
             raise UserError(f"{counts}. Use the dataset they were trained on, or train from them to get a new head.")
         log.info(f"{counts}: replacing the head ({', '.join(misfits)}) with a new one.")
-    model.load_state_dict({name: own[name] if name in misfits else tensors.get(name, own[name]) for name in own})
+    load_state(model, {name: own[name] if name in misfits else tensors.get(name, own[name]) for name in own})
     return misfits + [name for name in head if name not in tensors]
+
+
+def load_state(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
+    """`load_state_dict` for a plain dictionary, which lacks the layers' version numbers that MNASNet asks for."""
+    state = model.state_dict()  # it carries them as an attribute
+    state.clear()
+    state.update(tensors)
+    model.load_state_dict(state)
 
 
 def under_names_of(model: nn.Module, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -92,9 +100,17 @@ def _without_spare_heads(tensors: dict[str, Tensor], own: Mapping[str, Tensor]) 
 
 
 def head_of(model: nn.Module) -> list[str]:
-    """The parameters of the last layer."""
-    layers = [(name, layer) for name, layer in model.named_modules() if isinstance(layer, _LAYERS)]
-    return [key for name, layer in layers[-1:] for key, _ in layer.named_parameters(name)]
+    """The parameters of the last layer, and of any that timm lists beside it, as it does for a distilled DeiT."""
+    layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, _LAYERS)}
+    heads = list(layers)[-1:]
+    for prefix, module in model.named_modules():
+        listed = getattr(module, "pretrained_cfg", {}).get("classifier") or ()
+        names = [f"{prefix}.{name}".lstrip(".") for name in ([listed] if isinstance(listed, str) else listed)]
+        # A backbone's classifier is no head where the user's own layers follow it.
+        if (names := [name for name in names if name in layers]) and (module is model or heads[-1] in names):
+            heads = names
+            break
+    return [key for name in heads for key, _ in layers[name].named_parameters(name)]
 
 
 def _rename_wrapped(tensors: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -15,7 +15,10 @@ dataset:
   sample mnist fashion_mnist cifar10 cifar100 synthetic folder imagenet huggingface _target_:
     augment: {ramp_epochs: 0.0}
 optimizer:
-  sgd npu_fused_sgd adam adamw npu_fused_adam muon _target_: {decay_norms: true, decay_biases: true}
+  sgd npu_fused_sgd adam adamw npu_fused_adam muon _target_:
+    decay_norms: true
+    decay_biases: true
+    decay_tokens: true
   sgd npu_fused_sgd: {lr: 0.1, momentum: 0.9, nesterov: false, weight_decay: 5.0e-4}
   adam adamw npu_fused_adam: {lr: 1.0e-3, betas: [0.9, 0.999], eps: 1.0e-8, weight_decay: 0.0}
   muon: {lr: 0.02, betas: [0.9, 0.99], eps: 1.0e-8, weight_decay: 0.1, momentum: 0.8, nesterov: true}

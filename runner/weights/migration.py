@@ -16,6 +16,7 @@ FORMAT_1_SETTINGS: dict[str, dict[str, Any]] = {
     "sparse": {"full_share": None, "grow_heads": False, "keep_stem": False},
     "dataset": {"labels_from": "folders", "split_by": "position", "pixels": "stored"},
     "device": {"tf32": None},
+    "optimizer": {"decay_tokens": True},
 }
 
 # The channels and side that format 1 meant where its config left them unset.
