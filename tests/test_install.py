@@ -79,6 +79,7 @@ def test_the_console_script_reads_the_installed_configs(site, run):
     assert str(site / "runner" / "conf") in sources and str(ROOT / "conf") not in sources
 
 
+@pytest.mark.slow
 def test_a_first_run_trains_on_the_sample_and_prints_no_library_notes(run, tmp_path):
     output = run(sys.executable, "-m", "runner", "model=lenet300", "epochs=1", "device=cpu")
     [folder] = tmp_path.glob("outputs/*")

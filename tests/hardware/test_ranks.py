@@ -71,14 +71,15 @@ def test_one_rank_scores_four_of_seven(run_cli):
     assert_four_of_seven(run_cli(*BRIGHTEST))
 
 
-@pytest.mark.slow
-def test_three_ranks_train_and_score_as_one_does(run_cli, tmp_path):
+@pytest.mark.parametrize("count", [2, pytest.param(3, marks=pytest.mark.slow)])
+def test_several_ranks_train_and_score_as_one_does(run_cli, tmp_path, count):
     commands = [Command(tmp_path / "synchronized", SYNCHRONIZED), Command(tmp_path / "seven", BRIGHTEST)]
-    synchronized, seven = run_commands(commands, 3)
+    synchronized, seven = run_commands(commands, count)
     assert_same_training(completed(synchronized), completed(run_cli(*SYNCHRONIZED)))
     assert_four_of_seven(seven)
 
 
+@pytest.mark.slow
 def test_two_ranks_train_score_stop_and_diverge_as_one_does(run_cli, tmp_path):
     with_dropout = (*OWN_PROJECT, *ANY_MODEL, "model=with_dropout")
     plain, synchronized, separate, seven, stopped, dropout, _, dropout_resumed, diverged = run_commands(

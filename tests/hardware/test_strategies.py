@@ -29,7 +29,7 @@ ON_THE_CPU = {
     "channels": ["O1", "O3"],
     "lottery": ["O1", "O2"],
 }
-QUICK = {("width", "O2"), ("channels", "O1"), ("prune", "O3")}
+QUICK = {("width", "O2"), ("prune", "O3")}
 
 
 def pytest_generate_tests(metafunc):

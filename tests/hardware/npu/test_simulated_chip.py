@@ -79,7 +79,8 @@ def test_dropout_on_the_npu_resumes_exactly(run_cli, assert_repeats):
 
 
 @pytest.mark.parametrize(("asked", "expected"), [(True, [True, True]), (False, [False, False]), (None, [True, False])])
-def test_one_setting_governs_reduced_fp32_until_the_device_closes(asked, expected):
+def test_one_setting_governs_reduced_fp32_until_the_device_closes(asked, expected, monkeypatch):
+    monkeypatch.setattr(torch.npu.matmul, "allow_hf32", False)  # torch_npu's default, which the open fixture changed
     device = open_device(DeviceOptions(kind="npu", tf32=asked))
     assert [torch.npu.conv.allow_hf32, torch.npu.matmul.allow_hf32] == expected
     device.close()
