@@ -62,7 +62,7 @@ class Run:
 @contextmanager
 def without_pictures():
     """Drawing takes longer than these runs' training."""
-    with mock.patch.object(RunReporter, "_draw"), mock.patch("runner.modes.evaluate.draw_confusion"):
+    with mock.patch.object(RunReporter, "_draw"), mock.patch("runner.modes.findings._draw", return_value=[]):
         yield
 
 

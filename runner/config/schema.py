@@ -77,6 +77,11 @@ class Config:
         return (self.freeze,) if isinstance(self.freeze, str) else self.freeze
 
     @property
+    def asks_to_choose(self) -> bool:
+        """Whether the run needs scores that it may act on, which a test split's are not."""
+        return self.early_stopping.patience is not None or self.objective not in (None, "val_acc1")
+
+    @property
     def is_pretrained(self) -> bool:
         return getattr(self.model, "pretrained", False)
 

@@ -6,6 +6,7 @@ from contextlib import closing
 from functools import partial
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from runner.data.augment import BatchAugment, DeviceImages, Normalize, SampleAugment, mirror, shift
@@ -69,7 +70,8 @@ class Batches:
                     size = self.info.shape_at(feed.window)[1:]
                     top, left = generator(seed, "window", number).integers(np.subtract(resizer.size, size).clip(0) + 1)
                     images = images[:, :, top : top + size[0], left : left + size[1]]
-                yield Batch(images, targets, min(feed.batch_size, count - number * feed.batch_size))
+                global_size = min(feed.batch_size, count - number * feed.batch_size)
+                yield Batch(images, targets, global_size, order[positions(number)[borrowed:]])
 
     def eval_batches(self, feed: Feed, split: HeldOut, limit: int | None) -> Generator[Batch, None, None]:
         images, indices = self._splits[split].images, self._splits[split].indices
@@ -85,14 +87,23 @@ class Batches:
             rendered = self._stream(renderer, ((own, own) for own, _ in shares), len(shares[0][0]))
         normalize = self._normalize(feed, resizer, images)
         with closing(rendered):
-            for (_, global_size), (pixels, labels) in zip(shares, rendered, strict=False):
-                yield Batch(*normalize(pixels, labels), global_size)
+            for (own, global_size), (pixels, labels) in zip(shares, rendered, strict=False):
+                yield Batch(*normalize(pixels, labels), global_size, own)
 
     def class_counts(self) -> np.ndarray | None:
         """Of the training samples. None when only reading them all would tell."""
         split = self._splits["train"]
         labels = split.images.known_labels()
         return None if labels is None else np.bincount(labels[split.indices], minlength=len(self.info.classes))
+
+    def name(self, split: str, index: int) -> str:
+        return self._splits[split].images.name(index)
+
+    def thumbnail(self, split: str, index: int, side: int) -> np.ndarray:
+        """The part of an image that is scored, at most `side` pixels high."""
+        resizer = self._resizer(Feed(1, torch.device("cpu")), min(side, self.info.input_shape[1]))
+        with self._splits[split].images.open(index, 0) as (picture, _):
+            return resizer.centre(picture)
 
     def close(self) -> None:
         self._pool.close()

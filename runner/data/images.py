@@ -32,6 +32,10 @@ class Images(ABC):
         """Of files, unless they are too many to read: a key for each one's content."""
         return self.read_marks() if self.read_marks else None
 
+    def name(self, index: int) -> str:
+        """By which a person finds the image: its path, or else its number in the dataset, from 0."""
+        return f"#{index}"
+
     def known_labels(self) -> np.ndarray | None:
         """None when only reading every sample would tell."""
         return self.labels

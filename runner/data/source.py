@@ -4,6 +4,7 @@ from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,6 +19,7 @@ class Batch(NamedTuple):
     inputs: Any  # a tensor or a dictionary of them. Images are float32, and normalised
     targets: Any  # likewise. For images: int64 labels, or class probabilities after mixup or cutmix
     global_size: int  # samples in the batch over all ranks
+    indices: np.ndarray | None = None  # of images: each one's place among those that its split is drawn from
 
     @property
     def size(self) -> int:
@@ -40,6 +42,7 @@ class DataInfo:
     train_samples: int  # in one epoch; 0 when opened for evaluation only
     val_samples: int
     test_samples: int = 0  # above 0 when `val_fraction` has set the dataset's own held-out split aside
+    val_is_test: bool = False  # there is no validation split, and the test split is scored in its place
     sample: dict[str, Any] | None = None  # of other data: its `inputs` and `targets`, each tensor as [dtype, *shape]
     white_level: int | None = None  # the value that is white in 16-bit files
     split: dict[str, Any] | None = field(default=None, repr=False, compare=False)  # a `History`, for checkpoints

@@ -2,15 +2,16 @@
 
 import logging
 import math
+from collections.abc import Sequence
 from contextlib import closing
 from typing import cast
 
 from torch import nn
 
 from runner.data.source import DataInfo, Feed, HeldOut
-from runner.reporting.classes import report_classes
-from runner.reporting.confusion import CONFUSION_FILE, draw_confusion
-from runner.reporting.figures import LOSS
+from runner.modes.findings import report_findings
+from runner.reporting.figures import LOSS, Figures, Metric
+from runner.reporting.outcome import score_with_interval
 from runner.reporting.tables import sparsity_table
 from runner.run.models import load_into, starting_weights
 from runner.run.rank import Run
@@ -38,27 +39,27 @@ def evaluate(run: Run) -> None:
             return score_split(engine, task, data.eval_batches(feed, split, config.limit_val_batches), weights)
 
         with closing(engine):
-            figures, confusion = scores("val")
-            summary |= prefixed("val", figures)
+            splits: list[HeldOut] = ["val", "test"] if data.info.test_samples else ["val"]
+            by_split: dict[str, Scores] = {split: scores(split) for split in splits}
+            for split, each in by_split.items():
+                summary |= prefixed(split, each.figures)
             if source.ema is not None and source.ema.keys() == engine.state_tensors.keys():
                 averaged = {key: value.to(run.device.torch_device) for key, value in source.ema.items()}
                 summary[f"ema_{headline.key}"] = scores("val", averaged).figures[headline.name]
-            if data.info.test_samples:
-                summary |= prefixed("test", scores("test").figures)
-    summary["status"] = "completed"
-    shown = {metric.key: (metric.title, metric) for metric in (headline, LOSS, *task.metrics)}
+        summary["status"] = "completed"
+        log.info("%s", _scores_line(summary, task.metrics, data.info.noun))
+        if run.ranks.is_main:
+            report_findings(run.request, data, by_split)
+
+
+def _scores_line(summary: Figures, metrics: Sequence[Metric], noun: str) -> str:
+    headline, samples = metrics[0], summary["val_samples"]
+    shown = {metric.key: (metric.title, metric) for metric in (LOSS, *metrics) if metric != headline}
     shown[f"ema_{headline.key}"] = f"EMA {headline.title}", headline
     shown[f"test_{headline.name}"] = f"test {headline.title}", headline
-    first, *rest = (
-        f"{title} {of.show(summary[key])}" for key, (title, of) in shown.items() if summary.get(key) is not None
-    )
-    log.info("%s", ", ".join([f"{first[0].upper()}{first[1:]} on {summary['val_samples']:,} {data.info.noun}s", *rest]))
-    if confusion is not None and data.info.classes and run.ranks.is_main:
-        report_classes(run.request.folder, data.info.classes, confusion.numpy())
-        try:
-            draw_confusion(run.request.folder / CONFUSION_FILE, data.info.classes, confusion.numpy())
-        except Exception as error:  # the scores stand without it
-            log.warning("Could not draw %s: %s", CONFUSION_FILE, error)
+    first = f"{headline.title} {score_with_interval(headline, summary[headline.key], samples)}"
+    rest = [f"{title} {of.show(summary[key])}" for key, (title, of) in shown.items() if summary.get(key) is not None]
+    return ", ".join([f"{first[0].upper()}{first[1:]} on {samples:,} {noun}s", *rest])
 
 
 def scored_size(run: Run, source: WeightsFile) -> int | None:

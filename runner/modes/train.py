@@ -4,9 +4,12 @@ import logging
 from contextlib import ExitStack, closing
 
 from runner.data.catalog import stored_description
+from runner.data.source import Data
 from runner.errors import UserError, first_line
-from runner.reporting.classes import report_classes
+from runner.modes.findings import report_findings
+from runner.reporting.figures import Figures
 from runner.reporting.logger import RunInfo
+from runner.reporting.outcome import outcome
 from runner.reporting.run import RunReporter
 from runner.reporting.summary import UNFINISHED, write_summary
 from runner.run.assembly import build_components
@@ -15,9 +18,11 @@ from runner.run.folder import record_config, record_going_back
 from runner.run.models import starting_weights
 from runner.run.rank import Run
 from runner.training.checkpoint import CheckpointWriter, RunIdentity, read_checkpoint
+from runner.training.evaluation import Scores
 from runner.training.forecast import try_largest_stage
 from runner.training.loop import Trainer
-from runner.training.results import outline, results
+from runner.training.mistakes import persistent
+from runner.training.results import outline, results, score_result
 from runner.training.resume import resume_run, settle_folder
 from runner.training.start import start_run
 from runner.training.state import Progress, deciding_figure
@@ -81,19 +86,22 @@ def train(run: Run) -> None:
             so_far = list(progress.history), progress.step, progress.train_seconds
             plan = outline(parts, spans)
             reporter.start(RunInfo(request.folder, request.values, summary["hparams"], metrics, plan, *so_far))
+        figures: Figures = {}
+        scores: dict[str, Scores] = {}
         try:
-            completed = Trainer(parts, data, spans, schedule, state, writer, reporter).run()
-            summary["status"] = "completed" if completed else "interrupted"
+            if Trainer(parts, data, spans, schedule, state, writer, reporter).run():
+                figures, scores = score_result(parts, data, stages, request.folder)
+            summary["status"] = "completed" if scores else "interrupted"
         except KeyboardInterrupt:
             summary["status"] = "interrupted"
         except Exception as error:
             summary["error"] = first_line(error)  # for the loggers, which finish before the job's own record
             raise
         finally:
-            summary.update(results(progress, spans, metrics[0], summary["status"] == "completed"))
+            summary.update(results(progress, spans, metrics[0], bool(scores)) | figures)
             summary["peak_memory_bytes"] = run.device.peak_memory()
             if reporter:
-                _report_end(run, reporter, info.classes, progress)
+                _report_end(run, reporter, data, scores, progress)
 
 
 def _record_resume(run: Run) -> None:
@@ -104,17 +112,12 @@ def _record_resume(run: Run) -> None:
         record_going_back(folder, request.checkpoint)
 
 
-def _report_end(run: Run, reporter: RunReporter, classes: tuple[str, ...], progress: Progress) -> None:
-    summary = run.summary
-    confusion = progress.confusion if classes and summary["status"] != "failed" else None
-    if confusion is not None:
-        reporter.confusion = classes, confusion.numpy()
-    reporter.finish(summary)
-    if summary["stopped_early"]:
+def _report_end(run: Run, reporter: RunReporter, data: Data, scores: dict[str, Scores], progress: Progress) -> None:
+    reporter.console.show_stages(run.summary)
+    if run.summary["stopped_early"]:
         log.info("Stopped early, since %s had stopped improving.", progress.best_by or "the score")
-    if confusion is not None:
-        averages = summary["val_balanced_acc1"], summary["val_f1"]
-        log.info("The last model has a balanced top-1 of %.2f%% and a macro F1 of %.2f%%.", *averages)
-        report_classes(run.request.folder, classes, confusion.numpy())
-    if (key := progress.best_by) and (value := progress.best_row.get(key)) not in (None, summary.get(key)):
-        log.info("weights= takes this folder's best model, of epoch %d: %s %.4g.", summary["best_epoch"], key, value)
+    if scores:
+        log.info("%s", outcome(run.summary, run.task.metrics[0], data.info.noun))
+        for path in report_findings(run.request, data, scores, persistent(progress.mistakes, progress.epoch)):
+            reporter.log_picture(path)
+    reporter.finish(run.summary)

@@ -113,6 +113,8 @@ def _verdict(groups: Sequence[Group], objective: str) -> tuple[list[str], list[G
         return [], []
     rivals = [group for group in groups[1:] if group.status == "completed" and group.has_leak == first.has_leak]
     first_row = f"First row: {_command(first)}"
+    if first.runs[0].summary.get("val_is_test"):
+        return ["No run is named best, because these are test scores. Add dataset.val_fraction=0.1 to choose."], []
     if any(group.runs[0].scored_on != first.runs[0].scored_on for group in rivals):
         return ["No run is named best, because they were not all scored on the same data.", first_row], []
     if tied := [group for group in rivals if is_within_noise(first, group, objective)]:

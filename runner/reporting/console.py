@@ -111,7 +111,7 @@ class Console(Logger):
         parts += [units.duration(figures["train_seconds"]), self._time_left() * (figures["epoch"] < self._epochs)]
         log.info("%s", "  ".join(filter(None, parts)))
 
-    def finish(self, summary: Figures) -> None:
+    def show_stages(self, summary: Figures) -> None:
         self.close()
         if summary["stages"]:
             log.info("\n%s\n", stage_table(summary["stages"], self._headline))

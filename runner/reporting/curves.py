@@ -15,10 +15,14 @@ if TYPE_CHECKING:
 
 _MOST_MARKERS = 60
 _JUMPING = ("params", "images_per_second")  # these change at a growth, and not over the epoch after it
+_STAR: dict[str, Any] = {"marker": "*", "color": "black", "markersize": 11, "linestyle": ""}
 _HOLLOW: dict[str, Any] = {"marker": "o", "markerfacecolor": "none", "markersize": 7}
 
 
-def draw_curves(path: Path, outline: Sequence[StageOutline], history: Sequence[Figures], headline: Metric) -> None:
+def draw_curves(
+    path: Path, outline: Sequence[StageOutline], history: Sequence[Figures], headline: Metric, summary: Figures
+) -> None:
+    """`summary` is empty until the run ends."""
     palette, at_entry = colours(len(outline)), f"{headline.key}_after_change"
     stages = {stage: [*rows] for stage, rows in itertools.groupby(range(len(history)), lambda at: history[at]["stage"])}
     epochs = [row["epoch"] for row in history]
@@ -57,6 +61,7 @@ def draw_curves(path: Path, outline: Sequence[StageOutline], history: Sequence[F
         loss.set_title("Loss: training (solid) and validation (dotted)")
         plot(rate, "lr")
         rate.set_title("Learning rate at each epoch's end")
+        rate.yaxis.set_major_formatter("{x:.3g}")
         plot(size, "sparsity" if is_pruned else "params")
         size.set_title(f"Sparsity, of {history[-1]['params']:,} parameters" if is_pruned else "Parameters")
         plot(speed, "images_per_second")
@@ -66,6 +71,15 @@ def draw_curves(path: Path, outline: Sequence[StageOutline], history: Sequence[F
             axes.yaxis.set_major_formatter(lambda value, _: units.si(value))
         if is_pruned:
             size.yaxis.set_major_formatter(lambda value, _: f"{100 * value:.4g}%")
+
+        if before := summary.get("before"):
+            for axes in (by_epoch, by_time):
+                axes.axhline(before[headline.key], color="0.3", linestyle=":", linewidth=1)
+            rate.plot([], color="0.3", linestyle=":", linewidth=1, label="the starting weights")
+        if (best := summary.get("best_epoch")) is not None:
+            by_epoch.plot(best, summary[headline.key], **_STAR)
+            by_time.plot(seconds[epochs.index(best)] / unit if best in epochs else 0, summary[headline.key], **_STAR)
+            rate.plot([], label="the result", **_STAR)
 
         for stage in stages:  # empty lines, for the legend
             rate.plot([], color=palette[stage], linewidth=3, label=f"{stage}: {outline[stage].name}")

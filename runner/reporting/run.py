@@ -3,14 +3,11 @@
 import logging
 import os
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from runner.reporting.confusion import CONFUSION_FILE, draw_confusion
 from runner.reporting.console import Console
 from runner.reporting.curves import draw_curves
 from runner.reporting.figures import Figures, epoch_columns
@@ -65,7 +62,6 @@ class RunReporter(Logger):
         self._loggers = [MetricsFile(), TensorBoardLogger(), self.console]
         self._tracker = tracker
         self._pictures, self._draws = pictures, draws
-        self.confusion: tuple[Sequence[str], np.ndarray] | None = None  # of a classifier, to be set before `finish`
 
     def start(self, run: RunInfo) -> None:
         self._run, self._history, self._drawn_at = run, list(run.history), time.monotonic()
@@ -105,15 +101,12 @@ class RunReporter(Logger):
             return
         run = self._run
         try:
-            draw_curves(run.folder / "curves.png", run.outline, self._history, run.metrics[0])
+            draw_curves(run.folder / "curves.png", run.outline, self._history, run.metrics[0], summary or {})
             self.log_picture(run.folder / "curves.png")
             for name, draw in self._pictures.items() if summary else ():
                 with picture(run.folder / name, 8, 4.8) as figure:
                     draw(figure, summary or {})
                 self.log_picture(run.folder / name)
-            if self.confusion:
-                draw_confusion(run.folder / CONFUSION_FILE, *self.confusion)
-                self.log_picture(run.folder / CONFUSION_FILE)
         except Exception as error:  # a picture is not worth a run
             log.warning("Could not draw the run's pictures: %s", error)
         self._drawn_at = time.monotonic()

@@ -49,6 +49,7 @@ class Run:
     def open_data(self, purpose: Purpose, model: Trained | None, teacher: Trained | None = None) -> Data:
         data = build.build_data(self.config, self.task, self.ranks, purpose, model, teacher)
         self.summary.update({f"{split}_trained_on": count for split, count in data.info.trained_on.items()})
+        self.summary["val_is_test"] = data.info.val_is_test
         return data
 
     def build_model(self, info: DataInfo, seed: int | None = None, *, blank: bool = False) -> nn.Module:

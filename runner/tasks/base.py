@@ -70,6 +70,10 @@ class Task(ABC):
         """Where samples have classes: a row for each, of its true and its predicted class. They give classes.csv."""
         return None
 
+    def answers(self, outputs: Any) -> tuple[Tensor, Tensor] | None:
+        """Where samples have classes: the probability of each one's likeliest, and that class. For mistakes.csv."""
+        return None
+
     def predict(self, outputs: Any) -> Any:
         """The answers for a batch."""
         return outputs

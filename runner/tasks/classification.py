@@ -76,6 +76,9 @@ class Classification(Task):
     def class_pairs(self, outputs: Tensor, batch: Batch) -> Tensor | None:
         return torch.stack([batch.targets, outputs.argmax(1)], dim=1)
 
+    def answers(self, outputs: Tensor) -> tuple[Tensor, Tensor] | None:
+        return outputs.detach().softmax(1).max(1)
+
     def predict(self, outputs: Tensor) -> Ranking:
         labels = outputs.topk(min(_RANKED, outputs.shape[1])).indices
         return Ranking(labels, outputs.softmax(1).gather(1, labels))

@@ -1,21 +1,17 @@
 """Passes over the data on a spare copy of the model, which leave the run's own state as it is."""
 
 import itertools
-import logging
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
 
-from runner.data.source import Data
-from runner.reporting.figures import Figures
+from runner.data.source import Data, HeldOut
 from runner.sparse.stages import LiveWeights, ModelState, RunFacts, Stage, StepHook, Strategy
 from runner.training.components import Components
-from runner.training.evaluation import score_split
+from runner.training.evaluation import Scores, score_split
 from runner.training.live import LiveStage
 from runner.training.state import RunState
-
-log = logging.getLogger(__name__)
 
 _MOST_OVERFLOWS = 40  # a dynamic loss scale halves at each, from 65,536
 
@@ -25,17 +21,13 @@ def plan_stages(parts: Components, facts: RunFacts, data: Data) -> list[Stage]:
     return parts.plan(replace(facts, rehearse=partial(_calibrate, parts, data)))
 
 
-def score_starting_weights(parts: Components, data: Data, first: Stage, start: ModelState) -> Figures:
-    """Just as the first stage will be scored, so that the two compare."""
-    parts, headline = parts.spare(Strategy(), compile=False), parts.task.metrics[0]
-    live = LiveStage(parts, first, RunState(replace(start)))
+def score_weights(parts: Components, data: Data, stage: Stage, model: ModelState, *splits: HeldOut) -> list[Scores]:
+    """Just as that stage is scored, so that the two compare."""
+    parts = parts.spare(Strategy(), compile=False)
+    live = LiveStage(parts, stage, RunState(ModelState(model.weights, architecture=model.architecture)))
     with closing(live.engine):
-        batches = data.eval_batches(live.eval_feed, "val", parts.config.limit_val_batches)
-        score = score_split(live.engine, parts.task, batches).figures[headline.name]
-    log.info(
-        "The starting weights: %s parameters, %s %s", f"{live.cost.params:,}", headline.title, headline.show(score)
-    )
-    return {f"{headline.key}_before_change": score}
+        batches = (data.eval_batches(live.eval_feed, split, parts.config.limit_val_batches) for split in splits)
+        return [score_split(live.engine, parts.task, each) for each in batches]
 
 
 class _Watching(Strategy):

@@ -39,6 +39,11 @@ class Components:
     base_architecture: dict[str, Any] = field(default_factory=dict)  # of pruned weights; `build_model` gives it
     _costs: dict[str, Cost] = field(default_factory=dict)
 
+    @property
+    def may_choose(self) -> bool:
+        """Whether scores choose the best model. A test split does only if the user has insisted."""
+        return not self.info.val_is_test or self.config.asks_to_choose
+
     def spare(self, strategy: Strategy, **settings: Any) -> "Components":
         """For steps that are no part of the run."""
         return replace(self, strategy=strategy, config=replace(self.config, **settings))

@@ -12,6 +12,7 @@ from runner.reporting.figures import Figures
 from runner.sparse.stages import Tensors
 from runner.tasks.base import Task
 from runner.training.engine import Engine
+from runner.training.mistakes import AnswerLog, no_mistakes
 
 
 class EvaluationStoppedError(Exception):
@@ -21,6 +22,7 @@ class EvaluationStoppedError(Exception):
 class Scores(NamedTuple):
     figures: Figures  # the task's metrics by name, None for any that this data does not have, and `samples`
     confusion: Tensor | None  # of a task that sorts samples into classes
+    mistakes: Tensor
 
 
 def score_split(
@@ -32,7 +34,7 @@ def score_split(
 ) -> Scores:
     by_batch: dict[str, list[Tensor]] = {}
     pairs: list[Tensor] = []
-    samples, stopped = 0, False
+    answers, samples, stopped = AnswerLog(), 0, False
     with engine.evaluating(weights) as forward, closing(batches):
         for batch in batches:
             if stopped := should_stop():
@@ -42,6 +44,7 @@ def score_split(
                 by_batch.setdefault(name, []).append(total)
             if (sorted_as := task.class_pairs(outputs, batch)) is not None:
                 pairs.append(sorted_as)
+            answers.add(batch, [task.answers(outputs)])
             samples += batch.size
     own = {name: torch.stack(totals).cpu().double().sum(0) for name, totals in by_batch.items()}
     pairs = [torch.cat(pairs).cpu()] if pairs else []
@@ -50,13 +53,14 @@ def score_split(
         raise EvaluationStoppedError
     # The first rank has a part of every batch, where a later one may have none at all.
     totals = {name: torch.stack([each[name] for each in sums if name in each]).sum(0) for name in sums[0]}
-    figures = {"loss": float(totals["loss"]) / sum(counts)}
+    figures: Figures = {"loss": float(totals["loss"]) / sum(counts)}
     confusion = None
     if everyones_pairs[0]:
         confusion = count_pairs(torch.cat([part for each in everyones_pairs for part in each]))
         figures |= class_averages(confusion)
     figures |= {name: float(value) for name, value in task.figures(totals, sum(counts)).items()}
-    return Scores(dict.fromkeys(metric.name for metric in task.metrics) | figures | {"samples": sum(counts)}, confusion)
+    figures = dict.fromkeys(metric.name for metric in task.metrics) | figures | {"samples": sum(counts)}
+    return Scores(figures, confusion, answers.drain(engine.ranks, no_mistakes()))
 
 
 def batch_sums(task: Task, outputs: Any, batch: Batch) -> dict[str, Tensor]:

@@ -64,9 +64,12 @@ class LiveStage:
         """One optimizer step. Returns this rank's part of the batch's mean loss, times the number of ranks."""
         engine, parts = self.engine, self._parts
         micro_batches, losses = self._micro_batches(batch), []
+        self.answers: list[tuple[Tensor, Tensor] | None] = []  # the task's, for each micro-batch of the latest step
         for micro in micro_batches:
             with engine.micro_batch(last=micro is micro_batches[-1]):
-                loss = parts.task.loss(engine.forward(micro.inputs), micro)
+                outputs = engine.forward(micro.inputs)
+                loss = parts.task.loss(outputs, micro)
+                self.answers.append(parts.task.answers(outputs))
                 # Ranks' gradients are averaged, and their shares may differ in size.
                 if (weight := micro.size * parts.ranks.world_size / batch.global_size) != 1:
                     loss = loss * weight

@@ -17,8 +17,9 @@ from runner.training.checkpoint import CheckpointWriter
 from runner.training.components import Components
 from runner.training.evaluation import EvaluationStoppedError, Scores, prefixed, score_split
 from runner.training.live import LiveStage
+from runner.training.mistakes import AnswerLog
 from runner.training.monitors import DataWait, DivergedError, LossBuffer, cure_for_waiting
-from runner.training.state import EpochTally, RunState, improves
+from runner.training.state import EpochTally, RunState
 from runner.training.timeline import Span, result_stage
 from runner.utils.signals import StopRequest, on_stop_signal
 
@@ -36,7 +37,7 @@ class Trainer:
     def __post_init__(self) -> None:
         self.progress, self._config, self._headline = self.state.progress, self.parts.config, self.parts.task.metrics[0]
         self._stop = StopRequest()
-        self._losses = LossBuffer(self.progress, self.parts.ranks)
+        self._losses, self._answers = LossBuffer(self.progress, self.parts.ranks), AnswerLog()
         self._data_wait = DataWait(lambda: cure_for_waiting(self.data, self._config, self.parts.ranks.cores))
         self._saved_at = self._clock = time.perf_counter()
 
@@ -46,7 +47,8 @@ class Trainer:
             self._live = LiveStage(self.parts, self._span.stage, self.state)
             try:
                 self._restore_randomness()
-                self._save()
+                self._snapshot()
+                self._write(is_best=self.progress.is_at_best and not self.progress.step)
                 return self._run_stages()
             except EvaluationStoppedError:
                 self._save()
@@ -122,6 +124,7 @@ class Trainer:
             span.lr_factor(self.schedule, progress.stage_step),
         )
         self._losses.add(live.train_step(batch, factor, progress.stage_step + 1), batch.global_size)
+        self._answers.add(batch, live.answers)
         progress.step += 1
         progress.stage_step += 1
         progress.tally.batches += 1
@@ -151,14 +154,16 @@ class Trainer:
         progress, live, tally, stage = self.progress, self._live, self.progress.tally, self._span.stage
         if not tally.loss_samples:
             raise DivergedError("the loss was not finite for a whole epoch", progress.step)
-        headline, (scores, confusion) = self._headline, self._evaluate()
+        headline, scores = self._headline, self._evaluate().figures
         progress.val_samples = scores.pop("samples")
         row = self._epoch_row() | prefixed("val", scores)
         if live.ema:
             row[f"ema_{headline.key}"] = self._evaluate(weights=live.ema.tensors).figures[headline.name]
         is_target = self.parts.strategy.is_target(progress.stage, progress.stage_step)
-        is_best = is_target and progress.is_beaten_by(row, self.parts.task.metrics)
+        is_best = is_target and self._beats(row, progress.best_row or {headline.key: progress.best})
         is_stale = is_target and not is_best and progress.stage == result_stage(self.spans)
+        if is_stale and progress.best_row.get("epoch") == 0:  # a run that is still catching up with its start improves
+            is_stale = bool(progress.history) and not self._beats(row, progress.history[-1 - progress.stale_epochs])
         stale_epochs, patience = (progress.stale_epochs + 1) * is_stale, self._config.early_stopping.patience
         if ends_stage := progress.stage_step == stage.steps or stale_epochs >= (patience or math.inf):
             self._test()
@@ -170,19 +175,21 @@ class Trainer:
         progress.epoch += 1
         progress.tally, progress.stale_epochs = EpochTally(), stale_epochs
         if not stage.is_control:
-            progress.sparsity_by_layer, progress.confusion = by_layer, confusion
-        if is_target and improves(row[headline.key], progress.best, headline.smaller_is_better):
-            progress.best = row[headline.key]
+            progress.sparsity_by_layer = by_layer
         if is_best:
-            progress.best_row = row
+            progress.choose(row, headline)
         self._write(is_best=is_best, ends_stage=ends_stage)
         if self.reporter:
             self.reporter.log(row, progress.step)
 
+    def _beats(self, row: Figures, rival: Figures) -> bool:
+        """Where scores may not choose, the later model always wins."""
+        return not self.parts.may_choose or self.progress.beats(row, rival, self.parts.task.metrics)
+
     def _test(self) -> bool:
-        """Scores the test split once for a stage that the next does not build on, which is a result of its own."""
-        progress = self.progress
-        is_result = progress.stage + 1 == len(self.spans) or not self.spans[progress.stage + 1].stage.inherits
+        """In a run of several rounds, scores the test split once for each, since each is a result of its own."""
+        progress, ends = self.progress, [not span.stage.inherits for span in self.spans[1:]]
+        is_result = any(ends) and [*ends, True][progress.stage]
         if is_due := is_result and self.data.info.test_samples > 0 and progress.stage not in progress.tests:
             progress.tests[progress.stage] = prefixed("test", self._evaluate("test").figures)
         return is_due
@@ -240,6 +247,7 @@ class Trainer:
 
     def _snapshot(self) -> None:
         self._live.snapshot()
+        self.progress.mistakes = self._answers.drain(self.parts.ranks, self.progress.mistakes)
         model = self.state.model
         moments = (value for entry in model.optimizer.values() for value in entry.values() if torch.is_tensor(value))
         # Buffers may hold infinities on purpose, as attention masks do.

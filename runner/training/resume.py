@@ -97,9 +97,6 @@ def settle_folder(parts: Components, writer: CheckpointWriter, source: Path, sta
     """Makes `state`, read from `source`, the folder's latest. Nothing is deleted: it goes to `superseded_N`."""
     folder, progress, stages = writer.folder, state.progress, writer.identity.stages
     ends_stage = progress.has_ended(stages[progress.stage], parts.config.early_stopping.patience)
-    is_best = parts.strategy.is_target(progress.stage, progress.stage_step) and progress.is_at_best(
-        parts.task.metrics[0]
-    )
     goes_back = (folder / LATEST).exists() and not has_same_content(source, folder / LATEST)
 
     # The files of earlier stages are another course's only where the source is a copy that was kept from this one.
@@ -120,7 +117,7 @@ def settle_folder(parts: Components, writer: CheckpointWriter, source: Path, sta
         log.info("The files that this run has left behind are kept in %s", shelf)
     # A kill between these two leaves stale files beside a sound checkpoint, and the next resume finds them again.
     written = writer.save(
-        state, is_best=is_best and folder / BEST in lacking, ends_stage=ends_stage and own_end in lacking
+        state, is_best=progress.is_at_best and folder / BEST in lacking, ends_stage=ends_stage and own_end in lacking
     )
     for path in stale - set(written):
         path.unlink()

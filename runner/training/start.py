@@ -4,15 +4,19 @@ import logging
 import time
 from dataclasses import replace
 
+import torch
 from torch import nn
 
 from runner.data.source import Data
 from runner.errors import UserError
-from runner.sparse.stages import ModelState, Stage, enter_stage
-from runner.training.calibration import plan_stages, score_starting_weights
+from runner.reporting.figures import Figures
+from runner.sparse.stages import ModelState, Stage, Tensors, enter_stage
+from runner.training.calibration import plan_stages, score_weights
 from runner.training.components import Components
+from runner.training.evaluation import prefixed
 from runner.training.freezing import refuse_frozen_growth, refuse_frozen_head
-from runner.training.state import RunState
+from runner.training.results import size_of
+from runner.training.state import Progress, RunState
 from runner.weights.fit import load_weights, with_head_for
 from runner.weights.read import WeightsFile
 
@@ -21,14 +25,21 @@ log = logging.getLogger(__name__)
 
 def start_run(parts: Components, data: Data, source: WeightsFile | None) -> tuple[list[Stage], RunState]:
     config, stages = parts.config, plan_stages(parts, parts.facts(), data)
-    start = _starting_state(parts, source)
+    start, is_whole = _starting_state(parts, source)
     refuse_frozen_growth(parts, stages, start.weights if source else None)
     changes_shape = bool(start.architecture or (source and stages[0].is_sketch))
-    figures = score_starting_weights(parts, data, stages[0], start) if changes_shape else {}
+    is_scored = changes_shape or (is_whole and config.weights is not None and not config.start_epoch)
+    before = _score(parts, data, stages[0], start) if is_scored else {}
+    weights = {name: tensor.clone() for name, tensor in start.weights.items()} if before else {}
     began = time.perf_counter()
-    state = RunState(enter_stage(parts.strategy, stages, 0, start))
+    state = RunState(enter_stage(parts.strategy, stages, 0, start), Progress(start=before))
+    progress, headline = state.progress, parts.task.metrics[0]
     if changes_shape:
-        state.progress.tally.figures, state.progress.tally.seconds = figures, time.perf_counter() - began
+        progress.tally.figures = {f"{headline.key}_before_change": before[headline.key]}
+        progress.tally.seconds = time.perf_counter() - began
+    elif before and _may_be_best(parts, stages, weights, state.model):
+        # The moving average starts as a copy of the weights.
+        progress.choose(before | {"epoch": 0, "stage": 0, f"ema_{headline.key}": before[headline.key]}, headline)
     if config.start_epoch:
         _skip_epochs(parts, state, stages)
         is_sgd = config.optimizer.kind.endswith("sgd") and "optimizer" not in config.user_classes
@@ -37,15 +48,31 @@ def start_run(parts: Components, data: Data, source: WeightsFile | None) -> tupl
     return stages, state
 
 
-def _starting_state(parts: Components, source: WeightsFile | None) -> ModelState:
+def _score(parts: Components, data: Data, first: Stage, start: ModelState) -> Figures:
+    [scores], headline = score_weights(parts, data, first, start, "val"), parts.task.metrics[0]
+    size = size_of(parts, first, start)
+    score = headline.show(scores.figures[headline.name])
+    log.info("The starting weights: %s parameters, %s %s", f"{size['params']:,}", headline.title, score)
+    return prefixed("val", scores.figures) | size
+
+
+def _may_be_best(parts: Components, stages: list[Stage], weights: Tensors, first: ModelState) -> bool:
+    """Whether the starting weights are such a model as the run is to end with, and were scored fairly."""
+    is_fair = parts.may_choose and "val" not in parts.info.trained_on
+    is_wanted = len(stages) == 1 and parts.strategy.is_target(0, 0)
+    return is_fair and is_wanted and all(torch.equal(it, first.weights[name]) for name, it in weights.items())
+
+
+def _starting_state(parts: Components, source: WeightsFile | None) -> tuple[ModelState, bool]:
+    """With whether all of it is trained, its head included."""
     model, path = parts.build_model(), parts.config.origin
     if source is None:
-        return ModelState(model.state_dict())
+        return ModelState(model.state_dict()), False
     source, untrained = with_head_for(parts.info.classes, model, source)
     refuse_frozen_head(untrained, parts.config.frozen)
     if smaller := parts.strategy.adopt(model, source.tensors):
         log.info("Growing from the weights in %s", path)
-        return replace(smaller, masks=source.masks)
+        return replace(smaller, masks=source.masks), not untrained
     if source.architecture and not parts.base_architecture:
         raise UserError(
             f"{path} is from a stage before the model reached its full size. Go on with resume=, grow it with "
@@ -55,7 +82,7 @@ def _starting_state(parts: Components, source: WeightsFile | None) -> ModelState
     refuse_frozen_head(replaced, parts.config.frozen)
     log.info("Starting from the weights in %s", path)
     masks = {name: mask for name, mask in source.masks.items() if name not in replaced}
-    return ModelState(model.state_dict(), masks=masks)
+    return ModelState(model.state_dict(), masks=masks), not (untrained or replaced)
 
 
 def _skip_epochs(parts: Components, state: RunState, stages: list[Stage]) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from runner.reporting.figures import Figures, Metric, objectives
 from runner.sparse.stages import ModelState, Stage
+from runner.training.mistakes import no_mistakes
 
 
 @dataclass
@@ -32,14 +33,15 @@ class Progress:
     epoch: int = 0  # finished and validated
     tally: EpochTally = field(default_factory=EpochTally)
     non_finite_streak: int = 0
-    best: float | None = None  # of the task's headline
+    best: float | None = None  # the task's headline, for the best checkpoint
     val_samples: int | None = None
     history: list[Figures] = field(default_factory=list)  # the rows of metrics.csv
     tests: dict[int, Figures] = field(default_factory=dict)  # by stage
     sparsity_by_layer: dict[str, dict[str, int]] = field(default_factory=dict)  # of the latest real stage
-    confusion: Tensor | None = None  # likewise, on the validation split
+    mistakes: Tensor = field(default_factory=no_mistakes)  # on training images
+    start: Figures = field(default_factory=dict)  # of the starting weights, if the run has scored them
     best_by: str | None = None  # the column that chooses the best checkpoint; None: the headline
-    best_row: Figures = field(default_factory=dict)  # of that checkpoint
+    best_row: Figures = field(default_factory=dict)  # of that checkpoint; epoch 0 is the starting weights
     stale_epochs: int = 0  # since then, of those that could have been the best
 
     def has_stalled(self, patience: int | None) -> bool:
@@ -49,21 +51,25 @@ class Progress:
         """Whether `stage`, the present one, is over."""
         return (self.stage_step == stage.steps and not self.tally.batches) or self.has_stalled(patience)
 
-    def is_beaten_by(self, row: Figures, metrics: Sequence[Metric]) -> bool:
-        """Whether an epoch's row is the best so far."""
-        headline = metrics[0].key
+    def beats(self, row: Figures, rival: Figures, metrics: Sequence[Metric]) -> bool:
+        """Whether an epoch's row is better than another's. A tie goes to the lower loss."""
         # Five classes have no top-5, for one.
-        key = self.best_by if self.best_by and row.get(self.best_by) is not None else headline
-        best = self.best_row or {headline: self.best}  # another tool's run brings only its score
-        return improves(row[key], best.get(key), objectives(metrics)[key])
+        key = self.best_by if self.best_by and row.get(self.best_by) is not None else metrics[0].key
+        if row[key] == rival.get(key):
+            return row["val_loss"] < rival.get("val_loss", -math.inf)
+        bar, smaller_is_better = rival.get(key), objectives(metrics)[key]
+        return bar is None or math.isnan(bar) or (row[key] < bar if smaller_is_better else row[key] > bar)
 
-    def is_at_best(self, headline: Metric) -> bool:
+    def choose(self, row: Figures, headline: Metric) -> None:
+        """Makes an epoch the best. Where the moving average was what chose it, that is its model."""
+        self.best = row.get(self.best_by) if self.best_by == f"ema_{headline.key}" else None
+        self.best = row[headline.key] if self.best is None else self.best
+        self.best_row = row | {headline.key: self.best}
+
+    @property
+    def is_at_best(self) -> bool:
         """Whether the state is that of the best epoch's end."""
-        if self.tally.batches or not self.history:
-            return False
-        if self.best_row:
-            return self.best_row["epoch"] == self.epoch
-        return self.best == self.history[-1][headline.key]
+        return not self.tally.batches and self.best_row.get("epoch") == self.epoch
 
     @property
     def train_seconds(self) -> float:
@@ -86,7 +92,3 @@ def deciding_figure(objective: str | None, metrics: Sequence[Metric], has_ema: b
         return objective
     split, _, name = (objective or "").partition("_")
     return f"val_{name}" if split in ("val", "test") and name != "samples" else headline
-
-
-def improves(value: float, bar: float | None, smaller_is_better: bool) -> bool:
-    return bar is None or math.isnan(bar) or (value < bar if smaller_is_better else value > bar)

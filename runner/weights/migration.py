@@ -34,6 +34,8 @@ def upgraded(content: dict[str, Any]) -> dict[str, Any]:
     for key in ("config", "blueprint"):  # an export's blueprint has a `model` section too
         if content["format_version"] < 3 and isinstance(content.get(key), dict):
             content[key] = _with_values_used(content[key])
+    if content["format_version"] < 3 and "progress" in content:
+        content["progress"].pop("confusion", None)  # the result is scored anew when a run ends
     return content
 
 
@@ -79,7 +81,9 @@ def _upgrade_run_of_format_1(content: dict[str, Any]) -> None:
     progress, optimizer = content["progress"], content["optimizer"]
     tally = progress["tally"]
     tally["figures"] = {key: tally.pop(key) for key in ("val_acc1_before_change", "val_acc1_after_change")}
-    progress["best"], progress["history"] = progress.pop("best_acc1"), json.dumps(progress["history"])
+    best, rows = progress.pop("best_acc1"), progress["history"]
+    best_row = next((row for row in rows if (row["val_acc1"], row["stage"]) == (best, progress["stage"])), {})
+    progress |= {"best": best, "best_row": best_row, "history": json.dumps(rows)}
     progress["tests"] = {stage: {"test_acc1": score} for stage, score in progress.pop("test_acc1").items()}
     if (crop := content["config"]["dataset"].get("train_size")) and content["data"]:
         # Format 1 scaled a stage's training images by train_size as well.

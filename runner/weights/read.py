@@ -40,6 +40,7 @@ class WeightsFile:
     # Of another tool's checkpoint, for a run that takes it over.
     momentum: tuple[Tensor, ...] = ()  # SGD's, in the order of the model's parameters
     best_acc1: float | None = None
+    stage: int = 0  # of a run's checkpoint
 
     @property
     def digest(self) -> str:
@@ -60,7 +61,7 @@ class WeightsFile:
 
 def read_weights(path: Path) -> WeightsFile:
     """Reads a checkpoint, a state_dict, a safetensors file, or the best checkpoint of a run folder."""
-    path = _find(path.expanduser())
+    given, path = path, _find(path.expanduser())
     content = _read_safetensors(path) if _is_safetensors(path) else read_torch_file(path)
     tensors = _first_state_dict(content, _WEIGHT_KEYS) or _state_dict(content)
     if tensors is None:
@@ -68,6 +69,8 @@ def read_weights(path: Path) -> WeightsFile:
         raise UserError(f"{path} holds no model weights: it has {found}. Expected a state_dict or a checkpoint.")
     ema = _first_state_dict(content, _EMA_KEYS)
     if "format_version" in content:
+        if path.name == LATEST and given.name != LATEST:
+            _require_result(path, content)
         return _our_file(path, content, tensors, ema)
     if ema is not None:
         ema = _strip_wrappers({name: tensor for name, tensor in ema.items() if name != "n_averaged"})
@@ -98,6 +101,20 @@ def _find(path: Path) -> Path:
     if any(file.suffix in _GRAPHS for file in path.glob("model.*")):
         raise UserError(f"The export {path} has only a graph for a runtime. {_NEEDS_WEIGHTS}")
     raise UserError(f"The folder {path} has no model_best.pth.tar or checkpoint.pth.tar; name the file itself.")
+
+
+def _require_result(path: Path, content: Mapping[str, Any]) -> None:
+    """For a run's folder that has no best checkpoint."""
+    try:
+        sparse, progress, stages = content["config"]["sparse"], content["progress"], content["stages"]
+        is_over = (progress["stage"] + 1, progress["stage_step"]) == (len(stages), stages[-1]["steps"])
+    except (LookupError, TypeError):
+        return
+    if not is_over and (sparse.get("kind") != "none" or "_target_" in sparse):
+        raise UserError(
+            f"The run in {path.parent} stopped before it had a model of its final size and sparsity. Finish it with "
+            f"resume={path.parent}, or name {path} to take the model as it stands."
+        )
 
 
 def _require_file(path: Path) -> None:
@@ -158,7 +175,9 @@ def _our_file(
         is_mask = isinstance(mask, Tensor) and mask.dtype == torch.bool
         if not is_mask or name not in tensors or mask.shape != tensors[name].shape:
             raise UserError(f"{path} is damaged: the mask of {name} does not fit the weights.")
-    classes = content.get("classes")
+    classes, progress = content.get("classes"), content.get("progress")
+    if ema and isinstance(progress, dict) and str(progress.get("best_by")).startswith("ema_"):
+        tensors = ema  # it was the run's objective, so it is the run's model
     return WeightsFile(
         tensors,
         masks,
@@ -169,6 +188,7 @@ def _our_file(
         content.get("config"),
         data=content.get("data"),
         model_spec=content.get("blueprint"),
+        stage=content.get("stage", 0),
     )
 
 

@@ -19,8 +19,8 @@ def test_a_logger_gets_the_config_the_figures_and_the_pictures_across_a_resume(r
     noted = entries(diary)
     assert [tuple(entry[:2]) for entry in noted] == [
         *[("start", 0), ("loss", 3), ("loss", 4), ("row", 4), ("loss", 5), ("finish", "interrupted")],
-        *[("start", 5), ("loss", 6), ("loss", 8), ("row", 8), ("picture", "curves.png")],
-        *[("picture", "confusion.png"), ("finish", "completed")],
+        *[("start", 5), ("loss", 6), ("loss", 8), ("row", 8), ("picture", "confusion.png")],
+        *[("picture", "mistakes.png"), ("picture", "curves.png"), ("finish", "completed")],
     ]
     assert noted[0][2] == 2 and noted[-2][2] is True
     rows = [

@@ -66,6 +66,7 @@ def prepare(files: FileImages, classes: tuple[str, ...], options: DatasetOptions
     if options.pixels == "seen":
         files.white_level = options.white_level or 65535
     images = _in_memory_if_small(files, options)
+    images.name = files.path  # type: ignore[method-assign]
     # With the class, since two datasets' flat folders may both hold a 1.jpg.
     class_keys = keys_of(name.encode(errors="surrogateescape") for name in classes)
     images.keys = files.index.keys[files.rows] ^ class_keys[files.labels]
