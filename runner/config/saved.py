@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 Values = dict[str, Any]
 
 _SAME_STATE = ({"sgd", "npu_fused_sgd"}, {"adam", "npu_fused_adam"})
+_TABLES = ("train_labels", "val_labels")
 _IDENTITY = ("kind", "name", "_target_")
 
 
@@ -37,8 +38,9 @@ def resumed_values(saved: Values, saved_overrides: list[str], composed: Values, 
     if any(key_of(override) == "recipe" and override not in saved_overrides for override in overrides):
         raise UserError("A resumed run keeps its recipe. Leave recipe= out, or start a new run with weights=.")
     values = _overlay(saved, composed, [override for override in overrides if key_of(override) != "resume"])
-    if "dataset.train_labels" not in map(key_of, overrides) and (table := _table_under_root(saved, values)):
-        values["dataset"]["train_labels"] = table
+    for key in _TABLES:
+        if f"dataset.{key}" not in map(key_of, overrides) and (table := _table_under_root(key, saved, values)):
+            values["dataset"][key] = table
     values["config_dir"] = composed.get("config_dir") or saved.get("config_dir")
     if values["epochs"] != saved["epochs"] and values["steps"] is not None:
         raise UserError(f"This run's budget is steps={values['steps']}, so epochs has no effect. Change steps.")
@@ -84,9 +86,12 @@ def values_for_weights(saved: Values, data: Values | None, composed: Values, ove
         saved = saved | {"task": kind_defaults("task", "classification")}
     inherited = _overlay(saved, composed, overrides)
     scoring = composed["mode"] in ("eval", "export", "predict")
-    if "dataset.train_labels" not in named and inherited["dataset"].get("train_labels"):
-        # Its rows would mislabel other images of the same names.
-        inherited["dataset"]["train_labels"] = _table_under_root(saved, inherited)
+    for key in _TABLES:
+        if f"dataset.{key}" not in named and inherited["dataset"].get(key) and inherited["dataset"].get("root"):
+            # Its rows would mislabel other images of the same names.
+            inherited["dataset"][key] = _table_under_root(key, saved, inherited)
+    if not scoring and named & {"dataset.root", "dataset.name"} and "dataset.reader_version" not in named:
+        inherited["dataset"].pop("reader_version", None)  # a new run on other images reads them as any other does
     if "dataset.image_size" in named and "dataset.resize" not in named and inherited["dataset"].get("resize"):
         inherited["dataset"]["resize"] = _resize_at(inherited["dataset"]["image_size"], saved)
     values = dict(composed)
@@ -121,13 +126,15 @@ def _resize_at(size: Any, saved: Values) -> Any:
     return resize
 
 
-def _table_under_root(saved: Values, values: Values) -> str | None:
-    """The stored run's `train_labels` if the root is the same, or else the file in its place under the new root."""
-    table, old, new = saved["dataset"].get("train_labels"), saved["dataset"].get("root"), values["dataset"].get("root")
+def _table_under_root(key: str, saved: Values, values: Values) -> str | None:
+    """The stored run's label file if the root is the same, or else the file in its place under the new root."""
+    table, old, new = saved["dataset"].get(key), saved["dataset"].get("root"), values["dataset"].get("root")
     if not (table and old and new):
         return None
     if (root := Path(str(new)).expanduser().resolve()) == Path(old).resolve():
         return str(table)
+    if key == "val_labels" and root.is_relative_to(Path(old).resolve()) and "val" in root.name.lower():
+        return str(table)  # the root is the validation folder itself
     moved = (root / os.path.relpath(table, old)).resolve()
     return str(moved) if moved.is_file() and moved != Path(table).resolve() else None
 

@@ -3,12 +3,17 @@
 import hashlib
 import http.client
 import logging
+import shutil
 import tarfile
 import urllib.request
-import zlib
-from collections.abc import Collection, Mapping
-from pathlib import Path, PurePosixPath
+import zipfile
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import IO, cast
 
+from runner.data.cache import cache_path, digest, stamp
 from runner.errors import UserError, first_line
 from runner.utils.files import locked, replacing
 
@@ -16,23 +21,100 @@ log = logging.getLogger(__name__)
 
 _TIMEOUT_SECONDS = 10
 MAX_MEMBER_BYTES = 2**28
+_MAX_UNPACKED_BYTES, _MAX_UNPACKED_FILES = 2**40, 20_000_000
+TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
+ARCHIVE_SUFFIXES = (*TAR_SUFFIXES, ".zip")
+
+
+def stem_of(name: str) -> str:
+    return next((name[: -len(suffix)] for suffix in ARCHIVE_SUFFIXES if name.lower().endswith(suffix)), name)
 
 
 def read_members(archive: Path, names: Collection[str]) -> dict[str, bytes]:
     """The content of those of `names` that the archive holds, in whichever of its folders."""
     found = {}
-    try:
-        with tarfile.open(archive) as tar:
-            for member in tar:
-                name = PurePosixPath(member.name).name
-                if name in names and member.isfile() and (file := tar.extractfile(member)):
-                    if member.size > MAX_MEMBER_BYTES:
-                        raise tarfile.TarError(f"{name} is larger than 256 MiB")
-                    found[name] = file.read()
-    except (OSError, EOFError, tarfile.TarError, zlib.error) as error:
-        reason = first_line(error)
-        raise UserError(f"Cannot read {archive}: {reason}. Replace it with a complete copy.") from None
+    with _explained(archive):
+        for path, size, open_member in _members(archive):
+            if (name := PurePosixPath(path).name) in names:
+                if size > MAX_MEMBER_BYTES:
+                    raise ValueError(f"{name} is larger than 256 MiB")
+                found[name] = open_member().read()
     return found
+
+
+def unpacked(archive: Path) -> Path:
+    """A folder in the cache with the archive's files. It is made once, and again if the archive changes."""
+    home = cache_path("unpacked", archive)
+    current, unfinished, name = (
+        home / digest([stamp(archive)])[:8],
+        home / "unfinished",
+        stem_of(archive.name) or "data",
+    )
+    home.parent.mkdir(parents=True, exist_ok=True)
+    with locked(home.with_suffix(".lock")):
+        if not current.is_dir():
+            log.info("Unpacking %s into %s; later starts reuse it.", archive, current)
+            shutil.rmtree(home, ignore_errors=True)
+            try:
+                (unfinished / name).mkdir(parents=True)
+                with _explained(archive):
+                    _unpack(archive, unfinished / name)
+                unfinished.rename(current)
+            finally:
+                shutil.rmtree(unfinished, ignore_errors=True)
+    return next(current.iterdir())
+
+
+def _unpack(archive: Path, folder: Path) -> None:
+    """Writes plain files only, and so no link that a later name could lead through."""
+    room, total = shutil.disk_usage(folder).free, 0
+    for count, (name, size, open_member) in enumerate(_members(archive), start=1):
+        path = PureWindowsPath(name.lstrip("/"))  # which knows both separators
+        if path.anchor or ".." in path.parts:
+            raise UserError(f"{archive} has a file that lies outside it, {name}. Pack the folder again from above it.")
+        if (total := total + size) > _MAX_UNPACKED_BYTES or count > _MAX_UNPACKED_FILES:
+            raise UserError(f"{archive} holds more than 1 TiB or 20 million files. Unpack it, and name the folder.")
+        if total > room:
+            raise UserError(f"There is no room to unpack {archive} in {folder}. Set RUNNER_CACHE_DIR to a larger disk.")
+        (target := folder.joinpath(*path.parts)).parent.mkdir(parents=True, exist_ok=True)
+        with open_member() as member, target.open("wb") as file:
+            shutil.copyfileobj(member, file)
+
+
+def _members(archive: Path) -> Iterator[tuple[str, int, Callable[[], IO[bytes]]]]:
+    """Each file's name, its size and a way to open it. A link inside a tar gives the file that it points to."""
+    if archive.suffix.lower() == ".zip":
+        with zipfile.ZipFile(archive) as packed:
+            # Names without the flag for UTF-8 are in the encoding of the computer that packed them.
+            names = b"\n".join(it.filename.encode("cp437") for it in packed.infolist() if not it.flag_bits & 0x800)
+        with zipfile.ZipFile(archive, metadata_encoding=encoding_of(names)) as packed:
+            for entry in packed.infolist():
+                if not entry.filename.endswith(("/", "\\")):
+                    yield entry.filename, entry.file_size, partial(packed.open, entry)
+        return
+    with tarfile.open(archive, encoding="utf-8") as tar:
+        for member in tar:
+            if file := tar.extractfile(member):
+                yield member.name, file.raw.size, lambda file=file: file  # type: ignore[attr-defined,misc]
+        # tarfile takes a damaged header for the end. Reading on shows that, and checks the compression's checksum.
+        stream = cast(IO[bytes], tar.fileobj)
+        stream.seek(max(stream.tell(), tar.offset))
+        if stream.read(MAX_MEMBER_BYTES).strip(b"\0"):
+            raise ValueError(f"it breaks off at byte {tar.offset:,}")
+
+
+@contextmanager
+def _explained(archive: Path) -> Iterator[None]:
+    try:
+        yield
+    except (UserError, MemoryError):
+        raise
+    except Exception as error:  # each kind of compression has errors of its own
+        raise UserError(f"Cannot read {archive}: {first_line(error)}. Replace it with a complete copy.") from None
+
+
+def encoding_of(content: bytes) -> str:
+    return "utf-8"
 
 
 def fetch(site: str, md5_by_name: Mapping[str, str], folder: Path, allowed: bool) -> None:
@@ -53,11 +135,11 @@ def fetch(site: str, md5_by_name: Mapping[str, str], folder: Path, allowed: bool
 
 def _download(url: str, path: Path, md5: str) -> None:
     log.info("Downloading %s to %s", url, path.parent)
-    digest = hashlib.md5(usedforsecurity=False)
-    with replacing(path) as partial:
-        with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response, partial.open("wb") as file:
+    hashed = hashlib.md5(usedforsecurity=False)
+    with replacing(path) as unfinished:
+        with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response, unfinished.open("wb") as file:
             while chunk := response.read(2**20):
-                digest.update(chunk)
+                hashed.update(chunk)
                 file.write(chunk)
-        if digest.hexdigest() != md5:
+        if hashed.hexdigest() != md5:
             raise OSError(f"{path.name} arrived with the wrong checksum")

@@ -11,10 +11,12 @@ import numpy as np
 from runner.data.batches import Batches
 from runner.data.cifar import CIFAR10, CIFAR10_CLASSES, CIFAR100, read_cifar
 from runner.data.custom import read_custom
+from runner.data.decoding import LEVELS
 from runner.data.folders.reader import read_folders
-from runner.data.history import SampleKeys, Trained
+from runner.data.folders.tables import Names
+from runner.data.history import SampleKeys, Trained, keys_of
 from runner.data.huggingface import read_huggingface
-from runner.data.images import Corpus, Images, Split
+from runner.data.images import Corpus, DataRequest, Images, Split
 from runner.data.mnist import FASHION_MNIST, MNIST, SAMPLE_FOLDER, read_mnist
 from runner.data.options import DatasetOptions, HuggingFaceOptions
 from runner.data.sampling import held_out_count
@@ -59,7 +61,7 @@ def describe(options: DatasetOptions) -> DataInfo | None:
 
 def stored_description(info: DataInfo, options: DatasetOptions) -> dict[str, Any]:
     """What a checkpoint says of the data, with nothing left to a default."""
-    found = {key: value for key in ("split", "white_level") if (value := getattr(info, key))}
+    found = ({"split": info.split} if info.split else {}) | info.levels
     if not info.input_shape:
         return {"input_shape": [], "sample": info.sample, **found}
     channels, height, _ = info.input_shape
@@ -68,17 +70,11 @@ def stored_description(info: DataInfo, options: DatasetOptions) -> dict[str, Any
     return {"input_shape": list(info.input_shape), **resizing, **scaling, **found}
 
 
-def read_corpus(
-    options: DatasetOptions,
-    need_train: bool,
-    classes: tuple[str, ...] | None,
-    workers: int,
-    imagenet_head: bool | None,
-    factory: Callable[..., Any] | None,
-) -> Corpus:
+def read_corpus(request: DataRequest, factory: Callable[..., Any] | None) -> Corpus:
     """The builder of every built-in dataset."""
+    options, need_train = request.options, request.need_train
     if isinstance(options, HuggingFaceOptions):
-        return read_huggingface(options, need_train, classes, workers, imagenet_head)
+        return read_huggingface(options, request)
     match options.kind:
         case "sample":
             return read_mnist(FASHION_MNIST, SAMPLE_FOLDER, need_train, download=False)
@@ -86,21 +82,14 @@ def read_corpus(
             edition = MNIST if options.kind == "mnist" else FASHION_MNIST
             return read_mnist(edition, _root(options), need_train, options.download)
         case "cifar10" | "cifar100":
-            return read_cifar(
-                CIFAR10 if options.kind == "cifar10" else CIFAR100,
-                _root(options),
-                options,
-                need_train,
-                classes,
-                workers,
-            )
+            return read_cifar(CIFAR10 if options.kind == "cifar10" else CIFAR100, _root(options), request)
         case "synthetic":
             return generate(_declared(options), need_train)
         case "custom":
-            return read_custom(factory, options, need_train, classes)
+            return read_custom(factory, options, need_train, request.classes)
     if options.root is None:
         raise UserError(f"dataset={options.kind} needs dataset.root=FOLDER, the folder that holds the images.")
-    return read_folders(Path(options.root).expanduser(), options, need_train, classes, workers, imagenet_head)
+    return read_folders(Path(options.root).expanduser(), request)
 
 
 def open_data(
@@ -122,21 +111,28 @@ def open_data(
     `imagenet_head` is None unless the run has weights without class names; then it says if they have 1,000 outputs.
     """
     purpose: Purpose = "resume" if resumed else "train" if train else "score"
-    if models and purpose != "train" and options.pixels == "seen" and options.white_level is None:
-        options = replace(options, white_level=(models[0].data or {}).get("white_level"))
-    offered = {"options": options, "need_train": train or options.val_fraction > 0, "workers": workers}
-    offered |= {"factory": factory, "classes": None if train else classes}
+    is_new = purpose == "train"
+    stored = None if is_new or not models else models[0].data
+    request = DataRequest(
+        options,
+        need_train=train or options.val_fraction > 0,
+        classes=None if train else classes,
+        workers=workers,
+        imagenet_head=None if train else imagenet_head,
+        is_new=is_new,
+        levels={key: stored[key] for key in LEVELS if stored.get(key) is not None} if stored else None,
+    )
     try:
-        corpus = read(**accepted(read, offered | {"imagenet_head": None if train else imagenet_head}))
+        corpus = read(**accepted(read, vars(request) | {"request": request, "factory": factory}))
     except OSError as error:
         raise UserError(f"Cannot read {error.filename or options.root}: {error.strerror or error}.") from None
-    _check_declared(options, corpus)
     # A head that is trained on must keep the meaning of its outputs.
     order = _numbered(1000) if imagenet_head else models[0].classes if models else None
-    if purpose == "train" and order and sorted(order) == sorted(corpus.classes):
+    if is_new and order and sorted(order) == sorted(corpus.classes):
         classes = classes or order
     if classes is not None and tuple(classes) != corpus.classes:
         corpus = _relabelled(corpus, tuple(classes), train)
+    _check_declared(options, corpus)
     validation = ValidationSplit(
         _pool(corpus, options.kind), corpus.held_out is not None, options, seed, models, purpose
     )
@@ -144,7 +140,7 @@ def open_data(
     sizes = [len(splits.get(name, ())) for name in ("train", "val", "test")]
     shape = _input_shape(options, splits["val"].images)
     _announce_classes(corpus.classes, splits)
-    info = DataInfo(shape, corpus.classes, sizes[0], sizes[1], sizes[2], white_level=corpus.white_level)
+    info = DataInfo(shape, corpus.classes, sizes[0], sizes[1], sizes[2], levels=corpus.levels)
     info = replace(info, split=validation.record, trained_on=validation.count_trained_on(corpus.held_out))
     return Batches(info, splits, options, seed, workers)
 
@@ -181,15 +177,21 @@ def _check_declared(options: DatasetOptions, corpus: Corpus) -> None:
 
 
 def _relabelled(corpus: Corpus, classes: tuple[str, ...], train: bool) -> Corpus:
-    new = [name for name in corpus.classes if name not in classes]
-    gone = [name for name in classes if name not in corpus.classes]
+    """With the checkpoint's classes, which may be in another order or spelt otherwise."""
+    numbers = dict(zip(corpus.classes, map(Names(enumerate(classes)).find, corpus.classes), strict=True))
+    new = [name for name, number in numbers.items() if number is None]
+    gone = [classes[number] for number in sorted({*range(len(classes))}.difference(numbers.values()))]
     if new or (train and gone):
         causes = [f"{words} {', '.join(names[:5])}" for words, names in (("has", new), ("lacks", gone)) if names]
         raise UserError(
             f"The data's {len(corpus.classes)} classes differ from the checkpoint's {len(classes)}: the data "
             f"{' and '.join(causes)}. Use the dataset that the checkpoint trained on."
         )
-    mapping = np.array([classes.index(name) for name in corpus.classes])
+    mapping = np.array([numbers[name] for name in corpus.classes])
+    if respelt := [
+        f"{name} as {classes[at]}" for name, at in zip(corpus.classes, mapping, strict=True) if name != classes[at]
+    ]:
+        log.info("Following the checkpoint's classes, counting %s.", ", ".join(respelt[:10]))
     for images in (corpus.train, corpus.held_out):
         if images is not None:
             images.relabel(mapping)
@@ -201,7 +203,9 @@ def _pool(corpus: Corpus, kind: str) -> SampleKeys | None:
         return None
     if images.keys is None:
         return SampleKeys.by_position(kind, corpus.classes, images.labels)
-    return SampleKeys(corpus.classes, images.labels, images.keys, images.marks())
+    # With the class, since two datasets' flat folders may both hold a 1.jpg.
+    class_keys = keys_of(name.encode(errors="surrogateescape") for name in corpus.classes)
+    return SampleKeys(corpus.classes, images.labels, images.keys ^ class_keys[images.labels], images.fingerprints())
 
 
 def _splits(corpus: Corpus, held: np.ndarray, train: bool) -> dict[str, Split]:

@@ -6,18 +6,17 @@ import pickle
 import pickletools
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from runner.data.archives import fetch, read_members
-from runner.data.cache import Arrays, cached_from_files, pack, unpack
+from runner.data.cache import Entry, cached, stamp
 from runner.data.folders.layout import find_layout
 from runner.data.folders.reader import read_folders
-from runner.data.images import ArrayImages, Corpus
-from runner.data.options import DatasetOptions
+from runner.data.images import ArrayImages, Corpus, DataRequest
 from runner.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -42,36 +41,14 @@ class Edition:
         return [name + ".bin" * binary for name in (*(self.train if train else ()), self.test)]
 
 
-CIFAR10 = Edition(
-    "cifar-10",
-    10,
-    tuple(f"data_batch_{number}" for number in range(1, 6)),
-    "test_batch",
-    ("batches.meta", "batches.meta.txt"),
-    "",
-    1,
-    "c58f30108f718f92721af3b95e74349a",
-)
-CIFAR100 = Edition(
-    "cifar-100",
-    100,
-    ("train",),
-    "test",
-    ("meta", "fine_label_names.txt"),
-    "fine_",
-    2,
-    "eb9058c3a382ffc7106e4002c42a8d85",
-)
+_BATCHES = tuple(f"data_batch_{number}" for number in range(1, 6))
+_MD5 = "c58f30108f718f92721af3b95e74349a", "eb9058c3a382ffc7106e4002c42a8d85"
+CIFAR10 = Edition("cifar-10", 10, _BATCHES, "test_batch", ("batches.meta", "batches.meta.txt"), "", 1, _MD5[0])
+CIFAR100 = Edition("cifar-100", 100, ("train",), "test", ("meta", "fine_label_names.txt"), "fine_", 2, _MD5[1])
 
 
-def read_cifar(
-    edition: Edition,
-    root: Path,
-    options: DatasetOptions,
-    need_train: bool,
-    classes: tuple[str, ...] | None,
-    workers: int,
-) -> Corpus:
+def read_cifar(edition: Edition, root: Path, request: DataRequest) -> Corpus:
+    options, need_train = request.options, request.need_train
     homes = [root, root / options.kind, root / edition.name]
     unpacked = ("batches-py", "batches-bin", "python", "binary")
     incomplete = None
@@ -92,7 +69,7 @@ def read_cifar(
                     return _read_archive(edition, archive, version == "binary", need_train)
     for home in reversed(homes):
         if home.is_dir() and find_layout(home).has_splits:
-            corpus = read_folders(home, options, need_train, classes, workers)
+            corpus = read_folders(home, replace(request, imagenet_head=None))
             if len(corpus.classes) != edition.classes:
                 log.warning("%s has %d classes; %s has %d.", home, len(corpus.classes), options.kind, edition.classes)
             return corpus
@@ -104,22 +81,22 @@ def read_cifar(
 
 
 def _read_archive(edition: Edition, archive: Path, binary: bool, need_train: bool) -> Corpus:
-    def build() -> Arrays:
+    def build() -> Entry:
         names = edition.files(binary, train=True)
         contents = read_members(archive, [*names, edition.meta[binary]])
         if missing := [name for name in names if name not in contents]:
             raise UserError(f"{archive} lacks {', '.join(missing)}. Replace it with a complete copy.")
         return _parse(edition, contents, archive, binary, train=True)
 
-    return _corpus(cached_from_files("cifar", archive, [str(archive)], build), need_train)
+    return _corpus(cached("cifar", archive, stamp(archive), build), need_train)
 
 
-def _corpus(arrays: Arrays, need_train: bool) -> Corpus:
+def _corpus(arrays: Entry, need_train: bool) -> Corpus:
     train = ArrayImages(arrays["train images"], arrays["train labels"]) if need_train else None
-    return Corpus(tuple(unpack(arrays["classes"])), train, ArrayImages(arrays["test images"], arrays["test labels"]))
+    return Corpus(tuple(arrays["classes"]), train, ArrayImages(arrays["test images"], arrays["test labels"]))
 
 
-def _parse(edition: Edition, contents: dict[str, bytes], source: Path, binary: bool, train: bool) -> Arrays:
+def _parse(edition: Edition, contents: dict[str, bytes], source: Path, binary: bool, train: bool) -> Entry:
     def read(name: str, reader: Callable[[Edition, bytes, bool], Any]) -> Any:
         try:
             return reader(edition, contents[name], binary)
@@ -128,7 +105,7 @@ def _parse(edition: Edition, contents: dict[str, bytes], source: Path, binary: b
 
     meta = edition.meta[binary]
     fallback = CIFAR10_CLASSES if edition.classes == 10 else map(str, range(edition.classes))
-    arrays = {"classes": pack(read(meta, _class_names) if meta in contents else fallback)}
+    arrays: Entry = {"classes": list(read(meta, _class_names) if meta in contents else fallback)}
     *train_files, test_file = edition.files(binary, train)
     for split, names in (("train", train_files), ("test", [test_file])):
         if names:

@@ -48,7 +48,7 @@ class SampleKeys:
     classes: tuple[str, ...]
     labels: np.ndarray
     keys: np.ndarray  # of each one's name, or of its position if it has none
-    marks: np.ndarray | None = None  # of each file's content
+    fingerprints: np.ndarray | None = None  # of each file's content
     is_named: bool = True
 
     @classmethod
@@ -60,28 +60,28 @@ class SampleKeys:
     def digest(self) -> str:
         return hashlib.sha256(self.keys.tobytes() + self.labels.astype(np.int64).tobytes()).hexdigest()[:16]
 
-    def within(self, known: np.ndarray) -> np.ndarray:
+    def within(self, known: np.ndarray, by_name: bool = True) -> np.ndarray:
         """A mask of the samples that are `known` by name or by content."""
-        found = among(self.keys, known)
-        return found if self.marks is None else found | among(self.marks, known)
+        found = among(self.keys, known) & by_name
+        return found if self.fingerprints is None else found | among(self.fingerprints, known)
 
 
 @dataclass(frozen=True)
 class History:
-    trained: np.ndarray  # sorted keys and marks, of this run and of every run that it started from
+    trained: np.ndarray  # sorted keys and fingerprints, of this run and of every run that it started from
     held: np.ndarray  # sorted keys
     fraction: float  # the part of the pool that `held` was drawn as
     digest: str  # of the pool
-    has_marks: bool
+    has_fingerprints: bool
 
     @classmethod
     def of(cls, pool: SampleKeys, held: np.ndarray, fraction: float, earlier: Sequence["History"] = ()) -> "History":
         """After training on all of the pool but `held`, a mask."""
-        used = united(keys[~held] for keys in (pool.keys, pool.marks) if keys is not None)
+        used = united(keys[~held] for keys in (pool.keys, pool.fingerprints) if keys is not None)
         trained = united([used, *(history.trained for history in earlier)]) if earlier else used
         spared = (history.held[~among(history.held, trained)] for history in earlier)
-        has_marks = pool.marks is not None or any(history.has_marks for history in earlier)
-        return cls(trained, united([pool.keys[held], *spared]), fraction, pool.digest(), has_marks)
+        has_fingerprints = pool.fingerprints is not None or any(history.has_fingerprints for history in earlier)
+        return cls(trained, united([pool.keys[held], *spared]), fraction, pool.digest(), has_fingerprints)
 
     @classmethod
     def read(cls, record: dict[str, Any]) -> "History":
@@ -91,9 +91,20 @@ class History:
         except (KeyError, TypeError, ValueError, zlib.error):
             raise UserError("The weights' record of their split is damaged. Copy the file again.") from None
 
+    def is_about(self, pool: SampleKeys) -> bool:
+        """Whether these are the recorded files, perhaps with changes, and not others that share some names."""
+        if not pool.is_named or self.digest == pool.digest():
+            return True
+        held, trained = among(pool.keys, self.held), among(pool.keys, self.trained)
+        same = among(pool.fingerprints[trained], self.trained) if pool.fingerprints is not None else None
+        if self.has_fingerprints and same is not None and 2 * same.sum() <= len(same):
+            return False
+        return bool(held.any() and (2 * held.sum() >= len(self.held) or 2 * (held | trained).sum() >= len(held)))
+
     def record(self) -> dict[str, Any]:
         """Plain values, since an export keeps them as JSON."""
-        return vars(self) | {"trained": _packed(self.trained), "held": _packed(self.held)}
+        sets = {"trained": _packed(self.trained), "held": _packed(self.held)}
+        return sets | {"fraction": self.fraction, "digest": self.digest, "has_marks": self.has_fingerprints}
 
 
 def _packed(keys: np.ndarray) -> str:

@@ -2,21 +2,22 @@
 
 import logging
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from runner.data.cache import Arrays, cached_from_files, stamp
+from runner.data.cache import Entry, cached, digest, stamp
 from runner.data.decoding import UnreadableImageError
-from runner.data.folders.layout import role_of
-from runner.data.folders.packed import PackedIndex, arranged
-from runner.data.folders.reader import corpus_of
-from runner.data.folders.selection import Classes, folder_labels, labelled_files, packed_training, warn_of_unused
-from runner.data.images import Corpus
-from runner.data.options import HuggingFaceOptions
+from runner.data.folders.layout import Location, role_of
+from runner.data.folders.listing import FolderListing, Listing, arrange, has_images
+from runner.data.folders.reader import corpus_of, label_splits, read_folders
+from runner.data.images import Corpus, DataRequest
+from runner.data.options import DatasetOptions, FolderOptions, HuggingFaceOptions
 from runner.errors import UserError, require_extra, suggest
 
 log = logging.getLogger(__name__)
@@ -26,8 +27,10 @@ _LABEL_COLUMNS = ("label", "labels", "fine_label", "cls", "class", "target", "ca
 _SAVED_MARKERS = ("dataset_dict.json", "state.json")  # of save_to_disk
 
 
-class RowIndex(PackedIndex):
+class RowListing(Listing):
     """The images in one split. Its table is mapped from disk, so workers share it and reopen it if they are spawned."""
+
+    cure = "Check dataset.train_split and dataset.label_column"
 
     def __init__(self, dataset: Any, where: Path, options: HuggingFaceOptions) -> None:
         image, label = _image_column(dataset, where, options), _label_column(dataset, where, options)
@@ -36,31 +39,32 @@ class RowIndex(PackedIndex):
         files = [file["filename"] for file in dataset.cache_files]
         listed = getattr(dataset.features[label], "names", [])
 
-        def build() -> Arrays:
+        def build() -> Entry:
             cells = dataset.select_columns([label]).with_format("arrow")[:][label].to_pylist()
             labels = [None if cell is None else str(cell) for cell in cells]
-            return arranged([path.replace("\\", "/") for path in self._file_names()], labels, listed, where)
+            return arrange([path.replace("\\", "/") for path in self._file_names()], labels, listed, where, {})
 
-        super().__init__(where, Path(files[0]), [files, list(map(stamp, files)), image, label, listed], build)
+        version = files, list(map(stamp, files)), image, label, listed
+        super().__init__(where, Path(files[0]), cached("rows", Path(files[0]), version, build))
+        log.info("%s: the images come from the column %s, and their classes from %s.", where, image, label)
 
     def path(self, index: int) -> str:
         name = self.name(index)
-        return f"{self.root}, row {self._arrays['order'][index]}" + f" ({name})" * bool(name)
+        return f"{self.root}, row {self._entry['order'][index]}" + f" ({name})" * bool(name)
 
     def content(self, index: int) -> bytes:
-        cell = self._cell(int(self._arrays["order"][index]))
+        cell = self._cell(int(self._entry["order"][index]))
         try:
             return (self._folder / cell).read_bytes() if isinstance(cell, str) else cell
         except OSError as error:
             raise UnreadableImageError(self.path(index), f"{error.strerror}: {error.filename}") from None
 
-    def cached(self, purpose: str, rows: np.ndarray, build: Callable[[], Arrays]) -> Arrays:
+    def version(self, rows: np.ndarray) -> object:
         if not isinstance(self._cell(0), str):
-            return super().cached(purpose, rows, build)
+            return super().version(rows)
         # The table only names the files, and stays the same when one of them changes.
         names = self._file_names()
-        files = [str(self._folder / names[row]) for row in self._arrays["order"][rows].tolist()]
-        return cached_from_files(purpose, self._home, files, build)
+        return digest((names[row], stamp(self._folder / names[row])) for row in self._entry["order"][rows].tolist())
 
     def _cell(self, row: int) -> bytes | str:
         """The file's content, or else its path."""
@@ -74,45 +78,52 @@ class RowIndex(PackedIndex):
         return [name or "" for name in names]
 
 
-def read_huggingface(
-    options: HuggingFaceOptions, need_train: bool, classes: Classes | None, workers: int, imagenet_head: bool | None
-) -> Corpus:
+def read_huggingface(options: HuggingFaceOptions, request: DataRequest) -> Corpus:
     if options.name is None:
         raise UserError("dataset=huggingface needs dataset.name=NAME, a dataset on the hub or a folder that holds one.")
+    folder = options.local if options.local and options.local.is_dir() and has_images(options.local) else None
+    if folder and _is_plain(folder, options):
+        shared = {field.name: getattr(options, field.name) for field in fields(DatasetOptions)}
+        as_folder = FolderOptions(**shared | {"kind": "folder", "labels_from": "auto"})
+        return read_folders(folder, replace(request, options=as_folder))
     splits = _load(options.name, options)
+    if folder and (files := len(FolderListing(folder, {}))) > (rows := sum(map(len, splits.values()))):
+        log.warning(
+            "The datasets library takes only %d of the %d images in %s. Try dataset=folder.", rows, files, folder
+        )
 
-    def index_of(split: str) -> RowIndex | None:
-        return RowIndex(splits[split], Path(f"{options.name} [{split}]"), options) if len(splits[split]) else None
+    def listing(split: str) -> RowListing:
+        return RowListing(splits[split], Path(f"{options.name} [{split}]"), options)
 
-    scored = None
-    candidates = _splits_for(("val", "test"), "val_split", options.val_split, options.train_split, list(splits))
-    for split in candidates:
+    held_out = None
+    for split in _splits_for(("val", "test"), "val_split", options.val_split, options.train_split, list(splits)):
         # A competition's test split may lack the column of labels.
         is_whole = options.val_split or {*splits[split].features} >= {*splits.get("train", splits[split]).features}
-        if (is_whole or role_of(Path(split)) != "test") and (index := index_of(split)) is not None and index.tops:
-            scored = index
+        if (is_whole or role_of(Path(split)) != "test") and len(splits[split]) and (scored := listing(split)).classes:
+            held_out = Location(split, [], lambda scored=scored: scored)  # type: ignore[misc]
             break
         if options.val_split is not None:
             raise UserError(f"The {split} split of {options.name} has no labels. Choose another dataset.val_split.")
         log.info("The images in the %s split have no labels and are not used.", split)
-    train = held_out = training = None
-    if need_train or scored is None or classes is None or (scored.numbers and not scored.listed):
-        found = _splits_for(("train",), "train_split", options.train_split, options.val_split, list(splits))
-        if (training := index_of(found[0]) if found else None) is not None:
-            train, classes = packed_training(training, classes, options)
-        elif need_train or scored is None:
-            raise UserError(
-                f"{options.name} has no training split with images, among: {', '.join(splits)}. "
-                "Name the splits with dataset.train_split and dataset.val_split."
-            )
-    if scored is not None:
-        classes = classes or tuple(scored.listed or scored.tops)
-        scored.name_numbers(classes, training)
-        labels = folder_labels(scored, classes)
-        warn_of_unused(scored, labels, "without a class")
-        held_out = labelled_files(scored, labels, options)
-    assert classes is not None
-    return corpus_of((classes, train, held_out), options, need_train, workers, imagenet_head)
+    found = _splits_for(("train",), "train_split", options.train_split, options.val_split, list(splits))
+    train = Location(found[0], [], partial(listing, found[0])) if found and len(splits[found[0]]) else None
+    if train is None and (request.need_train or held_out is None):
+        raise UserError(
+            f"{options.name} has no training split with images, among: {', '.join(splits)}. "
+            "Name the splits with dataset.train_split and dataset.val_split."
+        )
+    for split in sorted(splits.keys() - {where.name for where in (train, held_out) if where}):
+        log.info("The %s rows of the %s split neither train nor validate.", f"{len(splits[split]):,}", split)
+    return corpus_of(label_splits(train, held_out, request), request)
+
+
+def _is_plain(folder: Path, options: HuggingFaceOptions) -> bool:
+    """Whether it has only images, which the library would divide by any `train` or `test` among their names."""
+    card, patterns = folder / "README.md", ("metadata.*", "*.parquet", "*.arrow")
+    is_described = card.is_file() and b"\nconfigs:" in card.read_bytes()
+    has_tables = any(any(folder.glob(depth + pattern)) for depth in ("", "*/", "*/*/") for pattern in patterns)
+    is_chosen = options.subset or options.train_split or options.val_split or options.image_column
+    return options.reader_version > 1 and not (is_described or has_tables or is_chosen)
 
 
 def _load(name: str, options: HuggingFaceOptions) -> dict[str, Any]:
@@ -191,11 +202,15 @@ def _image_column(dataset: Any, where: Path, options: HuggingFaceOptions) -> str
 def _label_column(dataset: Any, where: Path, options: HuggingFaceOptions) -> str:
     from datasets import ClassLabel, Value
 
-    typed = [name for name, feature in dataset.features.items() if isinstance(feature, ClassLabel)]
+    features = dataset.features
+    typed = [name for name, feature in features.items() if isinstance(feature, ClassLabel)]
+    plain = [
+        name for name, it in features.items() if isinstance(it, Value) and re.search("int|string|bool|null", it.dtype)
+    ]
+    if typed and options.reader_version > 1:
+        typed += [name for name in plain if name.casefold() in ("label", "labels")]
     column = _column(dataset, where, "label_column", options.label_column, typed, _LABEL_COLUMNS)
-    feature = dataset.features.get(column)
-    is_plain = isinstance(feature, Value) and re.search("int|string|bool|null", feature.dtype)
-    if column is None or not (column in typed or is_plain):
+    if column is None or column not in typed + plain:
         raise UserError(
             f"{where} has no single class for each image in {column or 'any of its columns'}. Set dataset.label_column "
             f"to a column of class names or whole numbers. It has: {', '.join(dataset.features)}."

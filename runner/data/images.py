@@ -1,12 +1,13 @@
 """Labelled images, whichever way they are stored."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from PIL import Image
+
+from runner.data.options import DatasetOptions
 
 # A PIL image, perhaps not yet decoded, or an array of height x width x channels.
 Picture = Image.Image | np.ndarray
@@ -20,7 +21,6 @@ class Images(ABC):
     dtype: type = np.uint8
     in_memory: bool = False
     keys: np.ndarray | None = None  # of files: one for each one's name
-    read_marks: Callable[[], np.ndarray] | None = None
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -28,9 +28,9 @@ class Images(ABC):
     def relabel(self, mapping: np.ndarray) -> None:
         self.labels = mapping[self.labels]
 
-    def marks(self) -> np.ndarray | None:
+    def fingerprints(self) -> np.ndarray | None:
         """Of files, unless they are too many to read: a key for each one's content."""
-        return self.read_marks() if self.read_marks else None
+        return None
 
     def name(self, index: int) -> str:
         """By which a person finds the image: its path, or else its number in the dataset, from 0."""
@@ -85,7 +85,20 @@ class Corpus:
     classes: tuple[str, ...]
     train: Images | None
     held_out: Images | None
-    white_level: int | None = None  # of 16-bit files, if it has any
+    levels: dict[str, int] = field(default_factory=dict)  # the arguments of `as_seen` that its files call for
+
+
+@dataclass(frozen=True)
+class DataRequest:
+    """What a run asks of a dataset."""
+
+    options: DatasetOptions
+    need_train: bool = True
+    classes: tuple[str, ...] | None = None  # of the weights that are scored. They take the place of the data's own
+    workers: int = 0
+    imagenet_head: bool | None = None  # if weights without class names are scored: whether they have 1,000 outputs
+    is_new: bool = True  # not a run that is resumed, or weights that are scored
+    levels: dict[str, int] | None = None  # of such a run or weights, where they record how they saw their images
 
 
 @dataclass(frozen=True)

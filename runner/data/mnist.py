@@ -30,36 +30,11 @@ class Edition:
     folder: str  # as torchvision names it
     classes: tuple[str, ...]
     first_test_labels: tuple[int, ...]  # the editions' files have the same names and sizes
-    site: str
-    md5: tuple[str, str, str, str]
 
 
-MNIST = Edition(
-    "mnist",
-    "MNIST",
-    tuple("0123456789"),
-    (7, 2, 1, 0, 4, 1, 4, 9, 5, 9),
-    "https://ossci-datasets.s3.amazonaws.com/mnist/",
-    (
-        "f68b3c2dcbeaaa9fbdd348bbdeb94873",
-        "d53e105ee54ea40749a09fcbcd1e9432",
-        "9fb629c4189551a2d022fa330f9573f3",
-        "ec29112dd5afa0611ce80d1b7f02629c",
-    ),
-)
-FASHION_MNIST = Edition(
-    "fashion_mnist",
-    "FashionMNIST",
-    ("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
-    (9, 2, 1, 1, 6, 1, 4, 6, 5, 7),
-    "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/",
-    (
-        "8d4fb7e6c68d591d4c3dfef9ec88bf0d",
-        "25c81989df183df01b3e8a0aad5dffbe",
-        "bef4ecab320f06d8554ea6380940ec79",
-        "bb300cfdad3c16e7a12a480ee83cd310",
-    ),
-)
+MNIST = Edition("mnist", "MNIST", tuple("0123456789"), (7, 2, 1, 0, 4, 1, 4, 9, 5, 9))
+_CLOTHES = ("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot")
+FASHION_MNIST = Edition("fashion_mnist", "FashionMNIST", _CLOTHES, (9, 2, 1, 1, 6, 1, 4, 6, 5, 7))
 
 
 def read_mnist(edition: Edition, root: Path, need_train: bool, download: bool) -> Corpus:
@@ -67,9 +42,13 @@ def read_mnist(edition: Edition, root: Path, need_train: bool, download: bool) -
     own = (edition.folder, edition.kind, edition.kind.replace("_", "-"))
     places = [root / edition.folder / "raw", *(root / name for name in own), root / "raw", root]
     folder = max(places, key=lambda place: sum(_find(place, name) is not None for name in names))
-    md5 = dict(zip((*_TRAIN, *_TEST), edition.md5, strict=True))
-    if missing := {f"{name}.gz": md5[name] for name in names if _find(folder, name) is None}:
-        fetch(edition.site, missing, folder, download)
+    if missing := [f"{name}.gz" for name in names if _find(folder, name) is None]:
+        import torchvision  # it takes seconds to load, so it only says where the files are published
+
+        published = getattr(torchvision.datasets, edition.folder)
+        fetch(
+            published.mirrors[0], {name: md5 for name, md5 in published.resources if name in missing}, folder, download
+        )
 
     held_out = _read_split(folder, *_TEST)
     for other in (MNIST, FASHION_MNIST):

@@ -12,8 +12,8 @@ from runner.utils.bounds import Positive, PositiveInt, Probability, Resumable, S
 Interpolation = Literal["bilinear", "bicubic", "nearest"]
 MOST_CLASSES = 1_000_000
 # A user's own dataset may have arguments of these names.
-FOLDER_KEYS = ("train_labels", "label_column", "labels_from", "split_by", "pixels", "white_level")
 _HUGGINGFACE_KEYS = ("label_column", "split_by", "pixels", "white_level")
+FOLDER_KEYS = (*_HUGGINGFACE_KEYS, "train_labels", "labels_from", "reader_version")
 Side = Annotated[int, Interval(ge=1, le=8192)]
 Alpha = Annotated[float, Interval(ge=0, le=1000)]
 SampleCount = Annotated[int, Interval(ge=1, le=100_000_000)]
@@ -66,8 +66,9 @@ class DatasetOptions:
     # A published dataset that lies in class folders is read in the plainest way. FolderOptions is for a user's own.
     labels_from: Literal["auto", "folders", "file_names"] = "folders"
     split_by: Literal["name", "position"] = "position"
-    pixels: Literal["seen", "stored"] = "stored"  # seen: upright, on a white ground, 16 bits scaled to white_level
+    pixels: Literal["seen", "stored"] = "stored"  # seen: upright, on a plain ground, 16 bits scaled to white_level
     white_level: Annotated[int, Interval(ge=1, le=2**31 - 1)] | None = None  # unset: the model's, or else measured
+    reader_version: Literal[1, 2] = 2  # stored runs of formats 1 and 2 have 1, which keeps their images and split
 
     image_size: Side | tuple[Side, ...] | None = None  # a side, or height and width; unset: the images' own, or 224
     train_size: Side | None = None  # the training crop's height; unset: image_size
@@ -90,7 +91,7 @@ class DatasetOptions:
                 f"dataset={self.kind} reads no files, so dataset.root has no effect. "
                 "Choose the dataset that is in that folder, such as dataset=folder."
             )
-        for key in (*FOLDER_KEYS, "val_labels"):
+        for key in (*_HUGGINGFACE_KEYS, "train_labels", "labels_from", "val_labels"):
             kinds = ("folder", "imagenet") + ("huggingface",) * (key in _HUGGINGFACE_KEYS)
             if getattr(self, key) != getattr(DatasetOptions, key) and self.kind not in kinds:
                 raise UserError(f"dataset.{key} applies to {' and '.join(f'dataset={kind}' for kind in kinds)} only.")

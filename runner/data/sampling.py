@@ -63,18 +63,40 @@ def hold_out(labels: np.ndarray, count: int, seed: int) -> tuple[np.ndarray, np.
     return np.sort(ranked[count:]), np.sort(ranked[:count])
 
 
-def hold_out_by_name(keys: np.ndarray, labels: np.ndarray, fraction: float, seed: int) -> np.ndarray:
-    """A mask. Each sample draws a lot from its own key and the seed, so its neighbours do not move it."""
+def hold_out_by_name(
+    keys: np.ndarray,
+    labels: np.ndarray,
+    fraction: float,
+    seed: int,
+    copies: np.ndarray | None = None,
+    even: bool = True,
+) -> np.ndarray:
+    """A mask. Each sample draws a lot from its own key, and each class gives up its lowest, so a new file moves few.
+
+    Samples with the same value in `copies` count as one. Unless `even`, the lots below `fraction` are held out.
+    """
     held_out_count(len(keys), fraction)
+    if copies is not None:
+        by_key = np.argsort(keys)
+        _, firsts, original_of = np.unique(copies[by_key], return_index=True, return_inverse=True)
+        held, originals = np.zeros(len(keys), bool), by_key[firsts]
+        if len(originals) > len(np.unique(labels[originals])):  # or else only parting copies leaves both sides filled
+            held[by_key] = _lowest_lots(keys[originals], labels[originals], fraction, seed, even)[original_of]
+            return held
+    return _lowest_lots(keys, labels, fraction, seed, even)
+
+
+def _lowest_lots(keys: np.ndarray, labels: np.ndarray, fraction: float, seed: int, even: bool) -> np.ndarray:
     lots = keys.astype(np.uint64) ^ np.uint64(derive(seed, "lot"))
     for _ in range(3):
         lots = (lots ^ lots >> np.uint64(31)) * np.uint64(0x9E3779B97F4A7C15)
-    held, sizes = lots / 2.0**64 < fraction, np.bincount(labels)
-    # The exceptions: chance must not leave a class untrained, one that is due a sample unscored, or a side empty.
-    counts, starts = np.bincount(labels[held], minlength=len(sizes)), sizes.cumsum() - sizes
-    order = np.lexsort((lots, labels))
-    held[order[starts[(counts == 0) & (sizes * fraction >= 1)]]] = True
-    held[order[(starts + sizes - 1)[(counts == sizes) & (sizes > 0)]]] = False
+    sizes = np.bincount(labels)
+    shares, counts = sizes * fraction, np.bincount(labels[lots / 2.0**64 < fraction], minlength=len(sizes))
+    if even:  # chance decides only for a class that is due less than half an image
+        counts = np.where(shares < 0.5, counts.clip(max=1), np.floor(shares + 0.5))
+    counts = np.minimum(np.maximum(counts, shares >= 1), sizes - 1)
+    order, held = np.lexsort((lots, labels)), np.zeros(len(keys), bool)
+    held[order] = np.arange(len(keys)) - np.repeat(sizes.cumsum() - sizes, sizes) < np.repeat(counts, sizes)
     if not held.any():
         held[np.lexsort((lots, sizes[labels] == 1))[0]] = True
     return held

@@ -44,7 +44,7 @@ class DataInfo:
     test_samples: int = 0  # above 0 when `val_fraction` has set the dataset's own held-out split aside
     val_is_test: bool = False  # there is no validation split, and the test split is scored in its place
     sample: dict[str, Any] | None = None  # of other data: its `inputs` and `targets`, each tensor as [dtype, *shape]
-    white_level: int | None = None  # the value that is white in 16-bit files
+    levels: dict[str, int] = field(default_factory=dict)  # how 16-bit and transparent files become pixels
     split: dict[str, Any] | None = field(default=None, repr=False, compare=False)  # a `History`, for checkpoints
     trained_on: dict[str, int] = field(default_factory=dict, compare=False)  # by held-out split, where any were
 

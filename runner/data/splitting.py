@@ -37,10 +37,11 @@ class ValidationSplit:
         self._fraction = options.val_fraction or _UNSPLIT_FRACTION
         # Without val_fraction this part stands in for the dataset's own split, so no run's seed may move it.
         self._seed = seed if options.val_fraction else 0
+        self._is_other = False  # whether these are other files than a scored model's own
         self._histories = [history for model in models if (history := self._history_of(model))]
         self.held = np.zeros(0 if pool is None else len(pool.keys), bool)  # a mask over the pool
         if pool is not None and self._draws:
-            self.held = self._choose(pool, purpose == "score" and bool(models) and not options.val_fraction)
+            self.held = self._choose(pool, purpose == "score" and bool(models))
         self.record: dict[str, Any] | None = None  # for the run's checkpoints
         if pool is not None and purpose != "score":
             self._histories = [History.of(pool, self.held, self._fraction, self._histories)]
@@ -51,11 +52,13 @@ class ValidationSplit:
         if not self._histories:
             return {}
         trained, seen = united(history.trained for history in self._histories), {}
-        if self._pool is not None and self._draws:
-            seen["val"] = self._pool.within(trained)[self.held]
-        # By content alone, since train/cat/1.jpg and val/cat/1.jpg are usually two images.
-        if own is not None and any(each.has_marks for each in self._histories) and (marks := own.marks()) is not None:
-            seen["test" if self._draws else "val"] = among(marks, trained)
+        pool, knows_content = self._pool, any(history.has_fingerprints for history in self._histories)
+        # Other files are told by content alone, since train/cat/1.jpg and val/cat/1.jpg are usually two images.
+        by_content = knows_content and self._is_other and pool is not None and pool.fingerprints is not None
+        if pool is not None and self._draws:
+            seen["val"] = pool.within(trained, by_name=not by_content)[self.held]
+        if own is not None and knows_content and (fingerprints := own.fingerprints()) is not None:
+            seen["test" if self._draws else "val"] = among(fingerprints, trained)
         counts = {split: int(found.sum()) for split, found in seen.items() if found.any()}
         for split, count in counts.items():
             log.warning(
@@ -63,19 +66,18 @@ class ValidationSplit:
                 "For a fair score, use samples that it has never seen.",
                 *(f"{count:,}", f"{len(seen[split]):,}", "validation" if split == "val" else split),
             )
+        if self._purpose == "score" and seen and not counts and (by_content or not self._draws):
+            log.info("The model was trained on none of these %s images, nor on exact copies.", f"{len(seen['val']):,}")
         return counts
 
-    def _choose(self, pool: SampleKeys, may_take_all: bool) -> np.ndarray:
-        for history in self._histories:
+    def _choose(self, pool: SampleKeys, is_scored: bool) -> np.ndarray:
+        takes_all = self._is_other and not self._has_own
+        for history in [] if takes_all else self._histories:
             held = among(pool.keys, history.held)
             if held.any() and (self._purpose == "score" or not held.all()):
                 return self._inherited(pool, held, history)
-        if may_take_all:
-            log.info(
-                "The data has no validation split, and the weights record none of it as held out, so all %s images "
-                "are scored, whether or not they were trained on.",
-                f"{len(pool.keys):,}",
-            )
+        if takes_all or (is_scored and not self._options.val_fraction):
+            log.info("The weights record no split of these files, so all %s images are scored.", f"{len(pool.keys):,}")
             return np.ones(len(pool.keys), bool)
         held = self._drawn(pool)
         if not self._has_own:
@@ -98,13 +100,18 @@ class ValidationSplit:
             )
         log.info("Keeping the split of the weights: validating on %s samples held out from them.", f"{held.sum():,}")
         # Only a new run divides new samples: a resumed or scored one must stay comparable with its own figures.
-        if self._purpose == "train" and new.any() and not (wider := held | (new & self._drawn(pool))).all():
-            return wider
-        return held
+        if self._purpose != "train" or not new.any():
+            return held
+        joining = self._drawn(pool)
+        if pool.fingerprints is not None:
+            joining |= np.isin(pool.fingerprints, pool.fingerprints[held])
+        return held if (wider := held | (new & joining)).all() else wider
 
     def _drawn(self, pool: SampleKeys) -> np.ndarray:
         if pool.is_named and self._options.split_by == "name":
-            return hold_out_by_name(pool.keys, pool.labels, self._fraction, self._seed)
+            even = self._options.reader_version > 1
+            copies = pool.fingerprints if even else None
+            return hold_out_by_name(pool.keys, pool.labels, self._fraction, self._seed, copies, even)
         return _by_position(pool, self._fraction, self._seed)
 
     def _history_of(self, model: Trained) -> History | None:
@@ -122,7 +129,8 @@ class ValidationSplit:
         if "seed" in record:
             return self._redrawn(pool, record) if pool is not None and is_alike else None
         history = History.read(record)
-        matters = self._draws or self._purpose == "resume"
+        self._is_other = self._purpose == "score" and pool is not None and not history.is_about(pool)
+        matters = (self._draws or self._purpose == "resume") and not self._is_other
         if pool is not None and is_alike and matters and history.digest != pool.digest():
             if pool.is_named:
                 log.warning(

@@ -1,6 +1,5 @@
 """Image files to be labelled. They go through the very code that serves a validation split."""
 
-import os
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -11,8 +10,8 @@ import numpy as np
 from PIL import Image
 
 from runner.data.batches import Batches
-from runner.data.decoding import EXTENSIONS, UNSUPPORTED_EXTENSIONS, UnreadableImageError, as_seen, eight_bit, opened
-from runner.data.folders.index import FileIndex, listing
+from runner.data.decoding import UnreadableImageError, as_seen, eight_bit, opened
+from runner.data.folders.listing import FolderListing, list_folder
 from runner.data.images import Images, Picture, Split
 from runner.data.options import DatasetOptions, Interpolation
 from runner.data.resizing import Resizer
@@ -30,8 +29,9 @@ class Preprocessing:
     mean: tuple[float, ...]  # one for each channel
     std: tuple[float, ...]
     pixels: Literal["seen", "stored"]
-    white_level: int | None  # None with `stored` pixels
+    levels: dict[str, int]  # the arguments of `as_seen`; none with `stored` pixels
     stage_height: int | None  # of weights that trained on smaller images than the dataset's
+    reader_version: int
 
     def record(self) -> dict[str, Any]:
         """Plain values for another program, at the size that the model takes."""
@@ -46,43 +46,41 @@ class Preprocessing:
             "mean": list(self.mean),
             "std": list(self.std),
             "pixels": self.pixels,
-            "white_level": self.white_level,
+            "white_level": None,
+            **self.levels,
         }
 
 
 class InputFiles:
-    """One file, or a folder's images at any depth, followed by those in formats that cannot be decoded."""
+    """One file, or a folder's images at any depth."""
 
     def __init__(self, inputs: Path) -> None:
-        self.is_single = not inputs.is_dir()
+        self.is_single, self._inputs = not inputs.is_dir(), inputs
         self.root = inputs.parent if self.is_single else inputs
-        self._prefix = len(os.path.join(self.root, ""))  # noqa: PTH118 (a Path drops the last separator)
         try:
             if not inputs.exists():
-                nearby = [name for names in listing(self.root) for name in names] if self.root.is_dir() else []
+                nearby = [name for names in list_folder(self.root) for name in names] if self.root.is_dir() else []
                 hint = suggest(inputs.name, nearby) or "Give an image, or a folder of them."
                 raise UserError(f"inputs={inputs} does not exist. {hint}")
-            self._index = None if self.is_single else FileIndex(inputs)
+            self._listing = None if self.is_single else FolderListing(inputs, unread={})
         except OSError as error:
             raise UserError(
                 f"Cannot read {error.filename}: {error.strerror}. Give inputs= that you may read."
             ) from None
-        self._indexed = 0 if self._index is None else len(self._index)
-        self._others = [inputs.name] if self._index is None else self._index.unsupported
-        if not len(self):
-            raise UserError(f"inputs={inputs} has no images at any depth. Their names end in {', '.join(EXTENSIONS)}.")
+        if self._listing is not None and len(self._listing) == 0:
+            raise UserError(f"inputs={inputs} has no images at any depth, such as JPEG or PNG files.")
+        if self._listing is not None:
+            self._listing.check()
 
     def __len__(self) -> int:
-        return self._indexed + len(self._others)
+        return 1 if self._listing is None else len(self._listing)
 
     def path(self, number: int) -> str:
-        if self._index is not None and number < self._indexed:
-            return self._index.path(number)
-        return str(self.root / self._others[number - self._indexed])
+        return str(self._inputs) if self._listing is None else self._listing.path(number)
 
     def name(self, number: int) -> str:
         """The path from `root`."""
-        return self.path(number)[self._prefix :].replace(os.sep, "/")
+        return self._inputs.name if self._listing is None else self._listing.paths[number]
 
 
 class UnlabelledImages(Images):
@@ -106,8 +104,6 @@ class UnlabelledImages(Images):
         try:
             self._decoded(index)
         except UnreadableImageError as error:
-            if (suffix := Path(self._files.path(index)).suffix.lower()) in UNSUPPORTED_EXTENSIONS:
-                return f"{suffix} files are not supported; convert it to JPEG or PNG"
             return error.reason
         return "it changed while it was read"
 
@@ -122,8 +118,8 @@ class UnlabelledImages(Images):
             yield from data.eval_batches(feed, "val", None)
 
     def _decoded(self, index: int) -> Image.Image:
-        white_level = self._preprocessing.white_level
-        with opened(self._files.path(index)) as image:
-            decoded = eight_bit(as_seen(image, white_level) if white_level else image, self.channels)
+        how = self._preprocessing
+        with opened(self._files.path(index), None, how.reader_version) as image:
+            decoded = eight_bit(as_seen(image, **how.levels) if how.pixels == "seen" else image, self.channels)
             decoded.load()
         return decoded

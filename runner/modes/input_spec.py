@@ -8,7 +8,8 @@ from typing import Any, cast
 import numpy as np
 
 from runner.data.catalog import describe, stored_description
-from runner.data.folders.outputs import imagenet_ids
+from runner.data.decoding import LEVELS
+from runner.data.folders.imagenet import imagenet_ids
 from runner.data.source import DataInfo
 from runner.data.unlabelled import Preprocessing
 from runner.errors import UserError
@@ -57,9 +58,11 @@ def input_spec(run: Run) -> InputSpec:
             *(own_class, data["mean"], data["std"]),
         )
     pixels = "seen" if dataset.kind in _WITHOUT_FILES and not own_class else dataset.pixels
-    white = (dataset.white_level or data.get("white_level") or _FULL_16_BITS) if pixels == "seen" else None
+    levels = {key: data[key] for key in LEVELS if key in data}
+    levels["white_level"] = dataset.white_level or data.get("white_level") or _FULL_16_BITS
+    reading = pixels, levels if pixels == "seen" else {}, source.image_size, dataset.reader_version
     scaling = tuple(data["mean"]), tuple(data["std"])
-    how = Preprocessing(shape, data["resize"], data["interpolation"], *scaling, pixels, white, source.image_size)
+    how = Preprocessing(shape, data["resize"], data["interpolation"], *scaling, *reading)
     return InputSpec(source, info, how)
 
 

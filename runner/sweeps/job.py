@@ -27,7 +27,7 @@ from runner.sweeps.parallel import as_worker, share_of_machine
 from runner.sweeps.plugins import uses
 from runner.sweeps.requeue import saving_before_requeue
 from runner.sweeps.status_files import Outcome, StatusFiles
-from runner.weights.migration import FORMAT_1_SETTINGS
+from runner.weights.migration import FORMAT_1_SETTINGS, FORMAT_2_SETTINGS
 
 log = logging.getLogger(__name__)
 
@@ -49,8 +49,9 @@ def run_sweep_job(work: Work, cfg: DictConfig) -> float:
             if uses(hydra.launcher, "joblib"):
                 stack.enter_context(share_of_machine(cfg, mailbox, fill_machine=hydra.launcher.n_jobs < 0))
             _announce(number, Path(hydra.sweep.dir), overrides)
-            if (command := Command.read(Path(hydra.sweep.dir))) and command.format_version == 1:
-                _as_in_format_1(cfg)
+            if command := Command.read(Path(hydra.sweep.dir)):
+                for earlier in (FORMAT_1_SETTINGS, FORMAT_2_SETTINGS)[command.format_version - 1 :]:
+                    _restore_settings(cfg, earlier)
             summary = run_job(work, cfg, folder, overrides, continue_existing=True)
         except KeyboardInterrupt:
             pass
@@ -70,8 +71,8 @@ def run_sweep_job(work: Work, cfg: DictConfig) -> float:
     return _score(cfg.objective, summary)
 
 
-def _as_in_format_1(cfg: DictConfig) -> None:
-    for group, settings in FORMAT_1_SETTINGS.items():
+def _restore_settings(cfg: DictConfig, earlier: dict[str, dict[str, Any]]) -> None:
+    for group, settings in earlier.items():
         if "_target_" not in cfg[group]:
             cfg[group].update({key: value for key, value in settings.items() if key in cfg[group]})
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate, kl_div
 
-from runner.data.folders.outputs import imagenet_ids
+from runner.data.folders.imagenet import imagenet_ids
 from runner.data.source import DataInfo
 from runner.errors import UserError
 from runner.tasks.base import Batch, TrainingContext

@@ -12,6 +12,7 @@ dataset:
     labels_from: folders
     split_by: position
     pixels: stored
+    reader_version: 1
   sample mnist fashion_mnist cifar10 cifar100 synthetic folder imagenet huggingface _target_:
     augment: {ramp_epochs: 0.0}
 optimizer:

@@ -18,6 +18,7 @@ FORMAT_1_SETTINGS: dict[str, dict[str, Any]] = {
     "device": {"tf32": None},
     "optimizer": {"decay_tokens": True},
 }
+FORMAT_2_SETTINGS: dict[str, dict[str, Any]] = {"dataset": {"reader_version": 1}}
 
 # The channels and side that format 1 meant where its config left them unset.
 _FORMAT_1_IMAGES = {

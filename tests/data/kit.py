@@ -10,13 +10,11 @@ from pathlib import Path
 
 import numpy as np
 import torch
-import yaml
-from PIL import Image
+from PIL import Image, TiffImagePlugin
 
 from runner.data.catalog import open_data
 from runner.data.options import AugmentOptions, DatasetOptions
 from runner.data.source import Feed
-from tests.support import ROOT
 
 CPU = torch.device("cpu")
 SMALL = ("dataset=folder", "dataset.image_size=8", "model=mlp_bn", "workers=0", "device=cpu", "amp=O0")
@@ -35,6 +33,17 @@ def encoded(image, kind="PNG", **options):
     file = io.BytesIO()
     (Image.fromarray(image) if isinstance(image, np.ndarray) else image).save(file, kind, **options)
     return file.getvalue()
+
+
+def tiff(pixels, photometric, planar=False):
+    """Of height x width x bands, in forms that Pillow cannot save."""
+    height, width, bands = pixels.shape
+    strips = [plane.tobytes() for plane in pixels.transpose(2, 0, 1)] if planar else [pixels.tobytes()]
+    tags, size = TiffImagePlugin.ImageFileDirectory_v2(), len(strips[0])
+    tags.update({256: width, 257: height, 258: (8 * pixels.itemsize,) * bands, 259: 1, 262: photometric, 277: bands})
+    tags.update({273: tuple(range(0, size * len(strips), size)), 279: (size,) * len(strips), 278: height})
+    tags.update({284: 2 if planar else 1, 339: (2 if pixels.dtype.kind == "i" else 1,) * bands})
+    return b"II*\0\x08\0\0\0" + tags.tobytes(8) + b"".join(strips)
 
 
 def flat(level):
@@ -61,7 +70,7 @@ def tidy(root, each=2):
 
 
 def load(root=None, kind="folder", *, seed=0, workers=0, augment=None, **more):
-    """With the options class's defaults, which stored runs have. `opened` takes those of conf/dataset."""
+    """Read in the plainest way. `opened` has the settings of dataset=folder or dataset=imagenet."""
     if kind in ("folder", "imagenet"):
         more.setdefault("image_size", 8)
     own = ("classes", "train", "factory", "models", "resumed", "imagenet_head")
@@ -71,8 +80,8 @@ def load(root=None, kind="folder", *, seed=0, workers=0, augment=None, **more):
 
 
 def opened(root, kind="folder", **more):
-    defaults = yaml.safe_load((ROOT / f"conf/dataset/{kind}.yaml").read_text())
-    return load(root, kind, **{key: defaults[key] for key in ("labels_from", "split_by", "pixels")} | more)
+    usual = {"labels_from": "auto", "split_by": "name", "pixels": "stored" if kind == "imagenet" else "seen"}
+    return load(root, kind, **usual | more)
 
 
 def joined(batches):

@@ -5,7 +5,6 @@ import shutil
 
 import pytest
 
-from runner.data.folders import image_files, index
 from tests.data.kit import as_bytes, checked_labels, epoch, flat, held_out, load, tidy, write
 
 
@@ -24,8 +23,8 @@ def root(tmp_path, monkeypatch):
 
 
 def test_a_second_start_neither_lists_nor_decodes(root, monkeypatch):
-    monkeypatch.delattr(image_files, "_decode")
-    monkeypatch.setattr(index.FileIndex, "_scan", lambda self: pytest.fail("listed again"))
+    monkeypatch.delattr("runner.data.folders.files._decode")
+    monkeypatch.delattr("runner.data.folders.listing._scan")
     assert sorted(checked_labels(epoch(load(root)))) == [0, 0, 1, 1, 2, 2]
 
 
@@ -54,7 +53,7 @@ def test_an_image_rewritten_in_place_is_decoded_again(root):
 
 def test_a_damaged_cache_is_rebuilt(root, tmp_path):
     entries = list((tmp_path / "cache").glob("*.safetensors"))
-    assert len(entries) == 6  # the list, the pixels and the marks of each split
+    assert len(entries) == 6  # the list, the pixels and the fingerprints of each split
     for path in entries:
         path.write_bytes(path.read_bytes()[:-9])
     assert checked_labels(held_out(load(root))) == [0, 1, 2]

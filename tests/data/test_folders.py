@@ -5,8 +5,10 @@ import shutil
 
 import pytest
 
+from runner.data.catalog import open_data
+from runner.data.options import HuggingFaceOptions
 from runner.errors import UserError
-from tests.data.kit import checked_labels, class_folders, epoch, flat, held_out, load, tidy, write
+from tests.data.kit import checked_labels, class_folders, epoch, flat, held_out, load, opened, tidy, write
 
 
 def assert_reads_as_tidy(root):
@@ -121,7 +123,9 @@ def test_a_file_name_that_is_not_utf8(tmp_path):
     [
         ("train/preview.png", "Ignoring 1 image(s) outside the class folders"),
         ("val/preview.png", "Ignoring 1 image(s) outside the class folders"),
-        ("train/a/IMG_1.HEIC", "Ignoring 1 image(s) in a format that is not read"),
+        ("train/a/IMG_1.DNG", "IMG_1.DNG: the format is not supported"),
+        ("test/a/0.png", "are not used: 1 in "),
+        ("preview.png", "are not used: 1 in "),
         ("train/aa/notes.txt", "without images are not classes: aa"),
     ],
 )
@@ -136,8 +140,8 @@ def test_what_is_left_out_is_announced(tmp_path, notices, stray, notice):
     [
         ([], "does not exist"),
         (["notes.txt"], "holds no images"),
-        (["0.png"], "images but no class folders"),
-        (["train/a/0.png", "val/a/0.png"], "only the class folder a"),
+        (["0.png"], "no labelled images.* a folder for each class"),
+        (["train/a/0.png", "val/a/0.png"], "only the class a"),
         (["train/n01.tar", "val/a/0.png"], r"n01\.tar is cut short, damaged or not a tar"),
         (["images.zip"], "Unpack the archives"),
         (["val/a/0.png", "val/b/0.png"], "no train folder"),
@@ -160,3 +164,34 @@ def test_a_known_class_map_needs_only_the_validation_images(tmp_path, root):
 def test_training_on_other_classes_than_the_checkpoint_is_refused(tmp_path):
     with pytest.raises(UserError, match="has c and lacks d"):
         load(tidy(tmp_path), classes=("a", "b", "d"))
+
+
+def test_numbered_folders_are_ordered_by_number(tmp_path):
+    names = ("1", "2", "10")
+    data = load(class_folders(tmp_path, names, each=10, order=names))
+    assert (data.info.classes, checked_labels(held_out(data))) == (names, [0, 2, 1])
+
+
+@pytest.mark.parametrize("link", ["train/d", "train/a/more", "val"])
+def test_a_link_to_a_missing_disk_is_named_and_found_when_it_comes(tmp_path, notices, link):
+    root = class_folders(tmp_path / "root/train").parent
+    (root / link).symlink_to(tmp_path / "disk/photos")
+    for folder in ("", "a", "b", "c"):
+        os.utime(root / "train" / folder, (10**9, 10**9))  # so that the list is cached
+    info = load(root).info
+    assert info.train_samples + info.val_samples == 6
+    assert any("lead nowhere" in line and link.removeprefix("train/") in line for line in notices)
+    class_folders(tmp_path / "disk/photos")
+    info = load(root).info
+    assert info.train_samples + info.val_samples == 12
+
+
+@pytest.mark.parametrize(
+    "names", [("a/x_training_1", "a/2", "b/x_training_3", "b/4"), ("flask/1", "flask/2", "test_tube/3", "test_tube/4")]
+)
+def test_huggingface_reads_every_image_of_plain_folders(tmp_path, names):
+    for number, name in enumerate(names):
+        write(tmp_path / f"{name}.png", flat(number))
+    ours = open_data(HuggingFaceOptions(name=str(tmp_path), image_size=8), seed=0, workers=0)
+    assert ours.info.train_samples + ours.info.val_samples == 4
+    assert ours.info == opened(tmp_path).info and epoch(ours)[0].equal(epoch(opened(tmp_path))[0])

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from runner.data.folders.outputs import imagenet_ids
+from runner.data.folders.imagenet import imagenet_ids
 from tests.data.kit import SMALL, encoded, tar, texture, write, write_all
 from tests.hardware.runs import completed
 from tests.support import assert_same_tensors
@@ -16,6 +16,7 @@ CLASSES = imagenet_ids()[:11]
 TRAIN = [(f"{wnid}_{number}.JPEG", label) for label, wnid in enumerate(CLASSES) for number in (9, 10, 100)]
 VAL = [(f"ILSVRC2012_val_{number + 1:08d}.JPEG", number) for number in range(11)]
 JPEGS = {name: encoded(texture(20 + seed % 5, 24, seed), "JPEG") for seed, (name, _) in enumerate(TRAIN + VAL)}
+SLOW = pytest.mark.slow
 RUN = (*SMALL, "epochs=2", "batch_size=8", "dataset.val_fraction=0.3", "dataset.hold_mb=0")
 
 
@@ -73,14 +74,14 @@ def assert_same_run(run, expected):
     assert run.summary["test_loss"] == expected.summary["test_loss"]
 
 
-@pytest.mark.parametrize("form", [original, shards, parquet])
-def test_a_stopped_run_in_workers_ends_as_an_unbroken_one_on_folders(run_cli, stop_at, tmp_path, datasets, form):  # noqa: F811
+@pytest.mark.parametrize("form", [pytest.param(original, marks=SLOW), shards, pytest.param(parquet, marks=SLOW)])
+def test_a_stopped_run_in_workers_ends_as_an_unbroken_one_on_folders(run_cli, stop_at, tmp_path, request, form):  # noqa: F811
     expected = completed(run_cli(*RUN, *folders(tmp_path / "folders", None)))
-    data = form(tmp_path / "packed", datasets)
+    data = form(tmp_path / "packed", request.getfixturevalue("datasets") if form is parquet else None)
     stop_at(2)
     stopped = run_cli(*RUN, *data, "workers=1")
     assert stopped.summary["status"] == "interrupted", stopped.output
     assert_same_run(completed(run_cli(f"resume={stopped.folder}")), expected)
-    scored = completed(run_cli("mode=eval", f"weights={expected.folder}", *data, "dataset.val_fraction=0"))
-    assert scored.summary["val_samples"] == 11
-    assert scored.summary["val_loss"] == pytest.approx(expected.summary["test_loss"])
+    scoring = ("mode=eval", f"weights={expected.folder}", "dataset.val_fraction=0")
+    ours, theirs = (completed(run_cli(*scoring, *more)).summary for more in (data, ()))
+    assert (ours["val_samples"], ours["val_loss"]) == (11, theirs["val_loss"])

@@ -7,7 +7,7 @@ import zlib
 import pytest
 
 from runner.data.decoding import opened
-from runner.data.folders.labels import read_labels
+from runner.data.folders.imagenet import read_labels
 from runner.data.resizing import Resizer
 from runner.errors import UserError
 from tests.data import kit

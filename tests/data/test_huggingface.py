@@ -6,13 +6,16 @@ import sys
 import pytest
 
 from runner.data.catalog import open_data
-from runner.data.folders.outputs import imagenet_ids
+from runner.data.folders.imagenet import imagenet_ids
 from runner.data.huggingface import read_huggingface
+from runner.data.images import DataRequest
 from runner.data.options import HuggingFaceOptions
 from runner.errors import UserError
 from tests.data.kit import SMALL, as_bytes, checked_labels, epoch, flat, held_out, load, tidy, write, write_all
 from tests.data.test_pixels import UPRIGHT, tagged
 from tests.hardware.runs import completed
+
+pytestmark = pytest.mark.slow
 
 LABELS = [2, 0, 1, 1, 0, 2]
 FILES = [flat(100 * label) for label in LABELS]
@@ -90,14 +93,33 @@ def test_splits_can_be_named(saved):
         loaded(root)
 
 
-def test_a_folder_of_images_is_read_and_a_changed_file_is_noticed(datasets, tmp_path):
+def test_a_changed_file_is_noticed_in_a_folder_that_the_library_reads(datasets, tmp_path):
     with pytest.raises(UserError, match="for a pattern"):
-        loaded(tidy(tmp_path / "photos [2]"))
+        loaded(tidy(tmp_path / "photos [2]"), train_split="train")
     root = tidy(tmp_path / "my photos (é)")
-    ours, theirs = epoch(loaded(root)), epoch(load(root))
+    ours, theirs = epoch(loaded(root, train_split="train")), epoch(load(root))
     assert ours[0].equal(theirs[0]) and ours[1].equal(theirs[1])
     write(root / "val/a/0.png", flat(7))
-    assert as_bytes(held_out(loaded(root))[0])[:, 0, 0, 0].tolist() == [7, 100, 200]
+    assert as_bytes(held_out(loaded(root, train_split="train"))[0])[:, 0, 0, 0].tolist() == [7, 100, 200]
+
+
+def test_images_that_the_library_leaves_out_are_counted(datasets, tmp_path, notices):
+    names = [f"{name}/{stem}.png" for name in "ab" for stem in ("x_training_1", "x_training_2", "y", "z")]
+    info = loaded(write_all(tmp_path / "root", dict.fromkeys(names, flat(0))), reader_version=1).info
+    assert info.train_samples + info.val_samples == 4
+    assert any("takes only 4 of the 8 images" in line for line in notices)
+
+
+@pytest.mark.parametrize(("version", "column", "classes"), [(2, "label", ("a", "b", "c")), (1, "site", ("x", "y"))])
+def test_a_column_named_label_goes_before_another_class_label(saved, datasets, notices, version, column, classes):
+    types = {
+        "image": datasets.Image(),
+        "site": datasets.ClassLabel(names=["x", "y"]),
+        "label": datasets.Value("string"),
+    }
+    root = saved(datasets.Features(types), train={"image": CELLS, "site": [0, 1] * 3, "label": NAMES})
+    assert loaded(root, reader_version=version).info.classes == classes
+    assert any(f"their classes from {column}" in line for line in notices)
 
 
 def test_a_hub_repository_with_two_configurations(datasets, tmp_path):
@@ -128,7 +150,7 @@ def test_the_bytes_go_through_our_decoder(saved, notices):
 
 def test_a_spawned_worker_is_sent_no_image(saved):
     options = HuggingFaceOptions("huggingface", name=str(saved(train={"image": CELLS, "label": NAMES})), hold_mb=0)
-    sent = pickle.dumps(read_huggingface(options, True, None, 0, None).train)
+    sent = pickle.dumps(read_huggingface(options, DataRequest(options)).train)
     assert FILES[0] not in sent
     with pickle.loads(sent).open(5, 0) as (picture, label):
         assert (picture.getpixel((0, 0)), label) == ((200, 200, 200), 2)

@@ -1,5 +1,6 @@
 """Image files: their kinds, their faults, and agreement with torchvision."""
 
+import io
 import struct
 import zlib
 
@@ -14,7 +15,19 @@ from torchvision import transforms
 from runner.data.decoding import UnreadableImageError, opened
 from runner.data.resizing import Resizer, top_rows
 from runner.errors import UserError
-from tests.data.kit import as_bytes, checked_labels, class_folders, encoded, epoch, held_out, load, texture, tidy, write
+from tests.data.kit import (
+    as_bytes,
+    checked_labels,
+    class_folders,
+    encoded,
+    epoch,
+    held_out,
+    load,
+    texture,
+    tidy,
+    tiff,
+    write,
+)
 
 RED, GREY = (200, 40, 10), (128, 128, 128)
 JPEG = encoded(texture(96, 96), "JPEG")
@@ -39,6 +52,7 @@ KINDS = {
     "16-bit.tif": (encoded(np.full((8, 8), 128 * 257, np.uint16), "TIFF"), GREY),
     "1-bit.bmp": (encoded(Image.new("1", (8, 8), 1), "BMP"), (255, 255, 255)),
     "png.JPEG": (encoded(Image.new("RGB", (8, 8), RED)), RED),
+    "x.avif": (encoded(Image.new("RGB", (8, 8), RED), "AVIF", quality=100), RED),
     "x.webp": (encoded(Image.new("RGB", (8, 8), RED), "WEBP", lossless=True), RED),
     "strip.png": (encoded(Image.new("RGB", (5000, 1), RED)), RED),
 }
@@ -134,3 +148,50 @@ def test_the_top_of_a_jpeg_decodes_to_the_same_pixels(tmp_path_factory, rows, mo
 def test_a_jpeg_cut_short_below_the_crop_is_still_an_error(tmp_path):
     with pytest.raises(UserError, match="truncated"), opened(str(write(tmp_path / "a.jpg", JPEG[:-50]))) as image:
         top_rows(image, 4).load()
+
+
+def test_heic_is_read_or_the_extra_is_named(tmp_path, notices, monkeypatch):
+    file = io.BytesIO()
+    pytest.importorskip("pillow_heif").from_pillow(Image.new("RGB", (16, 16), RED)).save(file, quality=100)
+    write(tidy(tmp_path) / "val/c/IMG_1.HEIC", file.getvalue())
+    assert np.abs(as_bytes(held_out(load(tmp_path))[0])[3].astype(int) - RED).max() <= 3
+    monkeypatch.setattr("runner.data.decoding.find_spec", lambda name: None)
+    assert load(tmp_path).info.val_samples == 3
+    assert any("Ignoring 1 image(s)" in line and "pip install '.[heic]'" in line for line in notices)
+
+
+@pytest.mark.parametrize("size", [(12_000, 9_000), pytest.param((16_320, 12_240), marks=pytest.mark.slow)])
+def test_a_phones_largest_photos_are_read_at_a_reduced_size(tmp_path, size):
+    photo = Image.new("L", size, 40)
+    photo.paste(200, (size[0] // 2, 0, *size))
+    with opened(str(write(tmp_path / "a.jpg", encoded(photo, "JPEG")))) as image:
+        assert image.size == (size[0] // 4, size[1] // 4)
+        across = Resizer((8, 8), (8, 8), 1, "bilinear").region(image, 0, image.width // 4, 900, image.width // 2)
+    assert across[0, [0, -1], 0].tolist() == [40, 200]
+
+
+GREYS = [Image.new("L", (8, 8), level) for level in (10, 20, 30)]
+TIFFS = {
+    "3 pages": encoded(GREYS[0], "TIFF", save_all=True, append_images=GREYS[1:]),
+    "2 pages": encoded(GREYS[0], "TIFF", save_all=True, append_images=GREYS[2:], big_tiff=True),
+    "4 bands": tiff(np.zeros((8, 8, 4), np.uint8), 2),
+    "13 bands": tiff(np.zeros((8, 8, 13), np.uint16), 1),
+    "a plane for each colour": tiff(np.zeros((8, 8, 3), np.uint16), 2, planar=True),
+    "signed or floating-point 16-bit": tiff(np.zeros((8, 8, 3), np.int16), 2),
+}
+
+
+@pytest.mark.parametrize("fault", TIFFS)
+def test_a_tiff_that_is_not_one_picture_is_refused_with_what_it_has(tmp_path, fault):
+    write(tidy(tmp_path) / "val/a/scan.tif", TIFFS[fault])
+    with pytest.raises(UserError, match=rf"scan\.tif: it is a .*{fault}"):
+        load(tmp_path)
+
+
+def test_a_tiff_may_have_alpha_planes_of_8_bits_or_a_thumbnail(tmp_path):
+    red = Image.new("RGB", (8, 8), RED)
+    small = {"save_all": True, "append_images": [red.resize((2, 2))], "tiffinfo": {254: 1}}
+    planes = tiff(np.array(red), 2, planar=True)
+    for content in (encoded(red.convert("RGBA"), "TIFF"), planes, encoded(red, "TIFF", **small)):
+        with opened("scan.tif", content) as image:
+            assert (image.size, image.getpixel((7, 7))[:3]) == ((8, 8), RED)

@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 
-from runner.data.folders.labels import read_labels
+from runner.data.folders.imagenet import read_labels
 from runner.errors import UserError
 from tests.data.kit import META_MAT, WNIDS, Touch, archive, checked_labels, class_folders, flat, held_out, load, write
 
@@ -45,7 +45,7 @@ def test_a_table_is_matched_once_and_again_when_it_changes(tmp_path, monkeypatch
     root = imagenet(tmp_path, SOURCES["solution"])
     assert labels_of(root) == LABELS
     with monkeypatch.context() as patch:
-        patch.delattr("runner.data.folders.labels.labels_by_name")
+        patch.delattr("runner.data.folders.columns.match_table")
         assert labels_of(root) == LABELS
     write(root / "LOC_val_solution.csv", SOLUTION.replace(WNIDS[2], WNIDS[0]))
     assert held_out(load(root, "imagenet"))[1].tolist() == [0, 0, 1, 0]
@@ -142,13 +142,15 @@ def test_class_names_survive_each_encoding(tmp_path, classes, count):
     files, labels = [f"{number}.png" for number in range(count)], [number % 2 for number in range(count)]
     text = "".join(f"{file},{classes[label]}\r\n" for file, label in zip(files, labels, strict=True))
     for encoding in UNICODE + ["cp1252"] * (classes in WESTERN):
-        assert read_labels(write(tmp_path / "val.csv", text.encode(encoding)), files, classes)[0] == labels, encoding
+        assert read_labels(write(tmp_path / "val.csv", text.encode(encoding)), files, classes)[0].tolist() == labels, (
+            encoding
+        )
 
 
 @pytest.mark.parametrize("classes", [[f"c{n:04}" for n in range(2001)], [str(n) for n in range(2001)]], ids=["c", "n"])
 def test_three_decimals_are_not_thousands_however_many_classes_there_are(tmp_path, classes):
     table = write(tmp_path / "val.csv", "a.png,2.000\nb.png,1.000\n")
-    assert read_labels(table, ["a.png", "b.png"], classes)[0] == [2, 1]
+    assert read_labels(table, ["a.png", "b.png"], classes)[0].tolist() == [2, 1]
     with pytest.raises(UserError, match=r"line 2: 1\.000 could be 1 or 1000"):
         read_labels(write(table, "a.png,999\nb.png,1.000\n"), ["a.png", "b.png"], classes)
 
@@ -159,7 +161,7 @@ def test_three_decimals_are_not_thousands_however_many_classes_there_are(tmp_pat
         (SOLUTION.replace(IDS[1], "other"), f"no label for 1 of 4 images, such as {IDS[1]}"),
         (SOLUTION + f"{IDS[0]},{WNIDS[0]}\n", "line 6: .* was given another label"),
         (SOLUTION.replace(WNIDS[1], "n09999999"), "line 3: 'n09999999' is not one of"),
-        (rows("{image},{wnid}," + WNIDS[0] + "\n"), "columns 2 and 3 could each hold the classes"),
+        (rows("{image},{wnid}," + WNIDS[0] + "\n"), "columns 2, 3 could each hold the classes"),
         (rows("{image},3\n"), "class number 3 is out of range"),
         (rows("{image},{label}\n").replace(",2", ",2.000"), r"line 1: 2\.000 could be 2 or 2000"),
         ("1,000\n2\n3\n1\n", "line 1: 1,000 could be 1 or 1000"),

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from runner.data.folders.outputs import imagenet_ids
+from runner.data.folders.imagenet import imagenet_ids
 from runner.errors import UserError
 from runner.models.small import LeNet300
 from tests.data.kit import SMALL, checked_labels, class_folders, epoch, flat, held_out, opened, write, write_all
@@ -109,6 +109,85 @@ def test_a_doubtful_table_is_refused(tmp_path, table, message):
 def test_label_column_decides(tmp_path, column):
     write(pictures(tmp_path, "train/{n}.jpg") / "train.csv", "file,site,kind\n" + rows("{n}.jpg,s{other},{name}"))
     assert opened(tmp_path, label_column=column).info.classes == NAMES
+
+
+def tabled(root, cells, heading="image,label", form="{n}.png,{cell}"):
+    """Image n has the grey level n, and the class cells[n]."""
+    for n in range(len(cells)):
+        write(root / f"train/{n}.png", flat(n))
+    lines = [form.format(n=n, cell=cell, backwards=len(cells) - 1 - n) for n, cell in enumerate(cells)]
+    return write(root / "train.csv", "\n".join([heading, *lines])).parent
+
+
+def class_of_each(data):
+    images, labels = (torch.cat(part) for part in zip(epoch(data), held_out(data), strict=True))
+    return [data.info.classes[label] for label in labels[images[:, 0, 0, 0].argsort()]]
+
+
+@pytest.mark.parametrize("classes", [("A", "B", "a", "b"), ("0101", "101", "0102"), ("01", "02", "10")])
+def test_classes_are_spelt_as_given(tmp_path, classes):
+    data = opened(tabled(tmp_path, classes * 3))
+    assert (data.info.classes, class_of_each(data)) == (classes, [*classes] * 3)
+
+
+@pytest.mark.parametrize(("usual", "stray"), [("oak", "Oak"), ("Oak", "oak"), ("01", "1")])
+def test_a_rare_spelling_joins_the_common_one_with_a_notice(tmp_path, notices, usual, stray):
+    root = tabled(tmp_path, [stray, *[usual, "02"] * 4])
+    for _ in ("read", "cached"):
+        notices.clear()
+        assert class_of_each(opened(root)) == [usual, *[usual, "02"] * 4]
+        assert any(f"{stray!r}, on 1 row(s), is taken for {usual!r}" in line for line in notices)
+
+
+@pytest.mark.parametrize(
+    ("heading", "form"),
+    [
+        ("image,notes,label", '{n}.png,"blurred\nretake, ""soon""",{cell}'),
+        ('image;label;"notes\r\nby Ann"', '{n}.png;{cell};"one\r\n\r\ntwo"'),
+        (",id,label", "{backwards},{n},{cell}"),
+        ("Unnamed: 0,id,label", "{backwards},{n},{cell}"),
+        ("id,image_id,label", "{backwards},{n},{cell}"),
+    ],
+)
+def test_line_breaks_in_cells_and_index_columns_move_no_label(tmp_path, heading, form):
+    cells = ["oak", "yew"] * 4
+    assert class_of_each(opened(tabled(tmp_path, cells, heading, form))) == cells
+
+
+def test_a_quote_that_is_never_closed_is_refused(tmp_path):
+    root = tabled(tmp_path, ["oak,", 'yew,"big', "oak,", "yew,"], "image,label,notes")
+    with pytest.raises(UserError, match="line 3: a quote that opens here takes in later rows"):
+        opened(root)
+
+
+def test_a_named_table_wins_over_folders(run_cli, tmp_path, notices):
+    root = tmp_path / "places"
+    for split, numbers in (("train", range(9)), ("val", range(9, 12))):
+        pictures(root, split + "/x/{name}/{n}.jpg", numbers[1:])
+        pictures(root, split + "/y/{name}/{n}.jpg", numbers[:1])
+        write(
+            root / f"{split}.txt",
+            rows("/y/{name}/{n}.jpg {label}", numbers[:1]) + rows("/x/{name}/{n}.jpg {label}", numbers[1:]),
+        )
+    assert opened(root).info.classes == ("x", "y") and any("train.txt is not used" in line for line in notices)
+    tables = {f"{split}_labels": str(root / f"{split}.txt") for split in ("train", "val")}
+    data = opened(root, **tables)
+    assert (data.info.classes, data.info.val_samples, len(all_labels(data))) == (("0", "1", "2"), 3, 12)
+    # The tables stay with their images.
+    run = completed(
+        run_cli(*SMALL, f"dataset.root={root}", *(f"dataset.{k}={v}" for k, v in tables.items()), "epochs=1")
+    )
+    other = class_folders(tmp_path / "other", "012", order="012")
+    assert completed(run_cli("mode=eval", f"weights={run.folder}", f"dataset.root={other}")).summary["val_samples"] == 6
+
+
+@pytest.mark.parametrize("parts", [("birds/images", "segmentations"), ("birds/images", "masks"), ("jpg", "trimaps")])
+def test_a_dataset_beside_its_masks_is_not_two_classes(tmp_path, parts):
+    for part in parts:
+        pictures(tmp_path / part, "{name}/{n}.jpg")
+    with pytest.raises(UserError, match="look like parts of a dataset"):
+        opened(tmp_path)
+    assert opened(tmp_path / parts[0].partition("/")[0]).info.classes == NAMES
 
 
 def lists(form, train="train.txt", test="test.txt"):
@@ -220,10 +299,11 @@ def test_a_split_column_alone_gives_no_classes(tmp_path):
         opened(tmp_path)
 
 
-def test_a_class_may_be_called_image(tmp_path):
-    for name in ("chart", "image", "table"):
+@pytest.mark.parametrize("names", [("chart", "image", "table"), ("mask", "no_mask")])
+def test_a_class_may_be_called_image_or_mask(tmp_path, names):
+    for name in names:
         pictures(tmp_path, f"train/{name}/{{n}}.jpg", range(3))
-    assert opened(tmp_path).info.classes == ("chart", "image", "table")
+    assert opened(tmp_path).info.classes == names
 
 
 @pytest.mark.parametrize(

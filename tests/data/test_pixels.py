@@ -1,5 +1,7 @@
 """Pixels are what a person sees, at any shape."""
 
+import csv
+import json
 import struct
 import zlib
 from types import SimpleNamespace
@@ -9,7 +11,7 @@ import onnxruntime
 import pytest
 from PIL import Image
 
-from tests.data.kit import SMALL, as_bytes, encoded, epoch, held_out, load, opened, texture, write
+from tests.data.kit import SMALL, as_bytes, encoded, epoch, held_out, load, opened, texture, tiff, write
 from tests.hardware.runs import completed
 
 UPRIGHT = texture(8, 16)
@@ -79,6 +81,46 @@ def test_a_transparent_ground_is_white(tmp_path, channels):
     assert pixels[:, 0, :3, 0].tolist() == [[255, 0, 204], [255, 0, 204], [255, 0, 255]]
 
 
+def stroke(level):
+    """Its second column is drawn, and the rest is transparent."""
+    alpha = np.tile(np.uint8([0, 255, 0, 0]), (8, 2))
+    return encoded(np.dstack([np.full((8, 8, 3), level, np.uint8), alpha]))
+
+
+@pytest.mark.parametrize(("inks", "ground"), [((255, 240), 0), ((0, 90), 255), ((255, 0), 128)])
+def test_the_ground_hides_no_drawing(tmp_path, inks, ground):
+    assert seen(dataset(tmp_path, *map(stroke, inks)))[:, 0, :2, 0].tolist() == [[ground, ink] for ink in inks]
+
+
+def test_a_model_is_scored_on_the_ground_it_trained_on(tmp_path, notices):
+    root = dataset(tmp_path, stroke(255), stroke(255))
+    for record, ground in (({"background": 128}, 128), ({"input_shape": [3, 8, 8]}, 255)):
+        model = SimpleNamespace(classes=("a", "b"), data=record)
+        assert seen(root, classes=model.classes, train=False, models=[model])[0, 0, 0, 0] == ground
+    assert sum("drawings do not show" in line for line in notices) == 1
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"), [((-1024, -205, 3071), [0, 51, 255]), ((-1024, -819, -204), [0, 51, 204])]
+)
+def test_negative_values_keep_their_order_and_contrast(tmp_path, values, expected):
+    root = dataset(tmp_path, *(tiff(np.full((8, 8, 1), value, np.int16), 1) for value in values))
+    assert seen(root)[:, 0, 0, 0].tolist() == expected
+
+
+def test_prediction_and_export_keep_the_ground_and_the_range(run_cli, tmp_path):
+    scan = tiff(np.full((8, 8, 1), -500, np.int16), 1)
+    root = dataset(tmp_path / "root", stroke(255), scan)
+    run = completed(run_cli(*SMALL, f"dataset.root={root}", "epochs=1"))
+    completed(run_cli("mode=predict", f"weights={run.folder}", f"inputs={root / 'val'}", folder=tmp_path / "out"))
+    rows = csv.DictReader((tmp_path / "out/predictions.csv").read_text().splitlines())
+    right = [float(row["probability" if row["label"] == row["path"][0] else "probability_2"]) for row in rows]
+    assert -np.log(right).mean() == pytest.approx(run.summary["val_loss"], abs=1e-3)
+    export = completed(run_cli("mode=export", f"weights={run.folder}", "export.formats=[safetensors]"))
+    described = json.loads((export.folder / "model.json").read_text())
+    assert [described[key] for key in ("black_level", "white_level", "background")] == [-512, 1, 0]
+
+
 def deep(level):
     return np.full((8, 8), level, np.uint16)
 
@@ -134,6 +176,7 @@ def test_every_augmentation_keeps_the_shape(strips, crop):
     assert held_out(data)[0].shape[2:] == (16, 64)
 
 
+@pytest.mark.slow
 def test_strips_train_grow_and_export(run_cli, strips):
     growth = ("model=toy", "sparse=resolution", "sparse.image_sizes=[8,16]", "epochs=4", "batch_size=4")
     data = (f"dataset.root={strips}", "dataset.image_size=[16,64]", "dataset.augment.crop=none")

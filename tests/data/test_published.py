@@ -142,7 +142,8 @@ def site(tmp_path, monkeypatch):
     server = http.server.HTTPServer(("127.0.0.1", 0), partial(http.server.SimpleHTTPRequestHandler, directory=folder))
     threading.Thread(target=server.serve_forever, args=(0.01,)).start()
     address = f"http://127.0.0.1:{server.server_port}/"
-    monkeypatch.setattr(catalog, "MNIST", replace(catalog.MNIST, site=address, md5=tuple(mnist)))
+    monkeypatch.setattr("torchvision.datasets.MNIST.mirrors", [address])
+    monkeypatch.setattr("torchvision.datasets.MNIST.resources", list(zip(mnist_files(), mnist, strict=True)))
     monkeypatch.setattr(catalog, "CIFAR10", replace(catalog.CIFAR10, site=address, md5=cifar))
     yield folder
     server.shutdown()

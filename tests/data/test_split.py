@@ -45,15 +45,37 @@ def sides(names, labels, fraction, seed):
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_an_images_side_depends_on_its_name_and_not_on_its_neighbours(seed):
+def test_each_class_gives_its_share_and_a_new_file_moves_one_other_at_most(seed):
     draw = random.Random(seed)
-    fraction, names = draw.choice([0.1, 0.25, 0.5]), [f"IMG_{number:04}.jpg" for number in range(4000)]
-    everything = sides(names, [int(name[4:8]) % 4 for name in names], fraction, seed)
-    some = draw.sample(names, draw.randrange(600, 4000))
-    assert sides(some, [int(name[4:8]) % 4 for name in some], fraction, seed).items() <= everything.items()
-    # Four deviations of a binomial count.
-    assert abs(sum(everything.values()) - 4000 * fraction) < 4 * (4000 * fraction * (1 - fraction)) ** 0.5
-    assert sides(names, [0] * 4000, fraction, seed + 1) != everything
+    fraction, names = draw.choice([0.1, 0.25, 0.5]), [f"IMG_{number:04}.jpg" for number in range(420)]
+    labels = [draw.choice([0, 0, 0, 1, 2, 2]) for _ in names]
+    before = sides(names[:400], labels[:400], fraction, seed)
+    for count in range(401, 420):
+        after = sides(names[:count], labels[:count], fraction, seed)
+        assert sum(before[name] != after[name] for name in before) <= 1
+        held = np.bincount(labels[:count], list(after.values()))
+        assert np.abs(held - fraction * np.bincount(labels[:count])).max() <= 0.5 + 1e-9
+        before = after
+    assert sides(names[:count], labels[:count], fraction, seed + 1) != after
+
+
+def test_five_classes_of_thirty_each_hold_out_three(tmp_path):
+    assert held_out(opened(add(tmp_path, range(150), "abcde")))[1].bincount().tolist() == [3] * 5
+
+
+def with_copies(root):
+    for path in list(root.rglob("*.png")):
+        shutil.copy(path, path.with_stem(f"{path.stem} (1)"))
+    return root
+
+
+def test_copies_stay_on_one_side(tmp_path):
+    model = model_of(first := opened(add(tmp_path, range(80))))
+    spared, root = numbers_in(held_out(first)), with_copies(tmp_path)
+    for data in (opened(root), continued := opened(root, models=[model])):
+        assert not numbers_in(held_out(data)) & numbers_in(epoch(data)) and data.info.trained_on == {}
+        assert held_out(data)[1].bincount().tolist() == [4] * 4
+    assert numbers_in(held_out(continued)) == spared
 
 
 @pytest.mark.parametrize("fraction", [0.01, 0.1, 0.5, 0.7])
@@ -139,10 +161,21 @@ def test_a_training_image_moved_to_the_validation_folder_is_recognised(tmp_path)
     assert scored(tmp_path / "train", model).info.trained_on == {"val": 7}
 
 
-def test_other_images_are_all_scored(tmp_path):
-    model = model_of(opened(add(tmp_path / "first", range(40))))
-    data = scored(add(tmp_path / "second", range(40, 80)), model)
-    assert (data.info.val_samples, data.info.trained_on) == (40, {})
+@pytest.mark.parametrize("fraction", [0, 0.25])
+@pytest.mark.parametrize("same_names", [False, True])
+def test_other_images_are_all_scored_and_only_true_copies_raise_an_alarm(tmp_path, caplog, same_names, fraction):
+    model = model_of(data := opened(add(tmp_path / "first", range(40)), val_fraction=fraction))
+    photos = add(tmp_path / "second", range(100, 132))
+    for path in list(photos.rglob("*.png")) if same_names else ():
+        path.rename(path.with_stem(str(int(path.stem) - 100)))
+    with caplog.at_level("INFO", "runner.data"):
+        info = scored(photos, model, val_fraction=fraction).info
+    assert (info.val_samples, info.trained_on) == (32, {})
+    assert "trained on none of these 32 images" in caplog.text and "WARNING" not in caplog.text
+    leak = next((tmp_path / "first").rglob(f"{min(numbers_in(epoch(data)))}.png"))
+    shutil.copy(leak, photos / leak.parent.name / "leak.png")
+    info = scored(photos, model, val_fraction=fraction).info
+    assert (info.val_samples, info.trained_on) == (33, {"val": 1})
 
 
 def test_a_teacher_gives_its_split_or_is_counted(tmp_path):

@@ -12,9 +12,10 @@ import tarfile
 import numpy as np
 import pytest
 
-from runner.data.folders import tar_index
-from runner.data.folders.outputs import imagenet_ids
+from runner.data.folders.imagenet import imagenet_ids
 from runner.data.folders.reader import read_folders
+from runner.data.folders.tars import TarListing
+from runner.data.images import DataRequest
 from runner.data.options import DatasetOptions
 from runner.errors import UserError
 from tests.data.kit import (
@@ -56,7 +57,7 @@ def of_class(name, prefix=""):
 
 
 def corpus(root, workers=0, kind="folder"):
-    return read_folders(root, DatasetOptions(kind, hold_mb=0), True, None, workers)
+    return read_folders(root, DataRequest(DatasetOptions(kind, hold_mb=0), workers=workers))
 
 
 NAMED = shard(names="abc")
@@ -74,6 +75,13 @@ FORMS = {
     "in split folders": both(NAMED, "Train/shard-000.tar", "valid/shard-000.tar"),
     "in a wrapping folder": both(NAMED, "wds/data/x-train-00000-of-00001.tar", "wds/data/x-test-00000-of-00001.tar"),
     "keys with ./ and dots": both(shard(names="abc", key="./v1.0/img.{}")),
+    "WebDataset's keys": both(
+        tar(
+            (f"part{number % 2}/{number}.{extension}", content)
+            for number, label in enumerate([2, 0, 1, 1, 0, 2])
+            for extension, content in (("rgb.png", PICTURES[label]), ("cls", "abc"[label]), ("meta.json", "{}"))
+        )
+    ),
     "one key for all": both(shard(names="abc", key="sample")),
     "pax names": both(shard(names="abc", key=LONG + "{}")),
     "GNU names": both(shard(names="abc", key=LONG + "{}", form=tarfile.GNU_FORMAT)),
@@ -122,12 +130,18 @@ def test_numbers_sort_by_value_and_a_split_may_lack_some(tmp_path):
     assert (data.info.classes, checked_labels(held_out(data))) == (("2", "9", "10"), [2])
 
 
+@pytest.mark.parametrize("names", [("01", "02", "10"), ("0101", "101", "0102")])
+def test_codes_keep_their_leading_zeros(tmp_path, names):
+    data = opened(write_all(tmp_path, both(shard(names=names))))
+    assert (data.info.classes, checked_labels(held_out(data))) == (names, [0, 0, 1, 1, 2, 2])
+
+
 def test_imagenets_numbers_are_its_wordnet_ids(tmp_path):
     members = {f"{at}.{kind}": content for at in range(1000) for kind, content in (("png", ""), ("cls", str(at)))}
     write(tmp_path / "train.tar", tar(members, tarfile.USTAR_FORMAT))
     write(tmp_path / "val.tar", shard([2, 1], ["0", "10", "999"]))
-    index = tar_index.TarIndex(tar_index.Tars("train", [tmp_path / "train.tar"], []), DatasetOptions("imagenet"), 0)
-    assert tuple(index.tops) == imagenet_ids() and index.path(10).endswith("train.tar/10.png")
+    index = TarListing([tmp_path / "train.tar"], [], DataRequest(DatasetOptions("imagenet")))
+    assert tuple(index.classes) == imagenet_ids() and index.path(10).endswith("train.tar/10.png")
     write(tmp_path / "train.tar", "scoring needs no index of these")
     assert held_out(opened(tmp_path, "imagenet", train=False, classes=imagenet_ids()))[1].tolist() == [10, 999]
 
@@ -161,8 +175,8 @@ def test_any_tree_keeps_its_order_and_keys_however_it_is_dealt_into_tars(tmp_pat
     write_all(tmp_path / "tars", {f"part-{number}.tar": tar(dealt[number::3]) for number in range(3)})
     ours, theirs = corpus(tmp_path / "tars", workers=seed % 3), corpus(write_all(tmp_path / "tree", tree))
     assert ours.classes == theirs.classes
-    assert ours.train.index.relative_paths() == theirs.train.index.relative_paths()
-    for part in (lambda images: images.keys, lambda images: images.labels, lambda images: images.marks()):
+    assert list(ours.train.listing.paths) == list(theirs.train.listing.paths)
+    for part in (lambda images: images.keys, lambda images: images.labels, lambda images: images.fingerprints()):
         assert np.array_equal(part(ours.train), part(theirs.train))
 
 
@@ -202,13 +216,17 @@ def test_links_are_followed_inside_the_tar(tmp_path):
         ({"train.tar": NAMED[:4096] + bytes(2**21)}, "breaks off at byte 4,096"),
         ({"train.tar": NAMED[:4096] + b"?" + NAMED[4097:]}, "breaks off at byte 4,096"),
         ({"train.tar": tar({"notes.txt": ""})}, "holds no images"),
-        ({f"{number}.tar": tar({"1.png": flat(0), "1.txt": "A cat"}) for number in (0, 1)}, "Nothing labels"),
+        (
+            {f"{number}.tar": tar({"1.png": flat(0), "1.txt": "A cat"}) for number in (0, 1)},
+            r"no labelled images.* a \.cls file",
+        ),
         ({"train.tar": shard([1, 1], "abc")}, "only the class b"),
         ({"train.tar": shard([0, 1]), "val.tar": shard([2])}, "'2' is not one of the 2 training classes"),
         ({"train.tar": shard(), "classnames.txt": "a\nb\n"}, "class number 2, but its list"),
         ({"train.tar": shard(names=["a\nb"] * 3)}, r"0\.cls has 2 lines"),
         ({"train.tar": shard(names=['{"label": [1, 2]}'] * 3, extension="json")}, "several classes"),
         ({"train.tar": shard(names="{{{", extension="json")}, r"0\.json is not valid JSON"),
+        ({"train.tar": tar({"k.rgb.png": "", "k.depth.png": "", "k.cls": "0"})}, "k.depth.png for one label"),
         ({"val-0.tar": NAMED}, "no images to train on"),
         ({"x-train-0.tar": NAMED, "y-train-0.tar": NAMED}, "more than one set of train tars: x-train-0.tar, y-"),
         ({"all.tar": tar({f"x/{split}/a/0.png": flat(0) for split in ("train", "val")})}, "both training and held"),
@@ -237,7 +255,7 @@ INFO = json.dumps({"splits": {"train": {"filenames": ["train-0.tar", "train-1.ta
         ({"train-1-of-3.tar": NAMED}, "2 shard(s) are missing, such as number 0"),
         ({"train.tar": NAMED, "extra.tar": NAMED}, "Ignoring 1 tar file(s)"),
         ({"train.tar": shard(names=["a", "b", "-1"])}, "Ignoring 2 image(s) without a class"),
-        ({"train.tar": tar(TREE | {"a/1.heic": ""})}, "a format that is not read"),
+        ({"train.tar": tar(TREE | {"a/1.dng": ""})}, "the format is not supported"),
         ({"train.tar": NAMED, "test.tar": shard(names=["-1"] * 3)}, "have no labels and are not used"),
     ],
 )
@@ -261,14 +279,14 @@ def test_pixels_are_what_a_person_sees(tmp_path, hold_mb):
     assert (as_bytes(held_out(data)[0]) == UPRIGHT).all()
     write_all(tmp_path / "deep", both(tar({f"{name}/0.png": deep_colour(4095, 819, 0) for name in "ab"})))
     data = opened(tmp_path / "deep", hold_mb=hold_mb)
-    assert (data.info.white_level, as_bytes(held_out(data)[0])[0, 0, 0].tolist()) == (4095, [255, 51, 0])
+    assert (data.info.levels["white_level"], as_bytes(held_out(data)[0])[0, 0, 0].tolist()) == (4095, [255, 51, 0])
 
 
 def test_the_index_and_the_pixels_are_reused_until_a_tar_changes(tmp_path, monkeypatch):
     opened(write_all(tmp_path, both(NAMED)))
     with monkeypatch.context() as patch:
-        patch.setattr(tar_index, "images_in", None)
-        patch.delattr("runner.data.folders.image_files._decode")
+        patch.delattr("runner.data.folders.tars._images_in")
+        patch.delattr("runner.data.folders.files._decode")
         assert checked_labels(held_out(opened(tmp_path))) == [0, 0, 1, 1, 2, 2]
     before = (path := tmp_path / "val-000.tar").stat()
     write(path, shard([2] * 6, "abc"))

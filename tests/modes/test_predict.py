@@ -88,12 +88,12 @@ def test_odd_names_stay_text_and_each_unreadable_file_gets_its_row(run_cli, weig
     (inputs / "deep" / "er").mkdir(parents=True)
     for name in ("007.jpg", "=cmd.JPG", 'a,"b"\n.png', os.fsdecode(b"\xff.jpg"), "deep/er/é.jpeg", ".hidden.jpg"):
         (inputs / name).write_bytes(photo)
-    for name, content in (("cut.jpg", photo[:-40]), ("empty.png", b""), ("phone.heic", b"x"), ("notes.txt", b"x")):
+    for name, content in (("cut.jpg", photo[:-40]), ("empty.png", b""), ("phone.dng", b"x"), ("notes.txt", b"x")):
         (inputs / name).write_bytes(content)
     (inputs / "gone.jpg").symlink_to("nowhere")
     run = completed(predict(run_cli, weights, inputs, *MLP, "workers=1", "batch_size=2"))
     rows = {row.pop("path"): row for row in rows_of(run)}
-    faults = {"cut.jpg": "truncated", "empty.png": "empty", "gone.jpg": "No such file", "phone.heic": "convert it"}
+    faults = {"cut.jpg": "truncated", "empty.png": "empty", "gone.jpg": "No such file", "phone.dng": "convert it"}
     for name, words in faults.items():
         *answer, error = rows.pop(name).values()
         assert not any(answer) and error.startswith("unreadable: ") and words in error

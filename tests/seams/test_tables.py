@@ -1,5 +1,7 @@
 """A new option is one module, one YAML file and one table entry."""
 
+import re
+
 import pytest
 import yaml
 
@@ -89,6 +91,6 @@ def test_a_new_option_of_each_group_trains_and_has_its_settings_checked(run_cli,
 
 @pytest.mark.parametrize("group", GROUPS)
 def test_the_table_and_the_yaml_files_name_the_same_options(group):
-    contents = [yaml.safe_load(path.read_text()) for path in option_files(group).values()]
-    assert {content.get(group, content)["kind"] for content in contents} == GROUPS[group].options.keys() - {"custom"}
+    texts = "".join(path.read_text() for path in option_files(group).values())
+    assert set(re.findall(rf"/settings/{group}/(\w+)", texts)) == GROUPS[group].options.keys() - {"custom"}
     assert all(callable(GROUPS[group].builder(kind)) and GROUPS[group].settings(kind) for kind in GROUPS[group].options)

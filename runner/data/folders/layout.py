@@ -1,10 +1,15 @@
 """Where the splits are under `dataset.root`."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from runner.data.folders.index import has_images, listing
+from runner.data.archives import TAR_SUFFIXES
+from runner.data.decoding import unread_formats
+from runner.data.folders.listing import FolderListing, Listing, has_images, list_folder
+from runner.data.images import DataRequest
 from runner.errors import UserError
 
 _WORDS = {
@@ -15,8 +20,17 @@ _WORDS = {
 # A split's name may carry these, as in ILSVRC2012_img_val or train_set. Any other word may belong to a class, such as
 # test_tube, so such a folder counts as a split only if it has folders inside.
 _FILLERS = {"ilsvrc", "imagenet", "img", "imgs", "image", "images", "set", "data", "split"}
-TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
 _KAGGLE = ("ILSVRC", "Data", "CLS-LOC")
+
+
+@dataclass(frozen=True)
+class Location:
+    """Where a split's images are. Listing them may take minutes, so it waits until they are needed."""
+
+    name: str
+    places: list[Path]  # where label files may lie, nearest first
+    listing: Callable[[], Listing]
+    has_classes: Callable[[], bool] = lambda: True
 
 
 @dataclass(frozen=True)
@@ -29,11 +43,25 @@ class Layout:
     def has_splits(self) -> bool:
         return self.train is not None or self.held_out is not None
 
-    def surroundings(self, root: Path) -> list[Path]:
-        """Where label files may lie, nearest first."""
-        top = self.base.parents[2] if self.base.parts[-3:] == _KAGGLE else root
-        inner = self.held_out or self.base
-        return [inner, *(folder for folder in inner.parents if folder.is_relative_to(top) or folder == self.base)]
+    def locations(self, root: Path, request: DataRequest) -> tuple[Location | None, Location | None]:
+        """Of the training and the held-out folder."""
+
+        def location(name: str, folder: Path, inner: Path, top: Path) -> Location:
+            places = [inner, *(it for it in inner.parents if it.is_relative_to(top) or it == self.base)]
+            listing = partial(FolderListing, folder, unread_formats(request.options))
+            return Location(name, places, listing, lambda: len(list_folder(folder).folders) > 1)
+
+        train = held_out = None
+        classes = request.classes or ()
+        if self.train is not None:
+            folder = _unwrapped(self.train)
+            train, classes = location("train", folder, folder, self.base), (*classes, *list_folder(folder).folders)
+        if self.held_out is not None:
+            # Its one folder may be a class that happens to be called `image`.
+            folder = self.held_out if (inner := _unwrapped(self.held_out)).name in classes else inner
+            top = self.base.parents[2] if self.base.parts[-3:] == _KAGGLE else root
+            held_out = location(self.held_out.name, folder, self.held_out, top)
+        return train, held_out
 
 
 def role_of(folder: Path) -> str | None:
@@ -54,12 +82,14 @@ def is_filler(folder: Path) -> bool:
 
 def find_layout(root: Path) -> Layout:
     base = root
-    if listing(root, TAR_SUFFIXES)[1] and not has_images(root):  # any val folder then holds labels, or nothing yet
+    if list_folder(root, TAR_SUFFIXES).files and not has_images(
+        root
+    ):  # any val folder then holds labels, or nothing yet
         return Layout(base)
     for _ in range(8):
         kaggle = [base.joinpath(*_KAGGLE[skipped:]) for skipped in range(3)]
         base = next((folder for folder in kaggle if folder.is_dir()), base)
-        folders = [base / name for name in listing(base)[0]]
+        folders = [base / name for name in list_folder(base).folders]
         train, val, test = (_split_folder(folders, role) for role in _WORDS)
         held_out = val or test
         # Among other class folders, a lone `train` or `test` without folders inside is a class.
@@ -75,9 +105,9 @@ def find_layout(root: Path) -> Layout:
     return Layout(base)
 
 
-def unwrapped(split: Path) -> Path:
+def _unwrapped(split: Path) -> Path:
     """Past a doubled folder, as in train/train/CLASS, or the `images` of val/images/FILE."""
-    folders, images = listing(split)
+    folders, images, _ = list_folder(split)
     if len(folders) == 1 and not images:
         inner = split / folders[0]
         if inner.name.casefold() == split.name.casefold() or is_filler(inner):
@@ -90,11 +120,11 @@ def _words(folder: Path) -> set[str]:
 
 
 def _has_folders(folder: Path | None) -> bool:
-    return folder is not None and bool(listing(folder)[0])
+    return folder is not None and bool(list_folder(folder).folders)
 
 
 def _are_classes(folders: list[Path], candidate: Path | None) -> bool:
-    return any(folder != candidate and not role_of(folder) and listing(folder)[1] for folder in folders)
+    return any(folder != candidate and not role_of(folder) and list_folder(folder).files for folder in folders)
 
 
 def _split_folder(folders: list[Path], role: str) -> Path | None:
@@ -110,6 +140,6 @@ def _split_folder(folders: list[Path], role: str) -> Path | None:
             )
         if found:
             return next(iter(found.values()))
-    if exact and role == "val" and not listing(exact[0], TAR_SUFFIXES)[1]:
+    if exact and role == "val" and not list_folder(exact[0], TAR_SUFFIXES).files:
         raise UserError(f"{exact[0]} holds no images. Fill it, or remove it to validate on other images.")
     return None

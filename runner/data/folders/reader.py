@@ -1,281 +1,229 @@
-"""From a root folder to labelled splits."""
+"""From a root folder, or any listings, to labelled splits."""
 
 import logging
-from dataclasses import replace
+import re
+from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
-from runner.data.folders import listed
-from runner.data.folders.image_files import FileImages, prepare, white_level
-from runner.data.folders.index import ImageIndex, has_images, listing
-from runner.data.folders.labels import GENERAL_TABLES, find_source, read_labels
-from runner.data.folders.layout import TAR_SUFFIXES, Layout, find_layout, role_of, unwrapped
-from runner.data.folders.outputs import as_outputs, imagenet_ids
-from runner.data.folders.selection import (
-    Classes,
-    Found,
-    class_numbers,
-    folder_labels,
-    indexed,
-    labelled_files,
-    packed_training,
-    require_images,
-    warn_of_unused,
-)
-from runner.data.folders.tar_index import TarIndex
-from runner.data.folders.tar_layout import TarLayout, Tars, find_tars
-from runner.data.images import Corpus, Images
-from runner.data.options import DatasetOptions
+from runner.data.archives import ARCHIVE_SUFFIXES, unpacked
+from runner.data.folders import imagenet, lists
+from runner.data.folders.files import FileImages, measure_levels, prepare
+from runner.data.folders.layout import Layout, Location, find_layout, role_of
+from runner.data.folders.listing import FolderListing, Listing, has_images, list_folder, warn_of_broken_links
+from runner.data.folders.lists import Labelled
+from runner.data.folders.shards import find_tars
+from runner.data.folders.tars import MixedSplitsError
+from runner.data.images import Corpus, DataRequest
 from runner.errors import UserError, suggest
 
 log = logging.getLogger(__name__)
 
-_Tabled = tuple[Path, FileImages]  # the table of the training images, with them
+Splits = tuple[Labelled | None, Labelled | None]  # the training and the held-out images
 
 
-class _Side(NamedTuple):
-    """Where the held-out images are."""
-
-    name: str
-    places: list[Path]  # where label files may lie, nearest first
-    base: Path
-    has_training: bool
-
-    @property
-    def is_spare(self) -> bool:
-        """A competition's test images have no labels, and a part of the training images can take their place."""
-        return self.has_training and role_of(Path(self.name)) == "test"
-
-
-def read_folders(
-    root: Path,
-    options: DatasetOptions,
-    need_train: bool,
-    classes: Classes | None,
-    workers: int,
-    imagenet_head: bool | None = None,
-) -> Corpus:
-    """`classes`, if given, takes the place of the training folders' names. `imagenet_head` is as for `open_data`."""
-    root = _existing(root.absolute())
-    layout = Layout(root.parent) if root.is_file() else find_layout(root)
-    if (tars := find_tars(root, layout, need_train)) is not None:
-        found: Found | None = _from_tars(tars, layout, options, need_train, classes, workers)
-    else:
-        found = None if layout.has_splits else listed.from_lists(root, options)
-    if not layout.has_splits:
-        scored_whole = not need_train and role_of(root) in ("val", "test")
-        layout = Layout(root.parent, held_out=layout.base) if scored_whole else Layout(layout.base, train=layout.base)
-    found = found or _from_folders(root, layout, options, need_train, classes)
-    return corpus_of(found, options, need_train, workers, imagenet_head)
-
-
-def corpus_of(
-    found: Found, options: DatasetOptions, need_train: bool, workers: int, imagenet_head: bool | None
-) -> Corpus:
-    names, train, held_out = found
-    from_training = train is not None and held_out is not None
-    if held_out is not None and not need_train:
-        train = None
-    splits = [files for files in (train, held_out) if files is not None]
-    if imagenet_head is not None and (outputs := as_outputs(names, imagenet_head, from_training)):
-        names = outputs[0]
-        for files in splits:
-            files.relabel(np.array(outputs[1]))
-    white = white_level(splits, options) if options.pixels == "seen" else None
-
-    def ready(files: FileImages | None) -> Images | None:
-        return None if files is None else prepare(files, names, replace(options, white_level=white), workers)
-
-    return Corpus(names, ready(train), ready(held_out), white)
-
-
-def _from_folders(
-    root: Path, layout: Layout, options: DatasetOptions, need_train: bool, classes: Classes | None
-) -> Found:
-    if layout.train is None and need_train:
-        raise UserError(f"{layout.base} has no train folder with images. Training needs train/CLASS/IMAGE.")
-    folder = layout.train and unwrapped(layout.train)
-    table = folder and listed.training_table(folder, layout.base, options)
-    train = held_out = None
-    if table is None and layout.held_out is None:
-        _warn_of_unused_column(options)
-    if folder is not None and (need_train or classes is None or table):
-        train, classes = _training_files(folder, table, classes, options)
-    if layout.held_out is not None:
-        held_out, classes = _held_out_files(layout, root, classes, options, (table, train) if table and train else None)
-    if held_out is None:
-        if options.val_labels is not None:
-            raise UserError(f"dataset.val_labels is set, but {layout.base} has no val folder for it to label.")
-        if train is None:
-            train, classes = _training_files(folder or layout.base, table, classes, options)
-    assert classes is not None
-    return classes, train, held_out
-
-
-def _from_tars(
-    tars: TarLayout, layout: Layout, options: DatasetOptions, need_train: bool, classes: Classes | None, workers: int
-) -> Found:
-    """A split without tars is read from its folder in `layout`, if it has one."""
-    has_training = tars.train is not None or layout.train is not None
-    if need_train and not has_training:
-        raise UserError(f"{tars.root} has no images to train on. Training needs tars with `train` in their names.")
-
-    def index_of(split: Tars) -> TarIndex:
-        require_images(index := TarIndex(split, options, workers))
-        return index
-
-    def read_training(classes: Classes | None) -> tuple[FileImages | None, Classes, Path | None]:
-        if tars.train is None:
-            assert layout.train is not None
-            table = listed.training_table(unwrapped(layout.train), layout.base, options)
-            return *_training_files(unwrapped(layout.train), table, classes, options), table
-        index = index_of(tars.train)
-        if (table := listed.table_for_tars(index, tars.train.places, options)) is None and not index.has_labels:
-            _warn_of_unused_column(options)
-        if table or options.labels_from == "file_names":
-            classes, train, _ = listed.labelled_by(index, table, None, options)
-            return train, classes, table
-        return *packed_training(index, classes, options), None
-
-    scored = index_of(tars.held_out) if tars.held_out else None
-    # Only the training images say what a number stands for, unless it is one of ImageNet's.
-    is_numbered = scored is not None and scored.numbers and not scored.listed and classes != imagenet_ids()
-    lacks_names = scored is not None and (classes is None or (is_numbered and tars.train is not None))
-    train = held_out = table = None
-    if has_training and (need_train or lacks_names):
-        train, classes, table = read_training(classes)
-    tabled = (table, train) if table and train else None
-    if tars.held_out is not None and scored is not None:
-        classes = classes or tuple(scored.listed or scored.tops)
-        scored.name_numbers(classes, train.index if train and isinstance(train.index, TarIndex) else None)
-        side = _Side(tars.held_out.name, tars.held_out.places, tars.root, has_training)
-        if options.labels_from == "file_names":
-            held_out, classes = _named_files(scored, side, classes, options)
-        else:
-            held_out, classes = _labelled(scored, side, classes, options, tabled)
-    elif layout.held_out is not None:
-        held_out, classes = _held_out_files(replace(layout, train=tars.root), tars.root, classes, options, tabled)
-    elif options.val_labels is not None:
-        raise UserError(f"dataset.val_labels is set, but {tars.root} has no validation images for it to label.")
-    if held_out is None and train is None:
-        train, classes, _ = read_training(classes)
-    assert classes is not None
-    return classes, train, held_out
-
-
-def _warn_of_unused_column(options: DatasetOptions) -> None:
-    if options.label_column is not None:
-        log.warning("dataset.label_column has no effect, since no table labels these images. Set dataset.train_labels.")
-
-
-def _existing(root: Path) -> Path:
-    if root.is_file() and root.name.lower().endswith(TAR_SUFFIXES):
-        return root
-    if root.is_file():
-        raise UserError(f"dataset.root is the file {root}. Unpack it if it is an archive, and name the folder.")
-    if not root.is_dir():
-        hint = suggest(root.name, listing(root.parent)[0]) if root.parent.is_dir() else ""
+def read_folders(root: Path, request: DataRequest) -> Corpus:
+    root = root.absolute()
+    if root.is_dir():
+        return _read_root(root, request)
+    if not root.exists():
+        hint = suggest(root.name, list_folder(root.parent).folders) if root.parent.is_dir() else ""
         raise UserError(f"dataset.root: the folder {root} does not exist. {hint}".rstrip())
-    return root
+    if not root.name.lower().endswith(ARCHIVE_SUFFIXES):
+        raise UserError(f"dataset.root is the file {root}. Name a folder, or a .zip, .tar or .tar.gz archive.")
+    if root.suffix.lower() == ".tar":
+        with suppress(MixedSplitsError):  # a tar of one split is read in place
+            return _read_root(root, request)
+    return _read_root(unpacked(root), request)
 
 
-def _training_files(
-    folder: Path, table: Path | None, known: Classes | None, options: DatasetOptions
-) -> tuple[FileImages, Classes]:
-    index = indexed(folder)
+def _read_root(root: Path, request: DataRequest) -> Corpus:
+    layout = Layout(root.parent) if root.is_file() else find_layout(root)
+    train, held_out = find_tars(root, layout, request)
+    splits: Splits | None = None
+    if layout.has_splits:
+        warn_of_broken_links(layout.base, list_folder(layout.base).broken_links)
+    elif not (train or held_out or (splits := lists.from_lists(root, request))):
+        if (zips := list_folder(root, (".zip",)).files) and not has_images(root):
+            raise UserError(f"{root} holds no images. Unpack the archives in it, or set dataset.root={root / zips[0]}")
+        is_scored = not request.need_train and role_of(root) in ("val", "test")
+        layout = Layout(root.parent, held_out=layout.base) if is_scored else Layout(layout.base, train=layout.base)
+    if splits is None:
+        in_folders = layout.locations(root, request)
+        train, held_out = train or in_folders[0], held_out or in_folders[1]
+        if train is None and request.need_train:
+            raise UserError(f"{layout.base} has no images to train on: no train folder, and no tar named for training.")
+        splits = label_splits(train, held_out, request)
+    if request.need_train:
+        used = [part.listing.root for part in splits if part and isinstance(part.listing, FolderListing)]
+        _announce_others(root, used)
+    return corpus_of(splits, request)
+
+
+def label_splits(train: Location | None, held_out: Location | None, request: DataRequest) -> Splits:
+    """The training images are listed only if they are needed, or the held-out ones cannot be labelled without them."""
+    options, classes = request.options, request.classes
+    scored = held_out.listing().check() if held_out else None
+    table = _training_table(train, request) if train else None
+    # Only the training images say what a number stands for, unless it is one of ImageNet's.
+    is_numbered = scored and scored.numbers and not scored.listed and classes != imagenet.imagenet_ids()
+    training = validation = None
+    if train and (request.need_train or classes is None or table or is_numbered):
+        training = _label_training(train, table, request)
+        classes = training.classes
+    if held_out and scored:
+        # For weights without class names, an empty folder still stands for an output.
+        own = scored.listed or scored.classes
+        classes = classes or tuple(sorted([*own, *scored.empty_folders]) if own and scored.empty_folders else own)
+        scored.name_numbers(classes, training.listing if training else None)
+        tabled = (table, training.listing) if table and training else None
+        validation = _label_held_out(held_out, scored, classes, request, train is not None, tabled)
+    elif options.val_labels is not None:
+        raise UserError("dataset.val_labels is set, but the data has no val folder or tar for it to label.")
+    if train and not training and not validation:
+        training = _label_training(train, table, request)
+    uses_column = table or not training or training.listing.has_labels or (scored and not scored.classes)
+    if options.label_column is not None and not (uses_column or options.val_labels):
+        log.warning("dataset.label_column has no effect, since no table labels these images. Set dataset.train_labels.")
+    return training, validation
+
+
+def corpus_of(splits: Splits, request: DataRequest) -> Corpus:
+    options, (train, held_out) = request.options, splits
+    classes = next(part.classes for part in (held_out, train) if part)
+    parts = {"train": train if request.need_train or not held_out else None, "val": held_out}
+    files = {name: FileImages(*part[:2], name, options) for name, part in parts.items() if part}
+    if request.imagenet_head is not None:
+        classes, outputs = imagenet.as_outputs(classes, request.imagenet_head, bool(train and held_out))
+        for images in files.values():
+            images.relabel(np.array(outputs))
+    levels = measure_levels(list(files.values()), request) if options.pixels == "seen" else None
+    ready = {name: prepare(images, levels, request) for name, images in files.items()}
+    return Corpus(classes, ready.get("train"), ready.get("val"), levels or {})
+
+
+def _training_table(train: Location, request: DataRequest) -> Path | None:
+    options = request.options
+    if options.train_labels is not None:
+        return Path(options.train_labels).expanduser()
+    if options.labels_from != "auto" or not (table := lists.find_text(train.places, lists.TRAIN_LISTS + lists.TABLES)):
+        return None
+    if not train.has_classes():
+        return table
+    if request.need_train:
+        log.info("%s is not used, since the images have classes already. To use it, set dataset.train_labels.", table)
+    return None
+
+
+def _label_training(train: Location, table: Path | None, request: DataRequest) -> Labelled:
+    listing, known, options = train.listing().check(), request.classes, request.options
     if table or options.labels_from == "file_names":
-        classes, train, _ = listed.labelled_by(index, table, None, options)
-        assert train is not None
-        return train, classes
-    if len(index.tops) < 2 and not (known and index.tops):
-        found = f"only the class folder {index.tops[0]}" if index.tops else "images but no class folders"
+        return lists.by_table(listing, table, None, options)[0]
+    if len(listing.classes) < (1 if known else 2):
+        found = f"only the class {listing.classes[0]}" if listing.classes else "no labelled images"
+        others = ", or else set dataset.train_labels=FILE (a table of classes) or dataset.labels_from=file_names"
         raise UserError(
-            f"{folder} has {found}. Set dataset.root to the folder that has a folder for each of two or more classes, "
-            "or else set dataset.train_labels=FILE (a table of images and classes) or dataset.labels_from=file_names."
+            f"{listing.root} has {found}, and training needs two or more classes. "
+            f"{listing.cure}{others * bool(train.places)}."
         )
-    if options.labels_from == "auto" and not known:
-        listed.refuse_parts_as_classes(index)
-    if index.empty_tops:
-        log.warning("Folders in %s without images are not classes: %s", folder, ", ".join(index.empty_tops))
-    labels = folder_labels(index, classes := known or tuple(index.tops))
-    warn_of_unused(index, labels, "outside the class folders")
-    return labelled_files(index, labels, options), classes
+    if options.labels_from == "auto" and request.is_new and not listing.has_labels:
+        _refuse_parts_as_classes(listing)
+    if listing.empty_folders:
+        log.warning("Folders in %s without images are not classes: %s", listing.root, ", ".join(listing.empty_folders))
+    if not known and (absent := sorted(set(listing.listed).difference(listing.classes))):
+        log.warning("%d listed class(es), such as %s, have no images in %s.", len(absent), absent[0], listing.root)
+    listing.name_numbers(classes := known or lists.own_classes(listing, request))
+    return _announced(lists.by_folder(listing, classes))
 
 
-def _class_names(folder: Path) -> Classes:
-    """For weights that carry no class map, and no training images beside them."""
-    names = listing(folder)[0]
-    if not any(has_images(folder / name) for name in names):
-        return ()
-    log.info("With no training folder, the %d folders in %s are the classes.", len(names), folder)
-    return tuple(names)
-
-
-def _named_files(
-    index: ImageIndex, side: _Side, classes: Classes | None, options: DatasetOptions
-) -> tuple[FileImages | None, Classes]:
-    if classes and side.is_spare and index.name(0).partition(".")[0].isdigit():
-        log.info("The images in %s have no labels and are not used.", index.root)
-        return None, classes
-    labels, own, _ = listed.by_file_name(index)
-    numbers = np.array(class_numbers(own, classes or own, index.root))
-    return labelled_files(index, numbers[labels], options), classes or own
-
-
-def _held_out_files(
-    layout: Layout, root: Path, classes: Classes | None, options: DatasetOptions, tabled: _Tabled | None
-) -> tuple[FileImages | None, Classes]:
-    assert layout.held_out is not None
-    folder = layout.held_out
-    side = _Side(folder.name, layout.surroundings(root), layout.base, layout.train is not None)
+def _label_held_out(
+    where: Location,
+    listing: Listing,
+    classes: tuple[str, ...],
+    request: DataRequest,
+    has_training: bool,
+    tabled: tuple[Path, Listing] | None,
+) -> Labelled | None:
+    """`tabled` is the training images' table, with them. None for a competition's test images, which have no labels."""
+    options = request.options
+    may_lack = has_training and role_of(Path(where.name)) == "test" and options.kind != "imagenet"
+    unlabelled = f"The {len(listing):,} images in {listing.root} have no labels and are not used."
     if options.labels_from == "file_names":
-        return _named_files(indexed(unwrapped(folder)), side, classes, options)
-    classes = classes or _class_names(unwrapped(folder))
-    if not any(name in classes for name in listing(folder)[0]):
-        folder = unwrapped(folder)
-    return _labelled(indexed(folder), side, classes, options, tabled)
-
-
-def _labelled(
-    index: ImageIndex, side: _Side, classes: Classes, options: DatasetOptions, tabled: _Tabled | None
-) -> tuple[FileImages | None, Classes]:
-    folder, labels = index.root, folder_labels(index, classes)
-    loose = np.flatnonzero(labels < 0)
-    names = [index.name(row) for row in loose.tolist()]
-    source = None if options.val_labels is None else Path(options.val_labels).expanduser()
-    if source is not None and len(loose) == 0:
-        raise UserError(f"dataset.val_labels is set, but the images in {folder} are labelled by their folders.")
-    may_lack = options.kind == "folder" and side.is_spare
-    if len(loose) and source is None:
-        source = find_source(side.places, side.name, options.labels_from == "auto")
-        if source is None and tabled and not may_lack:
-            source = listed.find_text(side.places, listed.VAL_LISTS)
-        # A row for train/1.jpg says nothing of test/1.jpg.
-        if source and tabled and source.samefile(tabled[0]) and {*names} & {*tabled[1].index.relative_paths()}:
-            source = None
-    if source is None and not tabled and not isinstance(index, TarIndex):
-        _warn_of_unused_column(options)
-    if source is not None:
+        if classes and may_lack and listing.name(0).partition(".")[0].isdigit():
+            log.info("%s", unlabelled)
+            return None
+        labels, own, *_ = lists.by_file_name(listing)
+        numbers = np.array(lists.class_numbers(own, classes or own, listing.root))
+        return Labelled(listing, numbers[labels], tuple(classes or own))
+    if options.val_labels is not None:
+        source = Path(options.val_labels).expanduser()
+        return Labelled(listing, *imagenet.read_labels(source, list(listing.paths), classes, options.label_column))
+    found = lists.by_folder(listing, classes)
+    if not (loose := np.flatnonzero(found.labels < 0).tolist()):
+        return found
+    names = list(map(listing.name, loose))
+    table = imagenet.find_labels(where.places, where.name, options.labels_from == "auto")
+    if table is None and tabled and not may_lack:
+        table = lists.find_text(where.places, lists.VAL_LISTS)
+    # A row for train/1.jpg says nothing of test/1.jpg.
+    if table and not (tabled and table.samefile(tabled[0]) and {*names} & {*tabled[1].paths}):
         try:
-            labels[loose], classes = read_labels(source, names, classes, options.label_column)
+            found.labels[loose], classes = imagenet.read_labels(table, names, classes, options.label_column)
         except UserError as error:
-            if options.val_labels or not (may_lack and (tabled or source.name.lower() in GENERAL_TABLES)):
+            if not (may_lack and (tabled or table.name.lower() in imagenet.GENERAL_TABLES)):
                 raise
-            log.warning("The images in %s are not used. %s", folder, error)
-            return None, classes
-        log.info("The labels of the images in %s come from %s", folder, source)
-    elif len(loose) and (options.kind == "imagenet" or not index.tops):
-        if may_lack:
-            log.info("The images in %s have no labels and are not used.", folder)
-            return None, classes
-        needed = "LOC_val_solution.csv or ILSVRC2012_devkit_t12.tar.gz"
-        if options.kind != "imagenet":
-            needed = f"{side.name}.csv (an image and its class on each row) or, for ImageNet, {needed}"
+            log.warning("%s %s", unlabelled, error)
+            return None
+        log.info("The labels of the images in %s come from %s", listing.root, table)
+        return found._replace(classes=classes)
+    if listing.classes and options.kind != "imagenet":
+        return _announced(found)
+    if may_lack:
+        log.info("%s", unlabelled)
+        return None
+    needed = "LOC_val_solution.csv or ILSVRC2012_devkit_t12.tar.gz"
+    if options.kind != "imagenet":
+        needed = f"{where.name}.csv (an image and its class on each row) or, for ImageNet, {needed}"
+    raise UserError(
+        f"{len(loose):,} images in {listing.root} are not in class folders, and nothing labels them. "
+        f"Put {needed} in {where.places[-1]}, or set dataset.val_labels=FILE."
+    )
+
+
+def _announced(found: Labelled) -> Labelled:
+    reason = "without a class" if found.listing.has_labels else "outside the class folders"
+    lists.warn_of_unused(found.listing, found.labels, reason)
+    return found
+
+
+def _refuse_parts_as_classes(listing: Listing) -> None:
+    """Pictures beside their masks would train to 100%, at telling the two apart."""
+    names = [name.casefold() for name in listing.classes]
+    firsts = np.searchsorted(listing.class_of, range(len(names)))
+    # By its own name, or by a folder in it as in birds/images/CLASS.
+    folders = [listing.paths[row].rpartition("/")[0].casefold() for row in firsts]
+    pictures = [name for name, folder in zip(names, folders, strict=True) if re.search("image|img", folder)]
+    masks = [name for name in names if re.search("mask|annot|segm|label|trimap", name)]
+    is_pair = len(names) == 2 and {*names} & {"images", "imgs", "jpegimages"}
+    is_named = {*names} & {"annotations", "segmentations", "trimaps"}
+    if len(names) <= 4 and (is_pair or is_named or ({*pictures} - {*masks} and {*masks} - {*pictures})):
         raise UserError(
-            f"{len(loose):,} images in {folder} are not in class folders, and nothing labels them. "
-            f"Put {needed} in {side.base}, or set dataset.val_labels=FILE."
+            f"The folders in {listing.root} ({', '.join(listing.classes)}) look like parts of a dataset, not classes. "
+            "Set dataset.root to the part that has the classes, dataset.labels_from=file_names if each image's name "
+            "starts with its class, dataset.train_labels=FILE for a table of images and classes, or "
+            "dataset.labels_from=folders if these folders are the classes."
         )
-    warn_of_unused(index, labels, "outside the class folders")
-    return labelled_files(index, labels, options), classes
+
+
+def _announce_others(root: Path, used: list[Path]) -> None:
+    """Counts the images that lie beside the folders in use, such as a test folder beside val."""
+    parents = {parent for folder in used for parent in folder.parents if parent.is_relative_to(root)}
+    for parent in sorted(parents):
+        found = list_folder(parent)
+        counts = {str(parent): len(found.files)}
+        for folder in {parent / name for name in found.folders} - parents - {*used}:
+            with suppress(OSError):
+                counts[str(folder)] = len(FolderListing(folder, {}))
+        if others := ", ".join(f"{count:,} in {name}" for name, count in sorted(counts.items()) if count):
+            log.info("Images outside the training and validation folders are not used: %s.", others)

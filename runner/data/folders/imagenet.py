@@ -1,31 +1,24 @@
-"""Labels that come from a file, and not from class folders."""
+"""ImageNet's classes, and the files that label a flat validation folder, most of which come with ImageNet."""
 
-import hashlib
-import json
+import logging
 import os
 import re
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
+from functools import cache
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from runner.data.archives import read_members
-from runner.data.cache import Arrays, cached_version, pack, unpack
 from runner.data.decoding import EXTENSIONS
-from runner.data.folders.columns import class_cells, classes_in, split_column
+from runner.data.folders.columns import read_table
 from runner.data.folders.matlab import read_synsets
-from runner.data.folders.tables import (
-    WNID,
-    Names,
-    labels_in,
-    lines_of,
-    match_table,
-    read_bytes,
-    single_column,
-    unknown_class,
-)
+from runner.data.folders.tables import WNID, Names, read_bytes, read_lines, single_column, unknown_class
 from runner.errors import UserError
+
+log = logging.getLogger(__name__)
 
 _GROUND_TRUTH = "ILSVRC2012_validation_ground_truth.txt"
 # In order of preference, in lower case. {} is the validation folder's name.
@@ -47,110 +40,93 @@ _SOURCES = (
 GENERAL_TABLES = ("_classes.csv", "metadata.csv")
 
 
-def find_source(places: Sequence[Path], split: str, general_tables: bool) -> Path | None:
+@cache
+def imagenet_ids() -> tuple[str, ...]:
+    lines = Path(__file__).with_name("imagenet_ids.txt").read_text(encoding="ascii").splitlines()
+    return tuple(wnid for line in lines if not line.startswith("#") for wnid in line.split())
+
+
+def as_outputs(found: tuple[str, ...], imagenet_head: bool, from_training: bool) -> tuple[tuple[str, ...], list[int]]:
+    """For weights that name no classes: the model's classes, and the output of each that was `found`."""
+    if imagenet_head and {name.lower() for name in found} <= set(imagenet_ids()):
+        log.info("The %s classes are WordNet ids, matched to ImageNet's 1,000 outputs.", f"{len(found):,}")
+        return imagenet_ids(), [imagenet_ids().index(name.lower()) for name in found]
+    numbers = [int(name) for name in found if name.isascii() and name.isdigit()]
+    count = 1000 if imagenet_head else len(found)
+    if len(numbers) == len(found) and numbers != list(range(count)):
+        if max(numbers) >= count or len(set(numbers)) < len(numbers):
+            log.warning(
+                "The classes are numbers, but not 0 to %d, so the outputs follow their names' order.", count - 1
+            )
+        elif from_training and not imagenet_head:
+            log.warning(
+                "The outputs are taken to follow the training folders sorted as text (0, 1, 10, 2), as in torchvision. "
+                "If each folder's number is its output, set dataset.root to the validation folder."
+            )
+        else:
+            log.info("The weights name no classes, so each folder's number is taken as its output.")
+            return tuple(map(str, range(count))), numbers
+    return found, list(range(len(found)))
+
+
+def find_labels(places: Sequence[Path], split: str, general_tables: bool) -> Path | None:
     entries = [
         place / name
         for place in places
         for name in sorted(os.listdir(place))  # noqa: PTH208 (a Path for each of 50,000 images is slow)
         if name[0] != "." and not name.lower().endswith(EXTENSIONS)
     ]
-    names = [entry.name.lower() for entry in entries]
     for pattern in _SOURCES + GENERAL_TABLES * general_tables:
         wanted = pattern.format(split.lower())
-        for name, entry in zip(names, entries, strict=True):
-            if name == wanted or (wanted[0] == "*" and fnmatchcase(name, wanted)):
-                if name == "annotations":
-                    entry = entry / "CLS-LOC" / "val"
-                    if entry.is_dir():
-                        return entry
-                elif "devkit" not in name or _is_archive(entry) or _ground_truth_in(entry):
-                    return entry
+        for entry in entries:
+            if (name := entry.name.lower()) == wanted == "annotations":
+                if (entry / "CLS-LOC/val").is_dir():
+                    return entry / "CLS-LOC/val"
+                continue
+            matches = name == wanted or (wanted[0] == "*" and fnmatchcase(name, wanted))
+            if matches and ("devkit" not in name or _is_archive(entry) or _ground_truth_in(entry)):
+                return entry
     return None
 
 
 def read_labels(
     source: Path, files: Sequence[str], classes: Sequence[str], column: str | int | None = None
-) -> tuple[list[int], tuple[str, ...]]:
+) -> tuple[np.ndarray, tuple[str, ...]]:
     """The label of each of `files`, and the classes. Given none, they are the source's WordNet ids, sorted."""
     if not source.exists():
         raise UserError(f"dataset.val_labels: {source} does not exist.")
+    names = [file.rpartition("/")[2] for file in files]
     if source.is_dir() and not _ground_truth_in(source):
-        wnids = listed = [_annotated_class(source / f"{file.rpartition('.')[0]}.xml") for file in files]
+        wnids = listed = [_annotated_class(source / f"{name.rpartition('.')[0]}.xml") for name in names]
     else:
         if _is_archive(source):
             listed = _from_devkit_archive(source)
         elif source.suffix == ".bin":
             listed = _from_torchvision(source)
         else:
-            source = _ground_truth_in(source) or source
-            lines = lines_of(read_bytes(source), source)
+            lines = read_lines(source := _ground_truth_in(source) or source)
             named = tuple(classes) or _sorted_ids(WNID.findall("\n".join(lines)))
-            if labels := from_table(lines, files, named, source, column, partial=False)[0]:
-                return labels, named
+            if found := read_table(lines, files, named, source, column, is_list=False):
+                return _completed(found.labels, files, named, source), named
             listed = _from_list(lines, source, files[0])
-        wnids = _in_file_order(listed, files, source)
+        wnids = _in_file_order(listed, names, source)
     classes = tuple(classes) or _sorted_ids(listed)
-    names = Names.of(classes)
-    labels = []
-    for file, wnid in zip(files, wnids, strict=True):
-        if (label := names.find(wnid)) is None:
-            raise unknown_class(wnid, classes, f"{source}, for {file}")
-        labels.append(label)
-    return labels, classes
+    labels = list(map(Names(enumerate(classes)).find, wnids))
+    if None in labels:
+        raise unknown_class(wnids[labels.index(None)], classes, f"{source}, for {files[labels.index(None)]}")
+    return np.array(labels), classes
 
 
-def from_table(
-    lines: list[str],
-    files: Sequence[str],
-    classes: Sequence[str],
-    source: Path,
-    column: str | int | None,
-    partial: bool,
-) -> tuple[list[int], tuple[str, ...], list[str]]:
-    """The labels (none when no row names a file), the classes, and what other rows have in place of a file.
-
-    Cached, since matching ImageNet's 50,000 rows takes over a second.
-    A `partial` table chooses among the files, and the others get -1. It may also define the classes.
-    """
-    version = hashlib.sha256(json.dumps([lines, files, classes, column, partial]).encode()).digest()
-
-    def match() -> Arrays:
-        labels, names, strays = labels_by_name(lines, files, classes, source, column, partial)
-        # As JSON, since `pack` takes only what the locale allows in a file's name.
-        return {"labels": np.array(labels, np.int64), "texts": pack([json.dumps([names, strays])])}
-
-    arrays = cached_version("labels", source, version, match)
-    names, strays = json.loads(unpack(arrays["texts"])[0])
-    return arrays["labels"].tolist(), tuple(names), strays
-
-
-def labels_by_name(
-    lines: list[str],
-    files: Sequence[str],
-    classes: Sequence[str],
-    source: Path,
-    column: str | int | None,
-    partial: bool,
-) -> tuple[list[int], Sequence[str], list[str]]:
-    if (table := match_table(lines, files, source, bare_names=partial)) is None:
-        return [], classes, []
-    if not classes and not partial:
-        raise UserError(
-            f"The weights carry no class names, and {source} alone does not give their order. "
-            "Set dataset.root to a folder that also holds the train folder."
-        )
-    cells = class_cells(table, column, classes)
-    unlabelling = (table.file_column, split_column(table) if partial and column is None else -1)
-    if partial and not any(any(table.column(at)) for at in range(table.width) if at not in unlabelling):
-        cells = [files[file].rpartition("/")[0].partition("/")[0] for file in table.files]  # a list: folders label
-        if not any(cells):
-            return [], classes, []
-    classes = classes or classes_in(table, cells or [])
-    labels = labels_in(table, cells, files, classes)
-    if not partial and -1 in labels:
-        example = files[labels.index(-1)]
-        raise UserError(f"{source} has no label for {labels.count(-1):,} of {len(files):,} images, such as {example}.")
-    return labels, classes, table.strays
+def _completed(labels: np.ndarray, files: Sequence[str], classes: Sequence[str], source: Path) -> np.ndarray:
+    """An image without a row may have been sorted into its class folder already."""
+    labels, names = labels.copy(), Names(enumerate(classes))
+    for row in np.flatnonzero(labels < 0):
+        label = names.find(files[row].rpartition("/")[0].partition("/")[0])
+        labels[row] = -1 if label is None else label
+    if len(missing := np.flatnonzero(labels < 0)):
+        example = files[missing[0]]
+        raise UserError(f"{source} has no label for {len(missing):,} of {len(files):,} images, such as {example}.")
+    return labels
 
 
 def _sorted_ids(wnids: list[str]) -> tuple[str, ...]:
@@ -176,7 +152,7 @@ def _from_list(lines: list[str], source: Path, example: str) -> list[str]:
     if (meta := source.with_name("meta.mat")).is_file():
         return _translated(numbers, read_synsets(read_bytes(meta), meta), source)
     if (mapping := source.with_name("map_clsloc.txt")).is_file():
-        rows = (re.search(r"(n\d{8})\W+(\d{1,9})\b", line) for line in lines_of(read_bytes(mapping), mapping))
+        rows = (re.search(r"(n\d{8})\W+(\d{1,9})\b", line) for line in read_lines(mapping))
         return _translated(numbers, {int(row[2]): row[1] for row in rows if row}, source)
     raise UserError(
         f"{source} holds the devkit's class numbers, which are not in the folders' order. "
@@ -189,7 +165,7 @@ def _from_devkit_archive(archive: Path) -> list[str]:
     if len(contents) < 2:
         raise UserError(f"{archive} lacks {_GROUND_TRUTH} or meta.mat. Use ILSVRC2012_devkit_t12.tar.gz.")
     source = archive / _GROUND_TRUTH
-    numbers = single_column(lines_of(contents[_GROUND_TRUTH], source), source)
+    numbers = single_column(read_lines(source, contents[_GROUND_TRUTH]), source)
     return _translated(numbers, read_synsets(contents["meta.mat"], archive / "meta.mat"), source)
 
 
@@ -200,8 +176,6 @@ def _translated(numbers: list[str], synsets: dict[int, str], source: Path) -> li
 
 
 def _from_torchvision(source: Path) -> list[str]:
-    import torch
-
     try:
         _, wnids = torch.load(source, weights_only=True)
         return [str(wnid) for wnid in wnids]

@@ -1,0 +1,88 @@
+"""A dataset that comes as one archive."""
+
+import io
+import shutil
+import tarfile
+import zipfile
+
+import pytest
+
+from runner.errors import UserError
+from tests.data.kit import archive, checked_labels, encoded, epoch, flat, held_out, opened, texture, write
+
+TREE = {f"photos/{name}/{number}.png": flat(100 * label) for label, name in enumerate("ab") for number in range(2)}
+
+
+def zipped(members):
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as packed:
+        for name, content in members.items():
+            packed.writestr(name, content)
+    return file.getvalue()
+
+
+@pytest.fixture(autouse=True)
+def _own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("RUNNER_CACHE_DIR", str(tmp_path / "cache"))
+
+
+@pytest.mark.parametrize("splits", [("train", "val"), ("",)])
+@pytest.mark.parametrize("kind", ["zip", "gztar", "xztar", "tar"])
+def test_an_archive_gives_what_its_folder_does(tmp_path, kind, splits):
+    for number in range(24):
+        folder = tmp_path / "photos" / splits[number % len(splits)] / ("café", "猫", "oak")[number % 3]
+        write(folder / f"{number}.png", encoded(texture(8, 8, number)))
+    packed = shutil.make_archive(str(tmp_path / "photos"), kind, tmp_path, "photos")
+    ours, theirs = opened(packed), opened(tmp_path / "photos")
+    assert (ours.info, ours.info.split) == (theirs.info, theirs.info.split)
+    for part in (epoch, held_out):
+        assert all(map(lambda one, other: one.equal(other), part(ours), part(theirs)))
+
+
+def test_it_is_unpacked_once_and_again_when_it_changes(tmp_path, notices):
+    path = write(tmp_path / "photos.zip", zipped(TREE))
+    opened(path), opened(path)
+    assert sum("Unpacking" in line for line in notices) == 1
+    write(path, zipped({name.replace("/b/", "/c/").replace("/", "\\"): image for name, image in TREE.items()}))
+    assert opened(path).info.classes == ("a", "c")
+    assert len(list((tmp_path / "cache").rglob("*.png"))) == 4
+
+
+@pytest.mark.parametrize("pack", [("a.zip", zipped), ("a.tar.gz", archive)], ids=["zip", "tar"])
+def test_no_member_is_written_outside_its_folder(tmp_path, pack):
+    for name in ("../../../../out.png", "a/../../../../../out.png", "..\\..\\out.png", "C:/out.png"):
+        with pytest.raises(UserError, match="lies outside it"):
+            opened(write(tmp_path / pack[0], pack[1](TREE | {name: flat(0)})))
+        assert not list(tmp_path.rglob("*.png"))
+
+
+def test_links_become_copies_and_lead_no_file_outside(tmp_path):
+    def with_link(name, target):
+        file = io.BytesIO(archive(TREE, "w"))
+        with tarfile.open(fileobj=file, mode="a") as packed:
+            link = tarfile.TarInfo(name)
+            link.type, link.linkname = tarfile.SYMTYPE, target
+            packed.addfile(link)
+            packed.addfile(tarfile.TarInfo("photos/away/notes.txt"))
+        return opened(write(tmp_path / "a.tgz", file.getvalue()))
+
+    data = with_link("photos/b/2.png", "1.png")
+    assert sorted(checked_labels(epoch(data)) + checked_labels(held_out(data))) == [0, 0, 1, 1, 1]
+    with pytest.raises(UserError, match=r"Cannot read .* not found"):
+        with_link("photos/away", str(tmp_path))
+    assert not (tmp_path / "notes.txt").exists()
+
+
+@pytest.mark.parametrize(("limit", "value"), [("_MAX_UNPACKED_BYTES", 200), ("_MAX_UNPACKED_FILES", 3)])
+def test_an_archive_past_the_limits_is_refused_and_leaves_nothing(tmp_path, monkeypatch, limit, value):
+    monkeypatch.setattr(f"runner.data.archives.{limit}", value)
+    with pytest.raises(UserError, match="more than 1 TiB or 20 million files"):
+        opened(write(tmp_path / "a.zip", zipped(TREE)))
+    assert not list(tmp_path.rglob("*.png"))
+
+
+@pytest.mark.parametrize(("name", "content"), [("a.zip", zipped(TREE)), ("a.tgz", archive(TREE))], ids=["zip", "tar"])
+def test_an_archive_cut_short_is_refused(tmp_path, name, content):
+    for size in range(0, len(content), 37):
+        with pytest.raises(UserError, match="Replace it with a complete copy"):
+            opened(write(tmp_path / name, content[:size]))
