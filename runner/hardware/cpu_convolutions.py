@@ -59,7 +59,8 @@ def _subsample_and_convolve(
     if is_padded or max(kernel) > 1:
         return convolve(input, weight, bias, stride, padding, dilation, groups)
     steps = [stride] * len(kernel) if isinstance(stride, int) else stride
-    return convolve(input[(..., *[slice(None, None, step) for step in steps])], weight, bias, groups=groups)
+    read: tuple[Any, ...] = (..., *[slice(None, None, step) for step in steps])
+    return convolve(input[read], weight, bias, groups=groups)
 
 
 def use_matrix_products(model: nn.Module) -> None:
