@@ -1,8 +1,7 @@
 """Every check, in the order in which they run."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
-from runner.config.groups import STRATEGIES
 from runner.utils.patterns import matches, require_matches
 
 HALF_TYPES = ("bfloat16", "float16")
@@ -11,7 +10,7 @@ ALWAYS_RUN = ("versions", "device")
 
 # Three stages or epochs each, and every level under both growth and pruning.
 GROWTH = "sparse.epochs_each_stage=[1,1,-1]"
-_STRATEGY_SETTINGS = {
+_STRATEGIES = {
     "width": f"amp=O2 {GROWTH} ema.decay=0.5",
     "depth": f"amp=O1 {GROWTH} model.blocks=4",
     "compound": f"amp=O3 {GROWTH}",
@@ -21,7 +20,7 @@ _STRATEGY_SETTINGS = {
     "lottery": "amp=O2 sparse.rounds=2 epochs=1",
     "rigl": "amp=O1 sparse.sparsity=0.5 sparse.every=3 sparse.drop_fraction=0.1",
 }
-_OPTIMIZER_SETTINGS = {
+_OPTIMIZERS = {
     "adam": "amp=O0 optimizer.lr=0.002",
     "adamw": "amp=O2 optimizer.lr=0.002",
     "muon": "amp=O0 optimizer.lr=0.005",
@@ -31,46 +30,38 @@ _OPTIMIZER_SETTINGS = {
 }
 
 
-@dataclass(frozen=True)
-class Check:
-    function: str  # `module:name`. It is called with the session and the arguments
+class Check(NamedTuple):
+    function: str  # `module:name`, imported only in the worker. It is called with the session and the arguments
     arguments: tuple[str, ...] = ()
-    needs_free_cards: bool = False  # a card in exclusive mode serves one process at a time
 
 
-def _training(settings: str) -> Check:
-    return Check(f"{__package__}.comparisons:check_training", tuple(settings.split()))
+def _check(function: str, arguments: str = "") -> Check:
+    return Check(f"{__package__}.{function}", tuple(arguments.split()))
 
 
+_TRAINING = "training:check_training"
 CHECKS = {
-    "versions": Check(f"{__package__}.versions:check_versions"),
-    "device": Check(f"{__package__}.device:check_device"),
-    **{f"kernels.{name}": Check(f"{__package__}.kernels:check_kernels", (name,)) for name in ("float32", *HALF_TYPES)},
+    "versions": _check("versions:check_versions"),
+    "device": _check("device:check_device"),
+    **{f"kernels.{dtype}": _check("device:check_kernels", dtype) for dtype in ("float32", *HALF_TYPES)},
+    **{f"input.{path}": _check("device:check_input", path) for path in ("resident", "copied", "workers")},
+    "amp.O0": _check(_TRAINING, "amp=O0"),
     **{
-        f"input.{path}": Check(f"{__package__}.inputs:check_input", (path,))
-        for path in ("resident", "copied", "workers")
-    },
-    "amp.O0": _training("amp=O0"),
-    **{
-        f"amp.{level}.{name}": _training(f"amp={level} amp.dtype={name}")
+        f"amp.{level}.{dtype}": _check(_TRAINING, f"amp={level} amp.dtype={dtype}")
         for level in ("O1", "O2", "O3")
-        for name in HALF_TYPES
+        for dtype in HALF_TYPES
     },
-    "amp.auto": _training("amp=auto"),
-    "amp.overflow": Check(f"{__package__}.overflow:check_overflow"),
+    "amp.auto": _check(_TRAINING, "amp=auto"),
+    "amp.overflow": _check("steps:check_overflow"),
+    **{f"sparse.{kind}": _check(_TRAINING, f"sparse={kind} {rest}") for kind, rest in _STRATEGIES.items()},
+    **{f"optimizer.{kind}": _check(_TRAINING, f"optimizer={kind} {rest}") for kind, rest in _OPTIMIZERS.items()},
+    "resume": _check("training:check_resume"),
     **{
-        f"sparse.{kind}": _training(f"sparse={kind} {_STRATEGY_SETTINGS.get(kind, 'amp=O0')}")
-        for kind in STRATEGIES
-        if kind != "none"  # the amp checks have it
-    },
-    **{f"optimizer.{kind}": _training(f"optimizer={kind} {rest}") for kind, rest in _OPTIMIZER_SETTINGS.items()},
-    "resume": Check(f"{__package__}.comparisons:check_resume"),
-    **{
-        f"speed.{name}.{layout}": Check(f"{__package__}.speed:check_speed", (name, layout))
+        f"speed.{dtype}.{layout}": _check("steps:check_speed", f"{dtype} {layout}")
         for layout in LAYOUTS
-        for name in (*HALF_TYPES, "float32")
+        for dtype in (*HALF_TYPES, "float32")
     },
-    "ranks": Check(f"{__package__}.comparisons:check_ranks", needs_free_cards=True),
+    "ranks": _check("training:check_ranks"),
 }
 
 

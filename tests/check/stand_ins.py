@@ -4,7 +4,7 @@ import os
 import signal
 import time
 
-from runner.check import worker
+from runner import check
 from runner.errors import UserError
 
 
@@ -22,7 +22,7 @@ def aborts(session):
 
 
 def ruins_the_device(session):
-    worker._still_works = aborts
+    check._still_works = aborts
     raise RuntimeError("an illegal address")
 
 
@@ -33,7 +33,7 @@ def hangs(session):
 def is_slow(session):
     for _ in range(8):
         time.sleep(0.5)
-        session.tell()
+        session.send()
     return "at last", {}
 
 

@@ -1,24 +1,23 @@
 """Single checks, on the CPU and in this process."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 import yaml
 
 from runner import modes
-from runner.check import speed
+from runner.check import run_one, steps
 from runner.check.catalog import CHECKS
 from runner.check.session import Session
-from runner.check.stage import components
-from runner.check.worker import run_one
+from runner.check.steps import components
 from runner.config.groups import OPTIMIZERS, STRATEGIES
 from runner.config.load import load_config
 from runner.training.live import LiveStage
 
 
 def session_on(kind, folder):
-    return Session({"device": {"kind": kind}, "seed": 0, "config_dir": None, "devices": 1}, folder, lambda **_: None)
+    session = Session({"device": {"kind": kind}, "seed": 0, "config_dir": None, "devices": 1}, folder)
+    session.send = lambda **_: None
+    return session
 
 
 def result_of(session, name):
@@ -38,7 +37,7 @@ def test_every_strategy_and_optimizer_has_a_check_that_can_be_planned(session):
     for name in (name for name in CHECKS if name.startswith("sparse.")):
         with session.open_run(*CHECKS[name].arguments) as run:
             parts = components(run)
-            assert sum(stage.steps for stage in parts.plan(parts.facts(parts.config.epochs, None))) == 9
+            assert sum(stage.steps for stage in parts.plan(parts.facts())) == 9
 
 
 def test_a_checks_config_is_the_command_lines(session, run_cli, tmp_path):
@@ -55,7 +54,13 @@ def test_a_device_that_is_absent_fails_with_its_cure(tmp_path):
     assert result["status"] == "failed" and result["message"].endswith("Try device=cpu.")
 
 
-@pytest.mark.parametrize("name", ["sparse.prune", "sparse.channels"])
+@pytest.mark.parametrize("name", ["versions", "kernels.float32", "input.copied", "amp.overflow"])
+def test_a_healthy_cpu_passes(session, name):
+    result = result_of(session, name)
+    assert result["status"] == "passed", result
+
+
+@pytest.mark.parametrize("name", ["sparse.prune", pytest.param("sparse.channels", marks=pytest.mark.slow)])
 def test_a_healthy_run_passes_and_one_that_steps_too_short_fails(session, monkeypatch, name):
     assert result_of(session, name)["status"] == "passed"
     step = LiveStage.train_step  # the references are made by now
@@ -64,16 +69,17 @@ def test_a_healthy_run_passes_and_one_that_steps_too_short_fails(session, monkey
     assert result["status"] == "failed" and "differs from the CPU's" in result["message"]
 
 
+@pytest.mark.slow
 def test_ranks_are_started_only_where_they_can_be(session, monkeypatch):
     counts = []
     monkeypatch.setattr(modes, "run_on_ranks", lambda work, count: counts.append(count) or work())
     assert result_of(session, "ranks")["status"] == "passed" and counts == [2, 1, 1]
-    monkeypatch.setattr(session, "hardware", replace(session.hardware, kind="cuda", cards=1))
+    monkeypatch.setattr(session, "hardware", session.hardware._replace(kind="cuda", cards=1))
     assert result_of(session, "ranks")["message"] == "there is no second card"
 
 
 def test_timing_halves_a_batch_that_does_not_fit(session, monkeypatch):
-    plain_step, tried = speed.plain_step, []
+    plain_step, tried = steps.plain_step, []
 
     def in_little_memory(device, dtype, channels_last, batch):
         tried.append(batch.size)
@@ -81,10 +87,10 @@ def test_timing_halves_a_batch_that_does_not_fit(session, monkeypatch):
             raise torch.OutOfMemoryError("CUDA out of memory")
         return plain_step(device, dtype, channels_last, batch)
 
-    monkeypatch.setattr(speed, "plain_step", in_little_memory)
-    monkeypatch.setattr(speed, "SIZES", ((4, 32),))
-    monkeypatch.setattr(speed, "_ROUND_SECONDS", 0)
-    monkeypatch.setattr(session, "hardware", replace(session.hardware, fast_types=[]))
+    monkeypatch.setattr(steps, "plain_step", in_little_memory)
+    monkeypatch.setattr(steps, "SIZES", ((4, 32),))
+    monkeypatch.setattr(steps, "_ROUND_SECONDS", 0)
+    monkeypatch.setattr(session, "hardware", session.hardware._replace(fast_types=[]))
     result = result_of(session, "speed.float32.contiguous")
     assert (result["status"], result["batch_size"], tried) == ("passed", 2, [4, 2])
     quarter, half, full = (stage["step_flops"] for stage in result["stages"])

@@ -5,12 +5,15 @@ from pathlib import Path
 
 import pytest
 
-from runner.check.advice import advice, speed_table
-from runner.check.privacy import anonymous
+from runner.check.report import advice, anonymous, speed_table
 from runner.check.session import Hardware
 from runner.check.versions import judge_cann, judge_kernels, judge_requirement
 
 GPU = Hardware("cuda", "", 1, None, *[["bfloat16", "float16"]] * 2, ["channels_last", "contiguous"])
+
+
+def verdict_of(findings):
+    return " ".join(verdict for verdict, _ in findings) or "suits"
 
 
 @pytest.mark.parametrize(
@@ -19,34 +22,34 @@ GPU = Hardware("cuda", "", 1, None, *[["bfloat16", "float16"]] * 2, ["channels_l
         ("torch==2.7.1+cpu", "2.7.1", "suits"),
         ("torch (==2.9.0)", "2.9.0+cu128", "suits"),
         ("torch==2.14.0.*", "2.14.1", "unknown"),
-        ("torch==2.7.1", "2.10.0", "clashes"),
+        ("torch==2.7.1", "2.10.0", "clash"),
         ("torch (>=2.9.0)", "2.10.0a0+git12", "suits"),
-        ("torch (>=2.14.0)", "2.9.1", "clashes"),
+        ("torch (>=2.14.0)", "2.9.1", "clash"),
         ("torch", "2.9.1", "unknown"),
     ],
 )
 def test_a_package_is_held_to_the_torch_that_it_asks_for(line, torch, verdict):
-    assert judge_requirement("it", ["torchdata==0.1.0", line], torch).verdict == verdict
+    assert verdict_of(judge_requirement("it", ["torchdata==0.1.0", line], torch)) == verdict
 
 
 def test_a_pair_that_ascend_does_not_list_is_unknown():
-    assert judge_cann("2.7.1", "8.3.RC1").verdict == judge_cann("2.9.0+git1", "8.5.0").verdict == "suits"
-    assert judge_cann("2.99.0", "8.5.0").verdict == judge_cann("2.7.1", "8.2.RC1").verdict == "unknown"
-    assert "8.3.RC1" in judge_cann("2.7.1", "unknown").text
+    assert [*judge_cann("2.7.1", "8.3.RC1"), *judge_cann("2.9.0+git1", "8.5.0")] == []
+    assert verdict_of(judge_cann("2.99.0", "8.5.0")) == verdict_of(judge_cann("2.7.1", "8.2.RC1")) == "unknown"
+    assert "8.3.RC1" in dict(judge_cann("2.7.1", "unknown"))["unknown"]
 
 
 @pytest.mark.parametrize(
     ("capability", "built", "verdict"),
     [
         ((8, 9), "sm_75 sm_86 sm_90a", "suits"),
-        ((8, 0), "sm_86 sm_90", "clashes"),
-        ((7, 0), "sm_75 sm_120 compute_120", "clashes"),
-        ((12, 0), "sm_80 sm_90", "clashes"),
+        ((8, 0), "sm_86 sm_90", "clash"),
+        ((7, 0), "sm_75 sm_120 compute_120", "clash"),
+        ((12, 0), "sm_80 sm_90", "clash"),
         ((12, 0), "sm_90 compute_90", "unknown"),
     ],
 )
 def test_whether_the_build_has_kernels_for_the_card(capability, built, verdict):
-    assert judge_kernels(capability, built.split()).verdict == verdict
+    assert verdict_of(judge_kernels(capability, built.split())) == verdict
 
 
 def timing(dtype, layout, full, quarter=0.01, plain=0.1, batch_size=128):

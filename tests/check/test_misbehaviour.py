@@ -4,6 +4,8 @@ import json
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.support import ROOT, needs_simulation
 
 FAULTS = "tf32,wrong_bfloat16_gradient,nan_in_float16,blind_to_overflow,raises_in_crop,killed_in_baddbmm"
@@ -20,6 +22,7 @@ CAUSES = {
 HEALTHY = ["versions", "device", "kernels.float32", "input.copied", "input.workers", "amp.O0", "resume"]
 
 
+@pytest.mark.slow
 @needs_simulation
 def test_each_fault_fails_the_checks_that_meet_it_and_no_others(run_cli, monkeypatch):
     monkeypatch.setattr("sys.path", [*sys.path, str(ROOT / "tests/hardware/simulation")])

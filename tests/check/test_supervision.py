@@ -1,11 +1,12 @@
 """Whatever happens to one check, the others get their turn and the report is written."""
 
 import json
+from functools import partial
 from unittest import mock
 
 import pytest
 
-from runner.check import supervisor
+from runner import check as supervisor
 from runner.check.catalog import CHECKS, Check
 
 
@@ -27,8 +28,9 @@ def statuses(results):
     return " ".join(result["status"] for result in results.values())
 
 
+@pytest.mark.slow
 def test_a_hang_fails_alone_and_shows_where_but_a_slow_check_passes(check, monkeypatch):
-    add, order = supervisor.Report.add, supervisor.Order
+    add = supervisor.Report.add
 
     def add_and_set_patience(self, *result):
         """Short only for the two checks on trial, since a worker may be slow to start on a busy machine."""
@@ -36,7 +38,7 @@ def test_a_hang_fails_alone_and_shows_where_but_a_slow_check_passes(check, monke
         monkeypatch.setattr(supervisor, "SILENCE_SECONDS", 3 if self.pending[:1] in (["slow"], ["stuck"]) else 60)
 
     monkeypatch.setattr(supervisor.Report, "add", add_and_set_patience)
-    monkeypatch.setattr(supervisor, "Order", lambda *parts: order(*parts[:-1], silence_seconds=2))
+    monkeypatch.setattr(supervisor, "partial", lambda work, *parts: partial(work, *parts[:-1], silence_seconds=2))
     run, results = check(slow="is_slow", stuck="hangs", later="passes")
     assert (run.code, statuses(results)) == (1, "passed passed passed failed passed")
     assert "It hung" in results["stuck"]["message"] and "in hangs" in results["stuck"]["output"]

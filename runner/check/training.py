@@ -8,11 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from runner.check.catalog import GROWTH
-from runner.check.outcome import CheckError, Figures, NotApplicableError, Passed
-from runner.check.session import ON_CPU, Session
+from runner.check.session import ON_CPU, CheckError, Figures, Passed, Session, SkipError
 from runner.reporting.results import read_metrics
 from runner.reporting.summary import read_summary
 from runner.training.monitors import DivergedError
@@ -33,8 +31,9 @@ _SENSITIVE_WEIGHTS = {"float32": 0.38, "float16": 0.38, "bfloat16": 0.54}
 def check_training(session: Session, *settings: str) -> Passed:
     values, hardware = session.values(*settings), session.hardware
     if values["optimizer"]["kind"].startswith("npu_") and hardware.kind != "npu":
-        raise NotApplicableError("only an NPU has it")
-    type_name = values["amp"].get("dtype", hardware.half_types[0])
+        raise SkipError("only an NPU has it")
+    if (type_name := values["amp"]["dtype"]) == "auto":
+        type_name = "float32" if "amp=O0" in settings else hardware.half_types[0]
     session.require_type(type_name)
     # A dynamic scale would skip steps that the CPU takes.
     steady = ["amp.loss_scale=128"] * (type_name == "float16")
@@ -55,9 +54,9 @@ def check_resume(session: Session) -> Passed:
 def check_ranks(session: Session) -> Passed:
     hardware, count = session.hardware, max(2, session.asked["devices"])
     if hardware.kind != "cpu" and hardware.cards < 2 and session.asked["devices"] == 1:
-        raise NotApplicableError("there is no second card")
+        raise SkipError("there is no second card")
     if hardware.lacks_backend:
-        raise NotApplicableError(f"this torch has no {hardware.lacks_backend}")
+        raise SkipError(f"this torch has no {hardware.lacks_backend}")
     settings = (*_GROWING, f"devices={count}", "sync_batchnorm=true")
     message, figures = _compare(session, session.train(*settings), settings)
     return f"{count} ranks; {message}", figures | {"ranks": count}
@@ -74,10 +73,9 @@ def _compare(session: Session, folder: Path, settings: tuple[str, ...]) -> Passe
         unmoved = session.reference(*settings, "optimizer.lr=0")
         figures |= _weight_errors(*(read_torch_file(run / LATEST) for run in (folder, reference, unmoved)))
         is_sensitive = "sparse=lottery" in settings or not summary["hparams"]["optimizer"].endswith("sgd")
-        by_type = _SENSITIVE_WEIGHTS if is_sensitive else _WEIGHTS
-        limits = {"loss": _LOSS, "weights": by_type[type_name]} | (
-            {"masks": _MASKS} if "masks_error" in figures else {}
-        )
+        limits = {"loss": _LOSS, "weights": (_SENSITIVE_WEIGHTS if is_sensitive else _WEIGHTS)[type_name]}
+    if "masks_error" in figures:
+        limits["masks"] = _MASKS
     figures["tolerances"], errors = limits, {part: figures[f"{part}_error"] for part in limits}
     if summary["skipped_steps"]:
         raise CheckError(f"{summary['skipped_steps']} steps were skipped for gradients that were not finite.", figures)
@@ -100,7 +98,7 @@ def _weight_errors(ours: Any, theirs: Any, unmoved: Any) -> Figures:
     """Over the weights that none of the three runs masks, since rounding may have others pruned."""
     gaps, moves = {}, {}
     for name in theirs["optimizer"]["state"]:  # the parameters
-        weights: list[Tensor] = [run["state_dict"][name] for run in (ours, theirs, unmoved)]
+        weights = [run["state_dict"][name] for run in (ours, theirs, unmoved)]
         kept = torch.ones_like(weights[0], dtype=torch.bool)
         for run in (ours, theirs, unmoved):
             kept &= run["masks"].get(name, True)
