@@ -23,9 +23,8 @@ from runner.run.job import Work, run_job
 from runner.run.logs import logging_to
 from runner.sweeps.folder import Command
 from runner.sweeps.names import swept_overrides
-from runner.sweeps.parallel import as_worker, share_of_machine
+from runner.sweeps.parallel import as_worker, saving_before_requeue, share_of_machine
 from runner.sweeps.plugins import uses
-from runner.sweeps.requeue import saving_before_requeue
 from runner.sweeps.status_files import Outcome, StatusFiles
 from runner.weights.migration import FORMAT_1_SETTINGS, FORMAT_2_SETTINGS
 
@@ -36,9 +35,10 @@ def run_sweep_job(work: Work, cfg: DictConfig) -> float:
     """The job's `objective`. One that failed returns the worst value there is, which a search steers away from."""
     hydra: Any = HydraConfig.get()
     number, folder, overrides = hydra.job.num, hydra_path("output_dir"), list(hydra.overrides.task)
-    mailbox = StatusFiles(Path(hydra.sweep.dir))
+    status = StatusFiles(Path(hydra.sweep.dir))
+    command, launch = Command.read(Path(hydra.sweep.dir)), status.launch()
     queued = uses(hydra.launcher, "submitit")
-    in_worker = uses(hydra.launcher, "joblib") and os.getpid() != mailbox.launch().pid
+    in_worker = uses(hydra.launcher, "joblib") and os.getpid() != launch.pid
     summary: dict[str, Any] = {"status": "interrupted"}
     with logging_to(), ExitStack() as stack:  # a worker's process has set no logging up
         try:
@@ -47,9 +47,10 @@ def run_sweep_job(work: Work, cfg: DictConfig) -> float:
             if in_worker:
                 stack.enter_context(as_worker(number))
             if uses(hydra.launcher, "joblib"):
-                stack.enter_context(share_of_machine(cfg, mailbox, fill_machine=hydra.launcher.n_jobs < 0))
-            _announce(number, Path(hydra.sweep.dir), overrides)
-            if command := Command.read(Path(hydra.sweep.dir)):
+                stack.enter_context(share_of_machine(cfg, status, fill_machine=hydra.launcher.n_jobs < 0))
+            swept = printable(" ".join(swept_overrides(command.overrides if command else [], overrides)))
+            log.info("== Job %02d%s: %s", number, f" ({number + 1} of {launch.jobs})" if launch.jobs else "", swept)
+            if command:
                 for earlier in (FORMAT_1_SETTINGS, FORMAT_2_SETTINGS)[command.format_version - 1 :]:
                     _restore_settings(cfg, earlier)
             summary = run_job(work, cfg, folder, overrides, continue_existing=True)
@@ -61,10 +62,10 @@ def run_sweep_job(work: Work, cfg: DictConfig) -> float:
             _leave_trace(folder, overrides, reason)
             if not isinstance(error, UserError):
                 log.error("%s", traceback.format_exc().rstrip())
-        outcome = Outcome(number, str(folder), summary["status"], summary.get("error"))
+        outcome = Outcome(folder.name, summary["status"], summary.get("error"))
         if outcome.status == "failed":
-            log.error("%s", outcome.notice)
-        mailbox.post(outcome)
+            log.error("%s", outcome)
+        status.write(number, outcome)
     gc.collect()  # a failed job's traceback, and any other cycle, may hold a whole model
     if outcome.status == "interrupted" and not (queued or in_worker):
         raise KeyboardInterrupt  # Hydra would go on to the next job after anything else
@@ -85,13 +86,6 @@ def _score(objective: str | None, summary: dict[str, Any]) -> float:
     if not isinstance(figure, int | float) or not math.isfinite(figure):
         return math.inf if search_minimises else -math.inf
     return -float(figure) if objectives(metrics).get(objective) and not search_minimises else float(figure)
-
-
-def _announce(number: int, sweep_folder: Path, overrides: list[str]) -> None:
-    command = Command.read(sweep_folder)
-    swept = swept_overrides(command.overrides if command else [], overrides)
-    jobs = StatusFiles(sweep_folder).launch().jobs
-    log.info("== Job %02d%s: %s", number, f" ({number + 1} of {jobs})" if jobs else "", printable(" ".join(swept)))
 
 
 def _leave_trace(folder: Path, overrides: list[str], reason: str) -> None:

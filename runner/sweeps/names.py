@@ -8,6 +8,7 @@ from pathlib import PurePosixPath
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
+from omegaconf import DictConfig
 
 from runner.config.overrides import key_of
 from runner.reporting.results import settings_of
@@ -35,11 +36,11 @@ def swept_values(sweep_overrides: Sequence[str], key: str) -> list[str]:
     return list(OverridesParser.create().parse_override(last).sweep_string_iterator())
 
 
-def job_name(number: int, swept: Sequence[str]) -> str:
-    """The number alone makes it unique; the rest is for people."""
-    settings = settings_of(swept)
+def job_name(sweep_overrides: Sequence[str], *, _root_: DictConfig) -> str:
+    """An OmegaConf resolver. The number alone makes the name unique; the rest is for people."""
+    settings = settings_of(swept_overrides(sweep_overrides, _root_.hydra.overrides.task))
     leaves = Counter(key.rpartition(".")[2] for key in settings)
-    parts = [f"{number:02}"]
+    parts = [f"{_root_.hydra.job.num:02}"]
     for key, value in settings.items():
         leaf = key.rpartition(".")[2]
         text = f"{value:.3g}" if isinstance(value, float) else str(value)

@@ -20,14 +20,12 @@ from runner.sweeps.names import grid_size, swept_values
 from runner.sweeps.parallel import card_count
 from runner.sweeps.status_files import Launch, StatusFiles
 
+SLURM_LAUNCHERS = ("slurm", "submitit_slurm")
 # The extra that installs a plugin: its module, and the choices that need it.
 _EXTRAS = {
     "optuna": ("hydra_optuna_sweeper", ("hydra/sweeper=optuna", "search=lr_growth")),
     "joblib": ("hydra_joblib_launcher", ("hydra/launcher=joblib", "hydra/launcher=parallel")),
-    "slurm": (
-        "hydra_submitit_launcher",
-        ("hydra/launcher=submitit_local", "hydra/launcher=submitit_slurm", "hydra/launcher=slurm"),
-    ),
+    "slurm": ("hydra_submitit_launcher", [f"hydra/launcher={name}" for name in ("submitit_local", *SLURM_LAUNCHERS)]),
 }
 
 
@@ -36,33 +34,20 @@ class Refusal(BaseException):
 
 
 def require_plugins(overrides: list[str]) -> None:
+    chosen = {f"{key}={value_of(overrides, key)}" for key in ("search", "hydra/sweeper", "hydra/launcher")}
     for extra, (module, choices) in _EXTRAS.items():
-        for choice in choices:
-            chosen = choice == f"{key_of(choice)}={value_of(overrides, key_of(choice))}"
-            if chosen and not (find_spec("hydra_plugins") and find_spec(f"hydra_plugins.{module}")):
+        for choice in chosen.intersection(choices):
+            if not (find_spec("hydra_plugins") and find_spec(f"hydra_plugins.{module}")):
                 raise UserError(f"{choice} needs the {extra} extra. {install_command(extra)}")
-    _require_slurm(overrides)
-    _require_search(overrides)
-
-
-def _require_slurm(overrides: list[str]) -> None:
-    if value_of(overrides, "hydra/launcher") in ("slurm", "submitit_slurm") and shutil.which("sbatch") is None:
+    if value_of(overrides, "hydra/launcher") in SLURM_LAUNCHERS and shutil.which("sbatch") is None:
         raise UserError(
             "There is no sbatch command here. Start the sweep on the cluster's login node, or try it on this machine "
             "with hydra/launcher=submitit_local."
         )
-
-
-def _require_search(overrides: list[str]) -> None:
     if not any(key_of(override) in ("search", "hydra/sweeper", "recipe") for override in overrides):
         for override in overrides:
             if OverridesParser.create().parse_override(override).is_interval_sweep():
                 raise UserError(f"{override} needs a search. Add hydra/sweeper=optuna, or list the values to try.")
-
-
-def lost_a_process(error: Exception) -> bool:
-    """Whether a launcher says that a job's process died, as when it is killed for its memory."""
-    return type(error).__name__ in ("TerminatedWorkerError", "UncompletedJobError", "FailedJobError")
 
 
 def uses(section: DictConfig, plugin: str) -> bool:
@@ -75,7 +60,6 @@ class FitPlugins(Callback):
 
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
         hydra = config.hydra
-        folder = Path(hydra.sweep.dir)
         with read_write(hydra):
             if uses(hydra.sweeper, "optuna"):
                 _fit_search(hydra.sweeper, config.objective)
@@ -83,21 +67,11 @@ class FitPlugins(Callback):
             else:
                 from_config = [f"{key}={values}" for key, values in (hydra.sweeper.get("params") or {}).items()]
                 jobs = at_once = grid_size([*from_config, *hydra.overrides.task])
-            workers = 1
-            if uses(hydra.launcher, "joblib"):
-                from joblib import effective_n_jobs
-
-                workers = int(max(1, min(effective_n_jobs(hydra.launcher.n_jobs), at_once)))
-                if hydra.launcher.n_jobs < 0:
-                    # A process beyond the cards would only wait, and keep a context on each card that it had used.
-                    workers = min(workers, _places_on_cards(config) or workers)
-                # A worker that never gets a job dies of Ctrl-C, and joblib then kills the others before they save.
-                done = sum((read_summary(run) or {}).get("status") == "completed" for run in find_runs([folder]))
-                hydra.launcher.n_jobs = int(max(1, min(workers, jobs - done)))
-                hydra.launcher.batch_size = "1"  # skipped jobs are quick, and `auto` would hand out the rest in heaps
+            workers = _fit_joblib(hydra.launcher, config, jobs, at_once) if uses(hydra.launcher, "joblib") else 1
             if hydra.launcher._target_.endswith("SlurmLauncher"):
                 _ask_for_cards(hydra.launcher, config)
-        StatusFiles(folder).post_launch(Launch(int(jobs) if math.isfinite(jobs) else None, workers, os.getpid()))
+        launch = Launch(int(jobs) if math.isfinite(jobs) else None, workers, os.getpid())
+        StatusFiles(Path(hydra.sweep.dir)).write("launch", launch)
 
 
 def _cards_wanted(config: DictConfig) -> tuple[list[str], list[int]]:
@@ -107,10 +81,20 @@ def _cards_wanted(config: DictConfig) -> tuple[list[str], list[int]]:
     return swept_values(overrides, "device") or [config.device.get("kind")], counts or [1]
 
 
-def _places_on_cards(config: DictConfig) -> int:
-    """How many jobs fit on this machine's cards at once; 0 where any job needs none."""
-    kinds, counts = _cards_wanted(config)
-    return 0 if config.device.index is not None else min(map(card_count, kinds)) // max(1, min(counts))
+def _fit_joblib(launcher: DictConfig, config: DictConfig, jobs: float, at_once: float) -> int:
+    """Returns how many jobs share the machine."""
+    from joblib import effective_n_jobs
+
+    workers = int(max(1, min(effective_n_jobs(launcher.n_jobs), at_once)))
+    if launcher.n_jobs < 0 and config.device.index is None:
+        # A process beyond the cards would only wait, and keep a context on each card that it had used.
+        kinds, counts = _cards_wanted(config)
+        workers = min(workers, min(map(card_count, kinds)) // max(1, min(counts)) or workers)
+    # A worker that never gets a job dies of Ctrl-C, and joblib then kills the others before they save.
+    summaries = filter(None, map(read_summary, find_runs([Path(config.hydra.sweep.dir)])))
+    launcher.n_jobs = int(max(1, min(workers, jobs - sum(it.get("status") == "completed" for it in summaries))))
+    launcher.batch_size = "1"  # skipped jobs are quick, and `auto` would hand out the rest in heaps
+    return workers
 
 
 def _ask_for_cards(launcher: DictConfig, config: DictConfig) -> None:
@@ -142,6 +126,5 @@ def _prepare_storage(url: str) -> None:
     try:
         RDBStorage(url, {"isolation_level": "AUTOCOMMIT"}).engine.dispose()
     except (SQLAlchemyError, ImportError, RuntimeError) as error:
-        raise Refusal(
-            f"Cannot open hydra.sweeper.storage: {first_line(error)}. Give a URL such as sqlite:///study.db."
-        ) from None
+        cure = "Give a URL such as sqlite:///study.db."
+        raise Refusal(f"Cannot open hydra.sweeper.storage: {first_line(error)}. {cure}") from None

@@ -1,27 +1,25 @@
 """A sweep from start to answer: its folder, Hydra's multirun, the closing table and the exit status."""
 
-import dataclasses
 import logging
 import signal
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import chdir, contextmanager
+from contextlib import chdir, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
-from types import FrameType
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import OmegaConf
 
 from runner.config.overrides import key_of, value_of
 from runner.errors import UserError
 from runner.reporting.comparison import compare
-from runner.reporting.results import RunResult, find_runs, read_run
+from runner.reporting.results import find_runs, read_run
 from runner.run.folder import resume_command
 from runner.sweeps.folder import Command, choose_folder, claim
-from runner.sweeps.names import job_name, swept_overrides
-from runner.sweeps.parallel import stop_workers
-from runner.sweeps.plugins import FitPlugins, Refusal, lost_a_process, require_plugins
+from runner.sweeps.names import job_name
+from runner.sweeps.parallel import stopping_workers_first
+from runner.sweeps.plugins import SLURM_LAUNCHERS, FitPlugins, Refusal, require_plugins
 from runner.sweeps.status_files import Outcome, StatusFiles
-from runner.utils.signals import on_stop_signal
 from runner.weights.migration import FORMAT_1_RECIPES
 
 log = logging.getLogger(__name__)
@@ -33,6 +31,8 @@ _DEFAULTS = (
 )
 _SWEEPING = {"-m", "--multirun"}
 _INSPECTING = {"--cfg", "-c", "--info", "-i", "--run", "-r"}
+# How joblib and submitit say that a job's process died, as when it is killed for its memory.
+_LOST_PROCESS = ("TerminatedWorkerError", "UncompletedJobError", "FailedJobError")
 
 
 def is_sweep(flags: list[str], overrides: list[str]) -> bool:
@@ -55,101 +55,69 @@ def run_sweep(arguments: list[str], launch: Callable[[list[str], Mapping[str, st
         raise UserError(f"{min(inspecting)} is for one run. Leave out -m, and give each key one value.")
     require_plugins(command.overrides)
     folder = choose_folder(arguments)
-    mailbox = StatusFiles(folder)
+    status, launcher = StatusFiles(folder), value_of(command.overrides, "hydra/launcher")
     with claim(folder, command) as command:
-        mailbox.reset()
-        OmegaConf.register_new_resolver("sweep_job_name", _job_name, replace=True)
+        status.reset()
+        OmegaConf.register_new_resolver("sweep_job_name", partial(job_name, command.overrides), replace=True)
         given = {key_of(override) for override in command.overrides}
         defaults = [override for override in _DEFAULTS if key_of(override) not in given]
+        relay = nullcontext() if launcher in (None, "basic", "joblib", "parallel") else _relaying_outcomes(status)
         stopped = lost = False
         try:
-            with chdir(command.cwd), _stopping_in_order(mailbox), _relaying_outcomes(mailbox, command):
+            with chdir(command.cwd), stopping_workers_first(status), relay:
                 launch([*command.arguments(folder), *defaults], FORMAT_1_RECIPES if command.format_version == 1 else {})
         except KeyboardInterrupt:
             stopped = True
-            if value_of(command.overrides, "hydra/launcher") in ("slurm", "submitit_slurm"):
+            if launcher in SLURM_LAUNCHERS:
                 log.warning("The jobs already submitted go on. Stop them with scancel before you continue the sweep.")
         except Refusal as refusal:
             raise UserError(str(refusal)) from None
         except Exception as error:
-            if not lost_a_process(error):
+            if type(error).__name__ not in _LOST_PROCESS:
                 raise
             lost = True
             log.error("A job's process died, which ends the launcher's work. It said: %s", str(error).strip())
         finally:
-            outcomes = mailbox.outcomes()
+            outcomes = status.outcomes()
             _show_results(folder, outcomes)
         stopped = stopped or any(outcome.status == "interrupted" for outcome in outcomes)
         completed = sum(outcome.status == "completed" for outcome in outcomes)
         if completed == len(outcomes) and not (stopped or lost):
             return 0
-        log.warning("%d of %d jobs completed.", completed, mailbox.launch().jobs or len(outcomes))
+        log.warning("%d of %d jobs completed.", completed, status.launch().jobs or len(outcomes))
         if find_runs([folder]):
             purpose = "continue the sweep" if stopped or lost else "try the others again"
             log.warning("To %s:\n%s", purpose, resume_command(folder))
         return 128 + signal.SIGINT if stopped else 1
 
 
-def _job_name(_root_: DictConfig) -> str:
-    hydra = _root_.hydra
-    command = Command.read(Path(hydra.sweep.dir))
-    return job_name(hydra.job.num, swept_overrides(command.overrides if command else [], hydra.overrides.task))
-
-
 def _show_results(folder: Path, outcomes: list[Outcome]) -> None:
     for path in folder.glob("[0-9]*"):
         if path.is_dir() and not any(path.iterdir()):  # Hydra made it for a job that never began
             path.rmdir()
-    # A job that was refused its folder left an earlier attempt's summary there.
-    failures = {Path(outcome.folder).name: outcome for outcome in outcomes if outcome.status == "failed"}
-
-    def result(path: Path) -> RunResult:
-        run = read_run(path)
-        if failure := failures.get(path.name):
-            return dataclasses.replace(run, summary={**run.summary, "status": "failed", "error": failure.error})
-        return run
-
-    if runs := [result(path) for path in find_runs([folder])]:
-        log.info("\n%s", compare(runs, folder))
+    runs = {path.name: read_run(path) for path in find_runs([folder])}
+    for name, status, error in outcomes:
+        if status == "failed" and name in runs:  # one that was refused its folder left an earlier attempt's summary
+            runs[name].summary.update(status=status, error=error)
+    if runs:
+        log.info("\n%s", compare(list(runs.values()), folder))
 
 
 @contextmanager
-def _stopping_in_order(mailbox: StatusFiles) -> Iterator[None]:
-    """Ctrl-C or SIGTERM ends the sweep once its parallel jobs have saved. A job in this process hears them itself."""
-    stopping = False
-
-    def stop(number: int, frame: FrameType | None) -> None:
-        nonlocal stopping
-        if not stopping:
-            stopping = True
-            stop_workers(mailbox)
-        elif number != signal.SIGINT:
-            return
-        raise KeyboardInterrupt
-
-    with on_stop_signal(stop):
-        yield
-
-
-@contextmanager
-def _relaying_outcomes(mailbox: StatusFiles, command: Command) -> Iterator[None]:
+def _relaying_outcomes(status: StatusFiles) -> Iterator[None]:
     """Says how each job ended as soon as it does, for jobs whose output goes to a scheduler's files."""
-    if value_of(command.overrides, "hydra/launcher") in (None, "basic", "joblib", "parallel"):
-        yield
-        return
-    log.info("The jobs' output goes to train.log in their folders, under %s", mailbox.folder.parent)
+    log.info("The jobs' output goes to train.log in their folders, under %s", status.folder.parent)
     finished = threading.Event()
 
     def relay() -> None:
-        told: set[int] = set()
-        while True:
+        told: set[Outcome] = set()
+        last_look = False
+        while not last_look:
             last_look = finished.wait(1.0)
-            for outcome in mailbox.outcomes(but=told):
+            for outcome in sorted(set(status.outcomes()) - told):
                 if outcome.status != "interrupted":  # it may yet be requeued
-                    told.add(outcome.number)
-                    log.log(logging.ERROR if outcome.status == "failed" else logging.INFO, "%s", outcome.notice)
-            if last_look:
-                return
+                    told.add(outcome)
+                    log.log(logging.ERROR if outcome.status == "failed" else logging.INFO, "%s", outcome)
 
     thread = threading.Thread(target=relay, daemon=True)
     thread.start()

@@ -54,6 +54,7 @@ def test_a_refused_and_a_failed_job_show_their_errors_at_once_and_do_not_stop_th
     assert "2 of 4 jobs completed" in sweep.output
 
 
+@pytest.mark.slow
 def test_a_job_equals_the_same_run_alone_and_leaves_nothing_behind(run_cli):
     def alive():
         gc.collect()
@@ -68,6 +69,7 @@ def test_a_job_equals_the_same_run_alone_and_leaves_nothing_behind(run_cli):
     assert_same_tensors(weights(job(sweep.folder, 3)), weights(alone.folder))
 
 
+@pytest.mark.slow
 def test_a_jobs_thread_count_does_not_reach_the_next(run_cli):
     threads = torch.get_num_threads()
     sweep = run_cli("-m", *TINY, "epochs=1", f"device.threads={threads + 1},null")
@@ -75,6 +77,7 @@ def test_a_jobs_thread_count_does_not_reach_the_next(run_cli):
     assert f" {threads} thread" in log_of(job(sweep.folder, 1))
 
 
+@pytest.mark.slow
 def test_lists_and_paths_give_flat_folders_and_one_board_run_a_job(run_cli, tmp_path):
     paths = [tmp_path / "my models" / name for name in ("first (é)", "second")]
     for path in paths:
@@ -100,6 +103,7 @@ def test_lists_and_paths_give_flat_folders_and_one_board_run_a_job(run_cli, tmp_
     assert sessions[2].hparams["weights"].string_value == str(paths[0])
 
 
+@pytest.mark.slow
 def test_text_stays_text_in_the_csv_and_the_best_command_runs(run_cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     start = run_cli(*TINY, "epochs=1")
@@ -112,6 +116,7 @@ def test_text_stays_text_in_the_csv_and_the_best_command_runs(run_cli, tmp_path,
     assert again.summary["val_acc1"] == max(float(row["val_acc1"]) for row in results(sweep.folder))
 
 
+@pytest.mark.slow
 def test_an_interrupted_sweep_continues_by_its_printed_command_in_another_folder(tmp_path, wires, run_cli, capfd):
     alone = run_cli(*TRIPPING, "seed=1")
     folder = tmp_path / "it's a sweep (é), $HOME"

@@ -19,6 +19,7 @@ def needs(plugin):
     return pytest.importorskip(f"hydra_plugins.{plugin}", reason="an extra")
 
 
+@pytest.mark.slow
 def test_the_shipped_search_tries_rates_and_growth_schedules(run_cli):
     needs("hydra_optuna_sweeper")
     sweep = run_cli("-m", "search=lr_growth", *TINY, "epochs=8", "limit_train_batches=1", "hydra.sweeper.n_trials=3")
@@ -35,6 +36,7 @@ def test_the_shipped_search_tries_rates_and_growth_schedules(run_cli):
     assert again.code == 0 and again.summary["val_acc1"] == found.best_value, again.output
 
 
+@pytest.mark.slow
 def test_a_search_needs_no_flag(tmp_path):
     needs("hydra_optuna_sweeper")
     short = ("epochs=8", "limit_train_batches=1", "hydra.sweeper.n_trials=1")
@@ -84,6 +86,13 @@ def test_a_storage_that_does_not_open_is_refused(run_cli, url):
     assert "Traceback" not in sweep.output and not sweep.folder.exists()
 
 
+def test_the_parallel_launcher_runs_a_job(run_cli):
+    needs("hydra_joblib_launcher")
+    sweep = run_cli("-m", *TINY, "epochs=1", "device.threads=1", "hydra/launcher=parallel")
+    assert sweep.code == 0 and statuses(sweep.folder) == ["completed"], sweep.output
+
+
+@pytest.mark.slow
 def test_parallel_jobs_share_the_cores_save_on_ctrl_c_and_continue(run_cli, tmp_path, wires, monkeypatch):
     needs("hydra_joblib_launcher")
     from joblib import cpu_count
@@ -134,20 +143,21 @@ def test_parallel_jobs_share_the_cores_save_on_ctrl_c_and_continue(run_cli, tmp_
 def test_cards_and_sixteen_cores_are_shared_out(cards, ranks, workers, fill, shares, tmp_path, monkeypatch):
     monkeypatch.setattr(pytest.importorskip("joblib"), "cpu_count", lambda **_: 16)
     monkeypatch.setattr(parallel, "card_count", lambda kind: cards)
-    mailbox = StatusFiles(tmp_path)
-    mailbox.reset()
-    mailbox.post_launch(Launch(workers=workers))
+    status = StatusFiles(tmp_path)
+    status.reset()
+    status.write("launch", Launch(workers=workers))
     device = {"kind": "auto", "index": None, "threads": None}
     configs = [OmegaConf.create({"devices": ranks, "device": device}) for _ in range(len(shares) + 1)]
     with ExitStack() as running:
         for cfg in configs[:-2]:
-            running.enter_context(parallel.share_of_machine(cfg, mailbox, fill))
+            running.enter_context(parallel.share_of_machine(cfg, status, fill))
         for cfg in configs[-2:]:  # the last job takes the place that the one before it gave up
-            with parallel.share_of_machine(cfg, mailbox, fill):
+            with parallel.share_of_machine(cfg, status, fill):
                 pass
     assert [(cfg.device.index, cfg.device.threads) for cfg in configs] == [*shares, shares[-1]]
 
 
+@pytest.mark.slow
 def test_a_requeued_job_resumes(run_cli, wires):
     needs("hydra_submitit_launcher")
     from submitit import JobEnvironment
@@ -161,6 +171,7 @@ def test_a_requeued_job_resumes(run_cli, wires):
     assert_same_tensors(weights(job(sweep.folder, 0)), weights(alone.folder))
 
 
+@pytest.mark.slow
 def test_a_killed_worker_ends_in_a_table_and_the_command_to_continue(run_cli, wires, monkeypatch):
     needs("hydra_submitit_launcher")
     monkeypatch.setattr("submitit.Job._results_timeout_s", 1)  # it waits 15 s for the result that never comes
