@@ -86,7 +86,7 @@ def opened(root, kind="folder", **more):
 
 def joined(batches):
     with closing(batches):
-        images, targets, _ = zip(*batches, strict=True)
+        images, targets, *_ = zip(*batches, strict=True)
     return torch.cat(images), torch.cat(targets)
 
 
