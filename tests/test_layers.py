@@ -54,7 +54,7 @@ PRIVATE = {
     ],
     "weights/onnx_file": ["torch._C", "torch._C._jit_set_onnx_log_enabled"],
     "weights/unpickle": ["torch._utils", "torch._utils._rebuild_tensor"],
-    "sweeps/requeue": ["submitit.JobEnvironment._usr_sig"],
+    "sweeps/parallel": ["submitit.JobEnvironment._usr_sig"],
 }
 
 
