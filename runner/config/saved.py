@@ -113,7 +113,7 @@ def values_for_weights(saved: Values, data: Values | None, composed: Values, ove
         values["seed"] = saved["seed"]  # it draws the validation split of data that the weights do not know
     kinds = [values["dataset"].get("kind"), saved["dataset"].get("kind")]
     if scoring and data and kinds[0] != kinds[1] and not targets([values["dataset"], saved["dataset"]]):
-        values["dataset"] = values["dataset"] | _preprocessing(data, named)
+        values["dataset"] = values["dataset"] | preprocessing(data, named)
     return values
 
 
@@ -139,7 +139,7 @@ def _table_under_root(key: str, saved: Values, values: Values) -> str | None:
     return str(moved) if moved.is_file() and moved != Path(table).resolve() else None
 
 
-def _preprocessing(data: Values, named: set[str]) -> Values:
+def preprocessing(data: Values, named: set[str]) -> Values:
     """Other images must reach the model as its own did, whatever is usual for their dataset."""
     channels, height, width = data["input_shape"]
     side = height if height == width else [height, width]

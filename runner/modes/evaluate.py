@@ -4,11 +4,13 @@ import logging
 import math
 from collections.abc import Sequence
 from contextlib import closing
+from pathlib import Path
 from typing import cast
 
 from torch import nn
 
 from runner.data.source import DataInfo, Feed, HeldOut
+from runner.errors import UserError
 from runner.modes.findings import report_findings
 from runner.reporting.figures import LOSS, Figures, Metric
 from runner.reporting.outcome import score_with_interval
@@ -21,6 +23,8 @@ from runner.training.cost import check_batch_of_one, measure_cost, meets_batch_o
 from runner.training.engine import Engine
 from runner.training.evaluation import Scores, prefixed, score_split
 from runner.training.live import feed_for
+from runner.utils.model_calls import call, logits_of
+from runner.weights.onnx_file import OnnxModel
 from runner.weights.read import WeightsFile
 
 log = logging.getLogger(__name__)
@@ -69,7 +73,8 @@ def scored_size(run: Run, source: WeightsFile) -> int | None:
 
 def inference_engine(run: Run, model: nn.Module, image_size: int | None) -> tuple[Engine, Feed]:
     precision = run.choose_precision(model)
-    engine = Engine(model, device=run.device, precision=precision, ranks=run.ranks, select_outputs=run.task.outputs)
+    select = logits_of if isinstance(model, OnnxModel) else run.task.outputs  # a graph holds the task's choice
+    engine = Engine(model, device=run.device, precision=precision, ranks=run.ranks, select_outputs=select)
     return engine, feed_for(engine, _scored_batch(run), image_size)
 
 
@@ -80,6 +85,8 @@ def _scored_batch(run: Run) -> int:
 def trained_model(run: Run, source: WeightsFile, info: DataInfo) -> nn.Module:
     """The run's model with those weights. Its size and sparsity go into the summary."""
     config, summary, size = run.config, run.summary, scored_size(run, source)
+    if source.graph:
+        return _onnx_model(run, source.graph, info, size)
     model = load_into(run.build_model(info, blank=True), source)
     summary["params"] = measure_cost(model, run.task, info, size).params
     has_lone = config.mode != "eval" or meets_batch_of_one(info, _scored_batch(run), run.ranks.world_size)
@@ -91,4 +98,17 @@ def trained_model(run: Run, source: WeightsFile, info: DataInfo) -> nn.Module:
         summary.update(sparsity=overall_sparsity(by_layer), sparsity_by_layer=by_layer)
         log.info("%s", sparsity_table(by_layer))
     log.info("Model: %s, %s parameters", summary["hparams"]["model"], f"{summary['params']:,}")
+    return model
+
+
+def _onnx_model(run: Run, path: Path, info: DataInfo, image_size: int | None) -> OnnxModel:
+    log.info("Model: %s, in onnxruntime", path)
+    run.summary["hparams"]["model"] = path.name
+    model, example = OnnxModel(path), run.task.example(info, 2, image_size)
+    try:
+        run.task.check(call(model, example.inputs), example, info)
+    except (AttributeError, LookupError, TypeError) as error:
+        raise UserError(
+            "A graph gives one tensor. Let the task's `outputs` pick out the one that it scores."
+        ) from error
     return model

@@ -21,7 +21,7 @@ from runner.utils.model_calls import ModelInputs, call
 from runner.utils.torch_private import tree_leaves, tree_map_only
 from runner.weights import onnx_file, pt2_file
 from runner.weights.export import FILE_NAMES
-from runner.weights.signature import Runtime, Signature
+from runner.weights.signature import ONE_TENSOR, Runtime, Signature
 
 log = logging.getLogger(__name__)
 
@@ -106,7 +106,7 @@ def _scores(
     """From one reading of the data. `returned` is an output of the model."""
     form = task.outputs(returned)
     if sum(isinstance(leaf, Tensor) for leaf in tree_leaves(form)) != 1:
-        raise UserError("A graph gives one tensor. Let the task's `outputs` pick out the one that it scores.")
+        raise UserError(ONE_TENSOR)
     sums: dict[Runtime, dict[str, Tensor]] = {run: {} for run in runs}
     hits: dict[Runtime, list[Tensor]] = {run: [] for run in runs}
     samples, headline = 0, task.metrics[0]

@@ -20,7 +20,7 @@ from runner.sparse.structure.architecture import apply_architecture
 from runner.weights import pt2_file
 from runner.weights.export import FILE_NAMES
 from runner.weights.fit import load_weights
-from runner.weights.metadata import model_spec_of
+from runner.weights.metadata import new_model_spec
 from runner.weights.read import WeightsFile, read_weights
 
 _PASS_IT = "Build the model at its full size, and pass it in: load_model(path, model=MODEL)."
@@ -64,7 +64,7 @@ def starting_weights(config: Config) -> WeightsFile | None:
             return None
         shape = config.dataset.channels or 3, *(config.dataset.size or ())
         return WeightsFile(published_weights(config.model.kind, config.model.name, shape))
-    source = read_weights(Path(config.weights))
+    source = read_weights(Path(config.weights), or_graph=config.mode in ("eval", "predict"))
     if source.config is None and config.is_pretrained and config.dataset.channels == 1:
         return replace(source, tensors=for_grey_images(source.tensors))
     return source
@@ -79,7 +79,10 @@ def _read(path: Path) -> WeightsFile:
 
 def _model_named_by(path: Path, source: WeightsFile) -> nn.Module:
     try:
-        if (spec := model_spec_of(source)) is None:
+        if (spec := source.model_spec) is None and source.config is not None:  # an export has its own
+            shape = (source.data or {}).get("input_shape")
+            spec = new_model_spec(source.config["model"], shape, len(source.classes or ()))
+        if spec is None:
             raise UserError(f"{path} does not say which model its weights belong to. {_PASS_IT}")
         section, shape, classes = dict(spec["model"]), spec["input_shape"], spec["num_classes"]
     except (KeyError, TypeError) as error:

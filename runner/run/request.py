@@ -21,6 +21,8 @@ from runner.run.folder import find_checkpoint, recorded_config
 from runner.utils.files import has_same_content
 from runner.utils.typed import shown
 from runner.weights import LATEST
+from runner.weights.metadata import with_paths_of
+from runner.weights.migration import upgraded
 
 log = logging.getLogger(__name__)
 
@@ -66,15 +68,32 @@ def _from_weights(values: Values, overrides: list[str]) -> Values | None:
     path = Path(values["weights"]).expanduser()
     if not path.exists():
         raise UserError(f"weights={path} does not exist. Give a checkpoint, a weights file or a run's folder.")
-    from runner.weights.metadata import with_paths_of
     from runner.weights.read import read_weights
 
-    if (config := (stored := read_weights(path)).config) is None:
-        return None
+    stored, recorded = read_weights(path, or_graph=values["mode"] in ("eval", "predict")), {}
     # The file stands without a record beside it.
     with suppress(OSError, AttributeError, TypeError, ValueError, yaml.YAMLError, OmegaConfBaseException):
-        config = with_paths_of(config, recorded_config(path if path.is_dir() else path.parent))
-    return saved.values_for_weights(config, stored.data, values, overrides)
+        recorded = recorded_config(path if path.is_dir() else path.parent)
+    if stored.graph:
+        return _for_graph(stored, recorded, values, overrides)
+    if stored.config is None:
+        return None
+    return saved.values_for_weights(with_paths_of(stored.config, recorded), stored.data, values, overrides)
+
+
+def _for_graph(stored: Any, recorded: Values, values: Values, overrides: list[str]) -> Values:
+    """An ONNX file is its own model, in its own precision."""
+    named = set(map(key_of, overrides))
+    for group, option in (("device", "cpu"), ("amp", "O0")):
+        if group in named and values[group].get("kind") not in (option, "auto"):
+            raise UserError(f"onnxruntime runs weights={values['weights']} as it is, on the CPU. Leave {group}= out.")
+        values = values | {group: values[group] | {"kind": option}}
+    config = stored.config and with_paths_of(stored.config, recorded)
+    if config is None and recorded.get("mode") == "export":  # a file with no record, in the folder that it came in
+        config = upgraded({"format_version": 2, "config": recorded})["config"]
+    if config is not None:
+        return saved.values_for_weights(config | {"model": values["model"]}, stored.data, values, overrides)
+    return values | {"dataset": values["dataset"] | saved.preprocessing(stored.data, named)} if stored.data else values
 
 
 def _with_published_preprocessing(values: Values, config: Config, named: set[str]) -> Values:

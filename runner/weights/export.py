@@ -18,7 +18,7 @@ from runner.weights.fit import load_weights
 from runner.weights.metadata import without_paths
 from runner.weights.migration import FORMAT_VERSION
 from runner.weights.options import ExportOptions, Format
-from runner.weights.read import METADATA_KEY, WeightsFile
+from runner.weights.read import METADATA_KEY, SPLIT_FILE, WeightsFile
 from runner.weights.signature import Signature
 
 log = logging.getLogger(__name__)
@@ -56,23 +56,28 @@ def export_model(
             raise UserError("export.ema=true, but these weights have no moving average. Train with ema.decay set.")
         load_weights(model, source.ema, replace_head=False)
     about = ({"classes": source.classes} if source.classes else {}) | dict(about or {})
+    # The list of the run's samples can outweigh a small model, so it lies beside the graphs and not in them.
+    data = dict(source.data or {})
+    split, notes = data.pop("split", None), onnx_file.Notes(about, _record(source) | {"data": data or None})
     folder.mkdir(parents=True, exist_ok=True)
     paths = [folder / FILE_NAMES[format_] for format_ in formats]
     for format_, path in zip(formats, paths, strict=True):
         try:
             with replacing(path) as partial:
                 if format_ == "onnx":
-                    difference = onnx_file.write_checked(model, graph, partial, options.opset, about)
+                    difference = onnx_file.write_checked(model, graph, partial, options.opset, notes)
                     log.info(
                         f"ONNX opset {options.opset}: onnxruntime's logits are within {difference:.1e} of PyTorch's."
                     )
                 elif format_ == "onnx_int8":
-                    int8_file.write(model, graph, partial, options, about, calibration or ())
+                    int8_file.write(model, graph, partial, options, notes, calibration or ())
                 elif format_ == "torch_export":
                     pt2_file.write_checked(model, graph, partial, source)
                 else:
                     partial.write_bytes(_serialise(model, source, source.masks if format_ == "compact" else {}))
             write_atomically(folder / ABOUT_FILE, json.dumps(about, indent=2) + "\n")  # even if a later format fails
+            if split and path.suffix == ".onnx":
+                write_atomically(folder / SPLIT_FILE, json.dumps(split))
         except OSError as error:
             raise UserError(f"Cannot write {path}: {error.strerror}.") from error
         log.info(f"Wrote {path} ({path.stat().st_size:,} bytes)")
@@ -103,7 +108,13 @@ def _serialise(model: nn.Module, source: WeightsFile, masks: dict[str, Tensor]) 
             raise UserError(
                 f"{name} is not zero where its mask says it is pruned, so a compact file would lose weights."
             )
-    record = {
+    record = _record(source) | {"packed_shapes": {name: list(mask.shape) for name, mask in masks.items()}}
+    metadata = {"format": "pt", METADATA_KEY: json.dumps(record, separators=(",", ":"), default=str)}
+    return safetensors.torch.save(compact.pack(tensors, masks), metadata)
+
+
+def _record(source: WeightsFile) -> dict[str, Any]:
+    return {
         "format_version": FORMAT_VERSION,
         "architecture": source.architecture,
         "classes": source.classes,
@@ -111,7 +122,4 @@ def _serialise(model: nn.Module, source: WeightsFile, masks: dict[str, Tensor]) 
         "config": source.config and without_paths(source.config),
         "data": source.data,
         "blueprint": source.model_spec,
-        "packed_shapes": {name: list(mask.shape) for name, mask in masks.items()},
     }
-    metadata = {"format": "pt", METADATA_KEY: json.dumps(record, separators=(",", ":"), default=str)}
-    return safetensors.torch.save(compact.pack(tensors, masks), metadata)

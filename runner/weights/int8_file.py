@@ -3,11 +3,10 @@
 import logging
 import tempfile
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 from torch import nn
@@ -28,17 +27,17 @@ def write(
     graph: Signature,
     path: Path,
     options: ExportOptions,
-    about: Mapping[str, Any],
+    notes: onnx_file.Notes,
     calibration: Iterable[ModelInputs],
 ) -> None:
     """The file has the inputs and the output of the fp32 one, from which it is made."""
     with tempfile.TemporaryDirectory() as scratch:
         plain = Path(scratch) / "plain.onnx"
-        onnx_file.write_checked(model, graph, plain, options.opset, {})
+        onnx_file.write_checked(model, graph, plain, options.opset)
         try:
             with _quietly():
                 _quantise(plain, path, map(graph.named, calibration), options.reduce_range)
-            onnx_file.finish(path, about)
+            onnx_file.finish(path, notes)
             logits = onnx_file.open_runtime(path)(graph.probe(3))
         except (UserError, OSError, MemoryError):
             raise

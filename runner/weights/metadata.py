@@ -5,8 +5,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from runner.weights.read import WeightsFile
-
 # The runner makes its own paths absolute. One may also follow a scheme, as in file:///data or local-dir:/models.
 _ABSOLUTE = re.compile(r"(^|:)(~|[/\\])")
 _IDENTITY = ("_target_", "kind")
@@ -16,13 +14,6 @@ def new_model_spec(model: Mapping[str, Any], input_shape: Sequence[int] | None, 
     """What it takes to build the plain model. A user's class leaves only its name, since its arguments may be paths."""
     section = {"_target_": model["_target_"]} if "_target_" in model else without_paths(model)
     return {"model": section, "input_shape": input_shape and list(input_shape), "num_classes": num_classes}
-
-
-def model_spec_of(source: WeightsFile) -> dict[str, Any] | None:
-    """An export's own, or else what the run's config says. None for another tool's file."""
-    if source.model_spec is not None or source.config is None:
-        return source.model_spec
-    return new_model_spec(source.config["model"], (source.data or {}).get("input_shape"), len(source.classes or ()))
 
 
 def without_paths(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -40,6 +40,14 @@ def upgraded(content: dict[str, Any]) -> dict[str, Any]:
     return content
 
 
+def data_of_graph(about: dict[str, Any]) -> dict[str, Any] | None:
+    """Before format 3, an ONNX file told of its inputs only what model.json does."""
+    if not {"channels", "image_size", "resize"} <= about.keys():
+        return None
+    size, resize = ([it, it] if isinstance(it, int) else it for it in (about["image_size"], about["resize"]))
+    return about | {"input_shape": [about["channels"], *size], "resize": resize[0]}
+
+
 def _with_values_used(config: dict[str, Any]) -> dict[str, Any]:
     """Before format 3, a config could leave a setting out. format_2.yaml has what its run then used."""
     table = yaml.safe_load(resources.files(__package__).joinpath("format_2.yaml").read_bytes())

@@ -2,28 +2,54 @@
 
 import importlib.util
 import json
+import math
 import warnings
-from collections.abc import Mapping
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from runner.errors import UserError, first_line
+from runner.errors import UserError, first_line, require_extra
 from runner.utils.model_calls import ModelInputs, call
 from runner.weights.signature import Runtime, Signature, compare
 
 _FIRST_DYNAMO_OPSET = 18  # torch's newer exporter starts here; the tracing one reaches the opsets that ATC takes
 _TRACED_SAMPLES = 2
-_SKIP = "'export.formats=[safetensors]'"
-_CURE = f"Try another export.opset, or leave ONNX out with {_SKIP}."
+_SKIP = "leave ONNX out with 'export.formats=[safetensors]'"
 
 
 def is_installed() -> bool:
     return all(importlib.util.find_spec(name) for name in ("onnx", "onnxruntime", "onnxscript"))
+
+
+class Notes(NamedTuple):
+    """What a file says beside its graph."""
+
+    about: dict[str, Any]  # as model.json; in the file's metadata, each value as JSON
+    record: dict[str, Any]  # of the run, for the runner itself; in the file's description
+
+
+class OnnxModel(nn.Module):
+    """A file that onnxruntime runs, in the place of a model."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        self._name, self._run = path.name, open_runtime(path)
+
+    def forward(self, *tensor: Tensor, **named: Tensor) -> Tensor:
+        try:
+            return self._run(named or tensor[0])
+        except RuntimeError as error:
+            shapes = " and ".join(str(list(it.shape)) for it in (*tensor, *named.values()))
+            raise UserError(
+                f"{self._name} cannot take inputs of shape {shapes}: {error}. A graph takes only the size that it "
+                "was exported at, so choose that dataset.image_size, or export it again."
+            ) from error
 
 
 class _Positional(nn.Module):
@@ -39,31 +65,43 @@ class _Positional(nn.Module):
         if torch.jit.is_tracing():
             # That exporter has just turned on a log, in which a failure prints the whole graph.
             torch._C._jit_set_onnx_log_enabled(False)
-        with _PlainRmsNorm() if torch.jit.is_tracing() else nullcontext():
+        with _SpeltOut() if torch.jit.is_tracing() else nullcontext():
             return self._graph.logits(call(self.model, inputs))
 
 
-class _PlainRmsNorm(TorchFunctionMode):
-    """Spells RMSNorm out, since the tracing exporter has no operator for it."""
+class _SpeltOut(TorchFunctionMode):
+    """Computes in simple steps what the tracing exporter has no operator for."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_norm = function in (torch.rms_norm, nn.functional.rms_norm)
-        return (self._norm if is_norm else function)(*args, **kwargs or {})
-
-    @staticmethod
-    def _norm(input: Tensor, normalized_shape: Any, weight: Tensor | None = None, eps: float | None = None) -> Tensor:
-        squares = input.square().mean(list(range(-len(normalized_shape), 0)), keepdim=True)
-        normed = input * (squares + (torch.finfo(input.dtype).eps if eps is None else eps)).rsqrt()
-        return normed if weight is None else normed * weight
+        simpler = {torch.rms_norm: _rms_norm, F.rms_norm: _rms_norm, F.adaptive_avg_pool2d: _adaptive_average}
+        return simpler.get(function, function)(*args, **kwargs or {})
 
 
-def write_checked(model: nn.Module, graph: Signature, path: Path, opset: int, about: Mapping[str, Any]) -> float:
+def _rms_norm(input: Tensor, normalized_shape: Any, weight: Tensor | None = None, eps: float | None = None) -> Tensor:
+    squares = input.square().mean(list(range(-len(normalized_shape), 0)), keepdim=True)
+    normed = input * (squares + (torch.finfo(input.dtype).eps if eps is None else eps)).rsqrt()
+    return normed if weight is None else normed * weight
+
+
+def _adaptive_average(input: Tensor, output_size: Any) -> Tensor:
+    """ONNX pools only over equal windows, which VGG and AlexNet have only at the size that they were made for."""
+    sides = [int(side) for side in input.shape[-2:]]
+    counts = [int(count or side) for count, side in zip(np.broadcast_to(output_size, 2), sides, strict=True)]
+    if not np.mod(sides, counts).any():
+        return F.adaptive_avg_pool2d(input, counts)
+    for axis, side, count in zip((-2, -1), sides, counts, strict=True):
+        windows = [(at * side // count, math.ceil((at + 1) * side / count)) for at in range(count)]
+        input = torch.stack([input.narrow(axis, start, end - start).mean(axis) for start, end in windows], axis)
+    return input
+
+
+def write_checked(model: nn.Module, graph: Signature, path: Path, opset: int, notes: Notes | None = None) -> float:
     """Writes a graph to `logits` that takes any batch size. Returns its largest difference from the model."""
     was_training = model.training
     wrapped = _Positional(model, graph).eval()
     try:
         _write(wrapped, graph.named(graph.probe(_TRACED_SAMPLES)), path, opset)
-        finish(path, about)
+        finish(path, notes or Notes({}, {}))
         # Other batch sizes than the traced one show whether that size was baked in.
         run = open_runtime(path)
         return max(_compare(wrapped, graph, samples, run) for samples in (_TRACED_SAMPLES, 3, 1))
@@ -71,8 +109,8 @@ def write_checked(model: nn.Module, graph: Signature, path: Path, opset: int, ab
         model.train(was_training)
 
 
-def finish(path: Path, about: Mapping[str, Any]) -> None:
-    """Adds `about`, each value as JSON. Drops the exporter's metadata, whose stack traces name local files."""
+def finish(path: Path, notes: Notes) -> None:
+    """Adds the notes. Drops the exporter's metadata, whose stack traces name local files."""
     import onnx
 
     model = onnx.load(path, format="protobuf")
@@ -86,8 +124,25 @@ def finish(path: Path, about: Mapping[str, Any]) -> None:
     # onnxruntime's quantiser declares every domain that it knows, and other compilers refuse those that they do not.
     for unused in [entry for entry in model.opset_import if entry.domain not in domains]:
         model.opset_import.remove(unused)
-    onnx.helper.set_model_props(model, {key: json.dumps(value) for key, value in about.items()})
+    onnx.helper.set_model_props(model, {key: json.dumps(value) for key, value in notes.about.items()})
+    model.doc_string = json.dumps(notes.record, separators=(",", ":"), default=str)
     onnx.save(model, path, format="protobuf")
+
+
+def read_notes(path: Path) -> Notes:
+    """Another tool's file has none, and one of format 1 or 2 has no record."""
+    require_extra("onnx", f"Running {path.name}", "onnxruntime")
+    import onnx
+
+    try:
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+    except Exception as error:  # protobuf's errors
+        raise UserError(f"{path} is truncated or damaged ({first_line(error)}). Copy or export it again.") from error
+    notes = Notes({}, {})
+    with suppress(ValueError, TypeError):
+        notes.about.update({entry.key: json.loads(entry.value) for entry in model.metadata_props})
+        notes.record.update(json.loads(model.doc_string))
+    return notes
 
 
 def open_runtime(path: Path) -> Runtime:
@@ -101,7 +156,9 @@ def open_runtime(path: Path) -> Runtime:
     try:
         session = onnxruntime.InferenceSession(str(path), settings, providers=["CPUExecutionProvider"])
     except Exception as error:  # onnxruntime's errors share no base class
-        raise UserError(f"onnxruntime cannot load the graph: {first_line(error)}. {_CURE}") from error
+        raise UserError(
+            f"onnxruntime cannot load the graph: {first_line(error)}. Export it with another export.opset."
+        ) from error
     used = [entry.name for entry in session.get_inputs()]
 
     def run(inputs: ModelInputs) -> Tensor:
@@ -136,7 +193,10 @@ def _write(model: nn.Module, inputs: dict[str, Tensor], path: Path, opset: int) 
     except OSError:
         raise
     except Exception as error:  # the exporters raise many types
-        raise UserError(f"The model cannot be written as ONNX opset {opset}: {first_line(error)}. {_CURE}") from error
+        cause, other = first_line(error).partition(". Please")[0], 14 if dynamo else _FIRST_DYNAMO_OPSET
+        raise UserError(
+            f"The model cannot be written as ONNX opset {opset}: {cause}. Try export.opset={other}, or {_SKIP}."
+        ) from error
 
 
 def _compare(model: nn.Module, graph: Signature, samples: int, run: Runtime) -> float:
@@ -160,6 +220,4 @@ def _compare(model: nn.Module, graph: Signature, samples: int, run: Runtime) -> 
             f"The code has fixed the batch of {_TRACED_SAMPLES} that it was traced on, as int(x.shape[0]) and len(x) "
             "do. Write x.shape[0] or -1 instead"
         )
-    raise UserError(
-        f"On a batch of {samples}, the ONNX graph {fault}, so it was not kept. {cure}, or leave ONNX out with {_SKIP}."
-    )
+    raise UserError(f"On a batch of {samples}, the ONNX graph {fault}, so it was not kept. {cure}, or {_SKIP}.")

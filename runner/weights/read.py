@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +12,16 @@ import torch
 from torch import Tensor
 
 from runner.errors import UserError, first_line
-from runner.weights import BEST, LATEST, compact
-from runner.weights.migration import FORMAT_VERSION, upgraded
+from runner.weights import BEST, LATEST, compact, onnx_file
+from runner.weights.migration import FORMAT_VERSION, data_of_graph, upgraded
 from runner.weights.unpickle import load_without_code
 
 METADATA_KEY = "runner"  # of the JSON that our safetensors files carry
+SPLIT_FILE = "split.json"  # beside an export's ONNX files: the samples that the run trained on and held out
 WRAPPER_NAMES = ("module", "_orig_mod")  # what DistributedDataParallel and torch.compile add to keys
 
 _RUN_FILES = (BEST, LATEST, "model.compact.safetensors", "model.safetensors")
-_GRAPHS = (".onnx", ".pt2")
+_GRAPH_FILES = ("model.onnx", "model.int8.onnx", "model.pt2")
 _NEEDS_WEIGHTS = "Give the run that it came from, or an export with safetensors among its export.formats."
 _WEIGHT_KEYS = ("state_dict", "model", "model_state_dict", "model_state", "net")
 _EMA_KEYS = ("ema", "state_dict_ema", "model_ema")
@@ -37,6 +38,7 @@ class WeightsFile:
     config: dict[str, Any] | None = None
     data: dict[str, Any] | None = field(default=None, kw_only=True)  # the inputs' shape and preprocessing
     model_spec: dict[str, Any] | None = field(default=None, kw_only=True)  # of an export: how to build its plain model
+    graph: Path | None = field(default=None, kw_only=True)  # an ONNX file, which has no `tensors` and is run as it is
     # Of another tool's checkpoint, for a run that takes it over.
     momentum: tuple[Tensor, ...] = ()  # SGD's, in the order of the model's parameters
     best_acc1: float | None = None
@@ -59,9 +61,13 @@ class WeightsFile:
         return sum(shape[0] == 1000 for shape in shapes) > sum(shape[1] == 1000 for shape in shapes)
 
 
-def read_weights(path: Path) -> WeightsFile:
+def read_weights(path: Path, *, or_graph: bool = False) -> WeightsFile:
     """Reads a checkpoint, a state_dict, a safetensors file, or the best checkpoint of a run folder."""
     given, path = path, _find(path.expanduser())
+    if or_graph and path.suffix == ".onnx":
+        return _read_graph(path)
+    if path.suffix in (".onnx", ".pt2"):
+        raise UserError(f"{path} is a graph for a runtime. {_NEEDS_WEIGHTS}")
     content = _read_safetensors(path) if _is_safetensors(path) else read_torch_file(path)
     tensors = _first_state_dict(content, _WEIGHT_KEYS) or _state_dict(content)
     if tensors is None:
@@ -92,14 +98,10 @@ def read_torch_file(path: Path) -> Any:
 def _find(path: Path) -> Path:
     if not path.is_dir():
         _require_file(path)
-        if path.suffix in _GRAPHS:
-            raise UserError(f"{path} is a graph for a runtime. {_NEEDS_WEIGHTS}")
         return path
-    for name in _RUN_FILES:
+    for name in (*_RUN_FILES, *_GRAPH_FILES):
         if (path / name).is_file():
             return path / name
-    if any(file.suffix in _GRAPHS for file in path.glob("model.*")):
-        raise UserError(f"The export {path} has only a graph for a runtime. {_NEEDS_WEIGHTS}")
     raise UserError(f"The folder {path} has no model_best.pth.tar or checkpoint.pth.tar; name the file itself.")
 
 
@@ -161,6 +163,17 @@ def _read_safetensors(path: Path) -> dict[str, Any]:
     except (safetensors.SafetensorError, AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
         raise UserError(f"{path} is truncated or damaged ({first_line(error)}). Copy or export it again.") from error
     return content
+
+
+def _read_graph(path: Path) -> WeightsFile:
+    about, record = onnx_file.read_notes(path)
+    try:
+        record = _in_present_format(path, record) if "format_version" in record else {"data": data_of_graph(about)}
+        if record["data"] and (split := path.with_name(SPLIT_FILE)).is_file():
+            record["data"]["split"] = json.loads(split.read_bytes())
+    except (OSError, KeyError, TypeError, ValueError) as error:
+        raise UserError(f"The record of {path} cannot be read: {first_line(error)}. Export it again.") from error
+    return replace(_our_file(path, record | {"classes": about.get("classes")}, {}, None), graph=path)
 
 
 def _our_file(

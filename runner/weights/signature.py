@@ -10,6 +10,7 @@ from torch import Tensor
 from runner.utils.model_calls import ModelInputs, each_tensor, logits_of
 
 _TOLERANCE = 1e-3  # of the largest logit
+ONE_TENSOR = "A graph gives one tensor. Let the task's `outputs` pick out the one that it scores."
 
 Runtime = Callable[[ModelInputs], Tensor]  # from a batch to its logits
 

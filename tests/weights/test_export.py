@@ -94,8 +94,12 @@ def rms_norms():
     return model
 
 
+def uneven_pools():
+    return nn.Sequential(nn.AdaptiveAvgPool2d((5, None)), nn.AdaptiveAvgPool2d(7), nn.Flatten())
+
+
 @needs_onnx
-@pytest.mark.parametrize("make", [lambda: ConvNet(3, width=8, blocks=1), small_transformer, rms_norms])
+@pytest.mark.parametrize("make", [lambda: ConvNet(3, width=8, blocks=1), small_transformer, rms_norms, uneven_pools])
 def test_onnx_gives_the_models_logits_at_any_batch_size(tmp_path, make):
     import onnx
     import onnxruntime

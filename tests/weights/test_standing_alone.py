@@ -116,7 +116,3 @@ def test_another_tools_file_needs_nothing_named_once_it_is_exported(run_cli, pho
     assert json.loads((folder / "model.json").read_text()) == USUAL
     rows = rows_of(completed(predict(run_cli, tmp_path / "weights", photos, *named)))
     assert rows_of(completed(predict(run_cli, folder, photos.rename(tmp_path / "new")))) == rows
-
-    (folder / "model.safetensors").rename(folder / "model.onnx")
-    refused = predict(run_cli, folder, tmp_path / "new")
-    assert refused.code == 1 and "safetensors among its export.formats" in refused.output
