@@ -40,12 +40,12 @@ class ChannelPruning(Strategy):
         # Each cut takes the same share of what is left.
         self._shares = [options.flops ** (cut / options.cuts) for cut in range(1, options.cuts + 1)]
         # The real sizes follow from the weights. Even scores show that the target can be met, and at about what cost.
-        sketches = [channels.architecture(self._even_sizes(channels, share)) for share in self._shares]
+        estimates = [channels.architecture(self._even_sizes(channels, share)) for share in self._shares]
         warn_kept_whole(channels.kept_whole())
         lengths = [end - start for start, end in itertools.pairwise([*starts, facts.total_steps])]
         stages = [
-            Stage(f"{100 * share:.3g}% of the FLOPs", steps, facts.batch_size, architecture=sketch, is_sketch=True)
-            for share, steps, sketch in zip(self._shares, lengths, sketches, strict=True)
+            Stage(f"{100 * share:.3g}% of the FLOPs", steps, facts.batch_size, architecture=shape, is_sketch=True)
+            for share, steps, shape in zip(self._shares, lengths, estimates, strict=True)
         ]
         if starts[0]:
             stages.insert(0, Stage("uncut", starts[0], facts.batch_size))

@@ -1,7 +1,7 @@
 """Moves a user's own model and optimizer from one architecture to another, keeping both objects."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -24,8 +24,9 @@ def add_gradient(parameter: Tensor, gradient: Tensor) -> None:
 class Resizer:
     """Build it while the model is whole."""
 
-    def __init__(self, model: nn.Module, optimizer: Optimizer | None = None) -> None:
-        self._model, self._optimizer = model, optimizer
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._optimizer: Optimizer | None = None
         self._blocks: dict[str, nn.Module] = {}  # the absent ones
         self._attributes: dict[str, Any] = {}  # the whole model's values of those that were changed
         self._slots: list[list[tuple[str | Tensor, str | None]]] = []  # by group: (name or foreign tensor, label)
@@ -34,7 +35,7 @@ class Resizer:
         """An optimizer built while blocks are absent lacks their weights. `groups` says where those belong."""
         if optimizer is self._optimizer:
             return
-        groups, absent = groups or self.groups(), dict(self.absent_weights())
+        groups, absent = groups or self.groups(), self.absent_weights()
         self._optimizer, self._slots = optimizer, []
         if not absent:
             return
@@ -50,9 +51,8 @@ class Resizer:
         """The names in each of the optimizer's groups, absent ones included; None for what is not the model's."""
         return [[member if isinstance(member, str) else None for member, _ in slots] for slots in self._slots]
 
-    def absent_weights(self) -> Iterator[tuple[str, nn.Parameter]]:
-        for name in sorted(self._blocks):
-            yield from self._blocks[name].named_parameters(name)
+    def absent_weights(self) -> dict[str, nn.Parameter]:
+        return dict(pair for name in sorted(self._blocks) for pair in self._blocks[name].named_parameters(name))
 
     @property
     def _state(self) -> dict[Tensor, Any]:

@@ -17,6 +17,12 @@ from runner.sparse.stages import LiveWeights, ModelState, Picture, RunFacts, Sta
 
 log = logging.getLogger(__name__)
 
+_CONTROLS = {
+    "reinit": ("re-initialised", "s"),
+    "random": ("random mask", "^"),
+}  # labels and markers
+_MOST_TICKS = 16
+
 
 class Lottery(Strategy):
     """Stage K is round K, and the controls follow.
@@ -49,7 +55,7 @@ class Lottery(Strategy):
     def begin(self, state: ModelState) -> ModelState:
         if self._unreached:
             log.warning(f"Skipping the controls {', '.join(self._unreached)}: sparse.rounds is {self.options.rounds}.")
-        self._layers.apply(state, self._layers.masks_of(state))
+        state = self._layers.apply(state, self._layers.masks_of(state))
         self._refuse_certain_emptying({name: survivors(mask) for name, mask in state.masks.items()})
         state.memory["masks_by_round"] = {0: dict(state.masks)} if self.options.random_rounds else {}
         if self.options.rewind == "weights" or self.options.random_rounds:
@@ -150,10 +156,6 @@ class _TakeSnapshot(HoldMasks):
 
 def _copy(tensors: Mapping[str, torch.Tensor]) -> Tensors:
     return {name: tensor.clone() for name, tensor in tensors.items()}
-
-
-_CONTROLS = {"reinit": ("re-initialised", "s"), "random": ("random mask", "^")}
-_MOST_TICKS = 16
 
 
 def draw_lottery(figure: Any, summary: Figures) -> None:

@@ -42,7 +42,7 @@ def prune_sparing_layers(weights: Mapping[str, Tensor], masks: Tensors, zeros: i
     pruned = prune_smallest(weights, masks, zeros)
     emptied = [name for name, mask in pruned.items() if masks[name].any() and not mask.any()]
     if emptied:
-        protected = {name: _largest(weights[name], mask) for name, mask in masks.items()}
+        protected = {name: _argmax_mask(weights[name], mask) for name, mask in masks.items()}
         pruned = prune_smallest(weights, masks, zeros, protected)
     return pruned, emptied
 
@@ -65,17 +65,6 @@ def shuffled(mask: Tensor, within: Tensor, generator: torch.Generator) -> Tensor
 
 def survivors(mask: Tensor) -> int:
     return int(torch.count_nonzero(mask))
-
-
-def _magnitudes(weight: Tensor) -> Tensor:
-    # NaN counts as largest: pruning it would hide a diverged run.
-    return weight.detach().cpu().float().abs().nan_to_num_(nan=_LARGEST, posinf=_LARGEST)
-
-
-def _largest(weight: Tensor, mask: Tensor) -> Tensor:
-    keep = torch.zeros(mask.numel(), dtype=torch.bool)
-    keep[_magnitudes(weight).masked_fill(~mask, -1).flatten().argmax()] = True
-    return keep.view(mask.shape)
 
 
 def largest(values: Tensor, among: Tensor, count: int) -> Tensor:
@@ -103,3 +92,14 @@ def rewired_at_random(weight: Tensor, mask: Tensor, count: int, random: np.rando
     """SET: drops the same weights as RigL, and takes any places."""
     kept = largest(weight, mask, survivors(mask) - count)
     return kept | at_random(~kept, count, random)
+
+
+def _magnitudes(weight: Tensor) -> Tensor:
+    # NaN counts as largest: pruning it would hide a diverged run.
+    return weight.detach().cpu().float().abs().nan_to_num_(nan=_LARGEST, posinf=_LARGEST)
+
+
+def _argmax_mask(weight: Tensor, mask: Tensor) -> Tensor:
+    keep = torch.zeros(mask.numel(), dtype=torch.bool)
+    keep[_magnitudes(weight).masked_fill(~mask, -1).flatten().argmax()] = True
+    return keep.view(mask.shape)

@@ -6,7 +6,7 @@ import inspect
 import itertools
 import logging
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -102,12 +102,11 @@ class GrowingForward:
         """For a loop that keeps the count itself."""
         self._steps = steps
 
-    def absent_weights(self) -> Iterator[tuple[str, nn.Parameter]]:
+    def absent_weights(self) -> dict[str, nn.Parameter]:
         return self._resizer.absent_weights()
 
     def state(self) -> dict[str, Any]:
-        state: dict[str, Any] = {"kind": self._kind, "stages": len(self._sizes)}
-        state |= {"stage": self._stage, "steps": self._steps}
+        state = {"kind": self._kind, "stages": len(self._sizes), "stage": self._stage, "steps": self._steps}
         state |= {rule: getattr(self._settings.options, rule) for rule in _RULES}
         if self.saves_by_key and "absent" in self._architecture:
             state["groups"] = self._groups or self._resizer.groups()

@@ -26,20 +26,17 @@ class Settings:
     count: Count = "forward"
 
     @classmethod
-    def checked(cls, kind: str, epochs_each_stage: Any, keywords: Mapping[str, Any]) -> "Settings":
+    def checked(cls, kind: Any, epochs_each_stage: Any, keywords: Mapping[str, Any]) -> "Settings":
         _check_epochs(epochs_each_stage)
         known = (*_SHARED_WITH_THE_RUNNER, "count")
         for key in keywords:
             if key not in known:
                 raise TypeError(f"Growth has no option {key}. {suggest(key, known)}")
-        shared = {"grow_heads": True, "keep_stem": True} | {key: keywords[key] for key in keywords if key != "count"}
+        shared = {key: keywords[key] for key in keywords if key != "count"}
         epochs = (*map(int, epochs_each_stage[:-1]), -1)
         try:
-            options = GrowthOptions(
-                kind=checked(Literal["width", "depth"], kind, "kind"),
-                epochs_each_stage=epochs,
-                **convert_fields(GrowthOptions, shared),
-            )
+            kind = checked(Literal["width", "depth"], kind, "kind")
+            options = GrowthOptions(kind, epochs, **convert_fields(GrowthOptions, shared))
         except UserError as error:
             raise UserError(str(error).replace("; sparse=none has one", "").replace("sparse.", "")) from None
         return cls(options, checked(Count, keywords.get("count", "forward"), "count"))

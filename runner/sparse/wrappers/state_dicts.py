@@ -24,7 +24,7 @@ def add_state(module: nn.Module, state_dict: Any, prefix: str, metadata: dict[st
     metadata["growth"] = state = growth.state()
     if growth.saves_by_key and 0 <= state["stage"] < state["stages"] - 1:
         state_dict[prefix + STATE_KEY] = _encoded(state)
-    for name, weight in growth.absent_weights():
+    for name, weight in growth.absent_weights().items():
         if weight.ndim > 1:
             state_dict[prefix + name] = torch.empty(0, dtype=weight.dtype, device="cpu")
             break
@@ -37,7 +37,7 @@ def follow_state(module: nn.Module, state_dict: Any, prefix: str, metadata: dict
     state = metadata.get("growth") or _decoded(encoded)
     if state is not None:
         growth.restore(state)
-    absent = [name for name, _ in growth.absent_weights()]
+    absent = list(growth.absent_weights())
     for name in absent:
         if prefix + name in state_dict and not state_dict[prefix + name].numel():
             del state_dict[prefix + name]
