@@ -9,6 +9,7 @@ from tests.hardware.runs import ANY_MODEL, completed, interrupted, stopping_at, 
 from tests.seams.kit import column
 from tests.sparse.channels.test_cuts import assert_same_outputs, cut, flops
 from tests.sparse.growth.nets import count, largest_change, roughen, stages
+from tests.sparse.marks import slow
 
 pytest.importorskip("timm")
 
@@ -30,6 +31,7 @@ def images():
         ("test_vit", "width+depth"),
     ],
 )
+@pytest.mark.slow
 def test_growth_keeps_the_outputs(images, name, kind):
     model = timm_model(name, (3, 32, 32), 10)
     small, full = stages(model, images, kind, (0.5, 1.0))
@@ -47,6 +49,7 @@ def test_growth_keeps_the_outputs(images, name, kind):
         ("test_vit", ("pos_embed",)),
     ],
 )
+@pytest.mark.slow
 def test_a_cut_meets_its_target_and_equals_the_silenced_model(images, caplog, name, under_layer_norm):
     model = timm_model(name, (3, 32, 32), 10)
     roughen(model, images)
@@ -59,6 +62,7 @@ def test_a_cut_meets_its_target_and_equals_the_silenced_model(images, caplog, na
 @pytest.mark.parametrize(
     ("name", "strategy"), [("test_convnext", "compound"), ("test_resnet", "channels"), ("test_nfnet", "rigl")]
 )
+@pytest.mark.slow
 def test_a_run_resumes_exactly_and_loads(run_cli, name, strategy):
     command = (*TIMM, f"model.name={name}", f"sparse={strategy}")
     unbroken = completed(run_cli(*command))
@@ -71,6 +75,7 @@ def test_a_run_resumes_exactly_and_loads(run_cli, name, strategy):
     assert loaded(torch.zeros(1, 3, 32, 32)).shape == (1, 10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "words"),
     [
@@ -88,7 +93,7 @@ def test_what_a_model_cannot_do_is_refused_before_training(run_cli, overrides, w
     assert not (run.folder / "checkpoint.pth.tar").exists()
 
 
-@pytest.mark.parametrize("name", ["test_vit", pytest.param("deit_tiny_distilled_patch16_224", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["test_vit", *slow("deit_tiny_distilled_patch16_224")])
 def test_a_vit_starts_on_fewer_patches(run_cli, name):
     run = completed(run_cli(*TIMM, f"model.name={name}", "dataset.image_size=48", "sparse=resolution"))
     assert column(run, "image_size") == [32, 48]
@@ -102,7 +107,7 @@ _FAMILIES = ("test_efficientnet", "test_convnext", "test_byobnet", "test_nfnet",
 _FAMILIES += ("test_mambaout", "regnetx_002", "levit_128s")
 
 
-@pytest.mark.parametrize("name", ["test_resnet", *(pytest.param(name, marks=pytest.mark.slow) for name in _FAMILIES)])
+@pytest.mark.parametrize("name", ["test_resnet", *slow(*_FAMILIES)])
 def test_a_cut_model_knows_its_features_and_takes_a_new_head(images, name):
     model = timm_model(name, (3, 32, 32), 10)
     small, _ = cut(model, images[:2], flops=0.15)

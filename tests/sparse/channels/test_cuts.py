@@ -20,6 +20,7 @@ from runner.sparse.stages import LiveWeights, ModelState
 from runner.sparse.structure.architecture import apply_architecture
 from runner.sparse.structure.channels import Channels
 from tests.sparse.growth.nets import Branches, SizeInAttribute, Transformer, Tutorial, from_torchvision, roughen
+from tests.sparse.marks import slow
 from tests.sparse.pruning.harness import run_facts
 
 
@@ -69,6 +70,7 @@ def assert_same_outputs(small, silenced, inputs):
 
 
 @pytest.mark.parametrize("name", ["resnet18", "mobilenet_v3_small", "squeezenet1_1", "regnet_y_400mf"])
+@pytest.mark.slow
 def test_a_cut_model_meets_its_target_and_equals_the_silenced_one(name):
     model, images = from_torchvision(name), torch.randn(4, 3, 32, 32)
     roughen(model, images)
@@ -129,8 +131,8 @@ def llama():
     ("build", "inputs"),
     [
         (Transformer, torch.ones(2, 5, dtype=torch.long)),
-        (llama, torch.ones(2, 5, dtype=torch.long)),
-        (lambda: from_torchvision("swin_t"), torch.ones(2, 3, 32, 32)),
+        *slow((llama, torch.ones(2, 5, dtype=torch.long))),
+        *slow((lambda: from_torchvision("swin_t"), torch.ones(2, 3, 32, 32))),
         (Tutorial, torch.ones(2, 3, 8, 8)),
         (SizeInAttribute, torch.ones(2, 3, 8, 8)),
     ],

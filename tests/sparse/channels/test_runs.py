@@ -54,6 +54,7 @@ def test_ranking_outlasts_a_loss_scale_that_starts_too_high(run_cli, monkeypatch
         ("sparse=resolution", "sparse.image_sizes=[4,8]"),
     ],
 )
+@pytest.mark.slow
 def test_a_cut_model_trains_on_in_its_shape_and_resumes_without_its_file(run_cli, pruned, strategy):
     command = (f"weights={pruned.folder}", *ON_CPU, *strategy, "epochs=2")
     unbroken = completed(run_cli(*command))
@@ -80,6 +81,7 @@ def test_a_cut_model_is_cut_again_gets_other_classes_or_grows_back(run_cli, prun
     assert completed(run_cli(*start, "sparse=width")).summary["params"] == column(pruned, "params")[0]
 
 
+@pytest.mark.slow
 def test_a_plan_needs_no_weights_to_rank(run_cli):
     uncut, cut = completed(run_cli(*MODEL, "mode=plan", "sparse=channels", "epochs=2")).summary["plan"]
     assert 0.45 < cut["train_flops"] / uncut["train_flops"] <= 0.5

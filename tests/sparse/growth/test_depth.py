@@ -21,6 +21,7 @@ def test_toy_has_msmodelslims_parameter_counts():
     assert [count(m) for m in stages(MODELS["toy"](), torch.randn(2, 3, 8, 8), "depth")] == [4_640, 8_864, 17_312]
 
 
+@pytest.mark.slow
 def test_resnet50_counts_each_groups_first_block_and_rounds_up():
     images = torch.randn(4, 3, 32, 32)
     models = stages(torchvision_model("resnet50"), images, "depth")
@@ -34,6 +35,7 @@ def test_resnet50_counts_each_groups_first_block_and_rounds_up():
     # At a quarter: runs of 2,3,4,3,3 keep one each; 3,3,9,3 keep 1,1,3,1; 3,6,6 keep 1,2,2; 2,2,6,2 keep 1,1,2,1.
     [("mobilenet_v2", 10), ("convnext_tiny", 12), ("regnet_y_400mf", 10), ("swin_t", 7), ("vit_b_32", 9)],
 )
+@pytest.mark.slow
 def test_residual_models_keep_their_logits(name, absent):
     model, images = from_torchvision(name), torch.randn(4, 3, 32, 32)
     models = stages(model, images, "depth", (0.25, 1.0))

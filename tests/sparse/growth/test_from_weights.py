@@ -17,6 +17,7 @@ from runner.sparse.growth.options import GrowthOptions
 from runner.sparse.growth.strategy import Growth
 from runner.sparse.stages import ModelState, RunFacts, enter_stage
 from tests.sparse.growth.nets import roughen
+from tests.sparse.marks import slow
 from tests.support import MODELS, TINY, assert_same_tensors
 
 IMAGES = torch.randn(4, 3, 8, 8, generator=torch.Generator().manual_seed(0))
@@ -60,7 +61,7 @@ def flat(stream, inner, blocks, classes=5):
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(4 * stream[-1], classes))
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", [0, 1, *slow(2, 3, 4, 5)])
 def test_any_smaller_form_is_recognised_and_keeps_its_outputs(seed):
     draw, whole = random.Random(seed), ([8, 10, 6], [12, 9], [3, 4])
     torch.manual_seed(seed)
@@ -171,6 +172,7 @@ def test_a_run_grows_from_a_file_shows_both_scores_and_resumes_without_it(run_cl
     assert_same_tensors(resumed.checkpoint()["state_dict"], whole.checkpoint()["state_dict"])
 
 
+@pytest.mark.slow
 def test_listed_stages_follow_the_file(run_cli):
     small = run_cli(*TINY, "model.width=4", "epochs=1")
     stages = ("sparse=width", "sparse.epochs_each_stage=[1,1]", "sparse.cohort_lr=true", "epochs=2", "workers=0")

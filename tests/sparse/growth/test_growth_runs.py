@@ -6,6 +6,7 @@ import torch
 from runner.sparse.growth.options import GrowthOptions
 from runner.sparse.growth.strategy import Growth
 from runner.sparse.stages import ModelState, RunFacts
+from tests.sparse.marks import slow
 from tests.support import MODELS, TINY
 
 
@@ -13,7 +14,7 @@ def column(run, name, kind=int):
     return [kind(row[name]) for row in run.metrics]
 
 
-@pytest.mark.parametrize("kind", ["width", "depth", "compound"])
+@pytest.mark.parametrize("kind", ["compound", *slow("width", "depth")])
 def test_a_run_ends_as_the_plain_model_on_one_unbroken_schedule(run_cli, kind):
     run = run_cli(*TINY, f"sparse={kind}", "sparse.epochs_each_stage=[1,2,-1]", "epochs=4", "scheduler=linear")
     assert run.code == 0, run.output
@@ -30,6 +31,7 @@ def test_a_run_ends_as_the_plain_model_on_one_unbroken_schedule(run_cli, kind):
         assert (scored["params"], scored["val_acc1"]) == (stage["params"], stage["val_acc1"])
 
 
+@pytest.mark.slow
 def test_each_stage_is_compiled_anew_and_trains_as_it_does_uncompiled(run_cli, monkeypatch):
     head_widths = []
 
@@ -55,9 +57,9 @@ def test_a_stage_sets_its_own_scale_image_size_batch_and_rate(run_cli):
 @pytest.mark.parametrize(
     ("arguments", "stages", "notice"),
     [
-        (["epochs=5"], [0, 0, 1, 1, 1], "stage 0 (depth 50%)"),
+        *slow((["epochs=5"], [0, 0, 1, 1, 1], "stage 0 (depth 50%)")),
         (["epochs=1"], [0], "one stage, at full size"),
-        (["sparse.full_share=null", "epochs=2"], [0, 1], "2 stages: the run is too short"),
+        *slow((["sparse.full_share=null", "epochs=2"], [0, 1], "2 stages: the run is too short")),
         (["sparse.full_share=null", "epochs=2", "steps=8", "model.blocks=2"], [0, 0, 1], "too few blocks"),
     ],
 )

@@ -20,6 +20,7 @@ from tests.sparse.growth.nets import (
     largest_change,
     stages,
 )
+from tests.sparse.marks import slow
 from tests.support import MODELS
 
 INITS = ["preserve", "copy", "pairs"]
@@ -35,7 +36,7 @@ def _seeded():
     [
         (MODELS["toy"], (3, 8, 8), [1_256, 4_560, 17_312]),
         (MODELS["lenet300"], (1, 28, 28), [61_035, 125_810, 266_610]),
-        (lambda: torchvision_model("resnet50"), (3, 32, 32), [1_993_976, 6_917_640, 25_557_032]),
+        *slow((lambda: torchvision_model("resnet50"), (3, 32, 32), [1_993_976, 6_917_640, 25_557_032])),
     ],
 )
 def test_stages_have_msmodelslims_parameter_counts(build, shape, counts):
@@ -50,6 +51,7 @@ ZOO = [
 
 
 @pytest.mark.parametrize("name", ZOO)
+@pytest.mark.slow
 def test_torchvision_models_shrink_train_and_end_as_they_were(name):
     model, images = from_torchvision(name), torch.randn(4, 3, 32, 32)
     small, full = stages(model, images, "width", scales=(0.5, 1.0))
@@ -82,7 +84,7 @@ def test_outputs_survive_any_widths_and_scales(left, right, scales, init, multip
 
 @pytest.mark.parametrize("rescale", [False, True])
 @pytest.mark.parametrize("init", INITS)
-@pytest.mark.parametrize("name", ["convnet", "lenet300", "mlp_bn", "swishnet", "resnet20"])
+@pytest.mark.parametrize("name", ["convnet", "mlp_bn", *slow("lenet300", "swishnet", "resnet20")])
 def test_built_in_models_keep_their_logits(name, init, rescale):
     images = torch.randn(4, 3, 12, 12) if name in ("swishnet", "resnet20") else torch.randn(4, 1, 28, 28)
     assert largest_change(stages(MODELS[name](), images, "width", init=init, rescale=rescale), images) < 1e-4

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from runner.training.live import LiveStage
+from tests.sparse.marks import slow
 from tests.support import TINY, assert_same_tensors
 
 # Twelve steps, on 3 x 4 x 4 images. The first layer is 100 x 48 and the second 10 x 100.
@@ -44,8 +45,8 @@ def before_each_step(monkeypatch):
     return install
 
 
-@pytest.mark.parametrize("level", ["O0", "O1", "O2", "O3"])
-@pytest.mark.parametrize("optimizer", ["sgd", "adam", "adamw", "npu_fused_sgd", "npu_fused_adam"])
+@pytest.mark.parametrize("level", ["O2", *slow("O0", "O1", "O3")])
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw", *slow("adam"), "npu_fused_sgd", "npu_fused_adam"])
 def test_pruned_weights_stay_zero_in_every_copy_and_survivors_move(run_cli, before_each_step, device, optimizer, level):
     if optimizer.startswith("npu") and device != "npu":
         pytest.skip("needs --device npu")
@@ -96,7 +97,12 @@ def test_the_ramp_is_fitted_to_the_run_and_every_saved_file_holds_the_zeros(run_
     ("overrides", "stops"),
     [
         ((*MLP, "sparse=prune", "optimizer=adam", "amp=O2"), (3, 4, 9)),
-        ((*ROUNDS, "sparse.rewind_step=2", "sparse.reinit_rounds=[1]", "sparse.random_rounds=[2]"), (1, 3, 4, 6, 14)),
+        *slow(
+            (
+                (*ROUNDS, "sparse.rewind_step=2", "sparse.reinit_rounds=[1]", "sparse.random_rounds=[2]"),
+                (1, 3, 4, 6, 14),
+            )
+        ),
     ],
     ids=["mid-ramp", "mid-round"],
 )
@@ -149,6 +155,7 @@ def test_the_result_of_a_lottery_is_its_last_round_and_never_a_control(run_cli):
     assert (run.folder / "lottery.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_a_grown_model_is_pruned_from_its_weights(run_cli, before_each_step):
     grown = completed(run_cli(*TINY, "sparse=width", "sparse.epochs_each_stage=[1,-1]", "epochs=2"))
     start = {}
@@ -167,6 +174,7 @@ def test_a_grown_model_is_pruned_from_its_weights(run_cli, before_each_step):
     assert run.summary["params"] == grown.summary["params"]
 
 
+@pytest.mark.slow
 def test_training_on_from_pruned_weights_never_saves_masks_that_the_weights_break(run_cli):
     pruned = completed(run_cli(*MLP, "sparse=prune", "sparse.sparsity=0.5", "epochs=1"))
     for sparse, zeros in ((("sparse=prune", "sparse.sparsity=0.5"), 2900), (("sparse=none",), 0)):

@@ -11,6 +11,7 @@ from runner.training.live import LiveStage
 from runner.weights.read import read_weights
 from tests.hardware.on_ranks import Command, run_commands
 from tests.hardware.runs import completed, interrupted, stopping_at, trained_state
+from tests.sparse.marks import slow
 from tests.support import TINY, assert_same_tensors
 
 # Twelve steps, which rewire at 2, 4, 6 and 8. The layers are 100 x 48 and 10 x 100.
@@ -63,7 +64,7 @@ def grown_by_step(history):
 
 @pytest.mark.parametrize(
     ("level", "optimizer", "regrow"),
-    [("O0", "muon", "gradient"), ("O1", "sgd", "random"), ("O2", "adam", "gradient"), ("O3", "sgd", "gradient")],
+    [("O1", "sgd", "random"), *slow(("O2", "adam", "gradient"), ("O0", "muon", "gradient"), ("O3", "sgd", "gradient"))],
 )
 def test_the_count_is_exact_at_every_step_and_a_run_resumes(run_cli, history, device, level, optimizer, regrow):
     if device == "npu" and level in ("O1", "O2"):
@@ -82,6 +83,7 @@ def test_the_count_is_exact_at_every_step_and_a_run_resumes(run_cli, history, de
         assert_same_run(resumed, run)
 
 
+@pytest.mark.slow
 def test_a_rewiring_that_overflowed_is_made_up_for_even_after_a_resume(run_cli, history, device, monkeypatch):
     train_step, backward = LiveStage.train_step, Engine.backward
 
@@ -96,6 +98,7 @@ def test_a_rewiring_that_overflowed_is_made_up_for_even_after_a_resume(run_cli, 
     assert list(grown_by_step(history)) == [3, 4, 6, 8]
 
 
+@pytest.mark.slow
 def test_ranks_and_micro_batches_rewire_on_the_whole_batchs_gradient(run_cli, tmp_path):
     plain = (*RIGL, "model=lenet300", "epochs=2")
     by_chance = (*RIGL, "sparse.regrow=random", "amp=O2", "epochs=2")
@@ -113,6 +116,7 @@ def test_ranks_and_micro_batches_rewire_on_the_whole_batchs_gradient(run_cli, tm
     assert_same_run(resumed, completed(unbroken))
 
 
+@pytest.mark.slow
 def test_the_controls_start_from_the_same_masks_and_need_no_dense_gradient(run_cli, history):
     first, shares = [], {}
     for regrow in ("gradient", "random", "none"):
@@ -128,6 +132,7 @@ def test_the_controls_start_from_the_same_masks_and_need_no_dense_gradient(run_c
     assert "dense kernels, which save no time" in run.output
 
 
+@pytest.mark.slow
 def test_new_weights_count_while_they_are_still_zero(run_cli):
     run = completed(run_cli(*RIGL, "optimizer.lr=0", "epochs=1"))
     weights = run.checkpoint()["state_dict"]
@@ -135,13 +140,15 @@ def test_new_weights_count_while_they_are_still_zero(run_cli):
     assert run.summary["sparsity"] == 0.9
 
 
-def test_a_longer_budget_keeps_the_timetable(run_cli, history):
+@pytest.mark.slow
+def test_a_longer_budget_keeps_the_schedule(run_cli, history):
     with stopping_at(5):
         stopped = interrupted(run_cli(*RIGL), 5)
     assert completed(run_cli(f"resume={stopped.folder}", "epochs=5")).summary["steps"] == 20
     assert list(grown_by_step(history)) == [2, 4, 6, 8]
 
 
+@pytest.mark.slow
 def test_convolutions_are_rewired_and_exported_with_their_masks(run_cli):
     run = completed(run_cli(*TINY, "model.blocks=1", "sparse=rigl", "sparse.exclude=[stem]", "ema.decay=0.5"))
     saved = run.checkpoint("model_best.pth.tar")
@@ -153,6 +160,7 @@ def test_convolutions_are_rewired_and_exported_with_their_masks(run_cli):
         assert not any(tensors[name][~mask].any() for name, mask in saved["masks"].items())
 
 
+@pytest.mark.slow
 def test_dense_weights_keep_their_largest_and_masked_ones_their_masks(run_cli, history):
     dense = completed(run_cli(*MLP, "epochs=1"))
     completed(run_cli(*RIGL, f"weights={dense.folder}", "epochs=1"))

@@ -20,6 +20,7 @@ def alone(kind):
     return dict(model.state_dict())
 
 
+@pytest.mark.slow
 def test_ranks_stay_equal_and_train_as_one_process_does(tmp_path):
     command = [sys.executable, "-m", "tests.sparse.wrappers.two_ranks", tmp_path]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=600)

@@ -12,6 +12,7 @@ from tests.support import assert_same_tensors
 transformers = pytest.importorskip("transformers")
 from runner.sparse.wrappers.huggingface import GrowthCallback  # noqa: E402
 
+pytestmark = pytest.mark.slow
 TOKENS = torch.randint(2, 20, (8, 6), generator=torch.Generator().manual_seed(0))
 SIZES = {"vocab_size": 20, "hidden_size": 32, "num_attention_heads": 4, "max_position_embeddings": 8}
 

@@ -11,7 +11,7 @@ from tests.support import assert_same_tensors
 lightning = pytest.importorskip("lightning")
 from runner.sparse.wrappers.lightning import GrowthCallback  # noqa: E402
 
-pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:::lightning")]
 BATCHES = list(torch.randn(4, 8, 9, generator=torch.Generator().manual_seed(0)))
 
 

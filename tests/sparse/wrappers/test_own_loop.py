@@ -9,6 +9,7 @@ from torch import nn
 
 from runner.sparse import growth_state, restore_growth, sparse_model_depth, sparse_model_width
 from tests.sparse.growth.nets import count
+from tests.sparse.marks import slow
 from tests.support import MODELS, assert_same_tensors
 
 both = pytest.mark.parametrize("wrap", [sparse_model_width, sparse_model_depth])
@@ -119,7 +120,7 @@ def test_autocast_and_grad_scaler(wrap):
 
 @both
 @pytest.mark.parametrize("keeps_metadata", [True, False])
-@pytest.mark.parametrize("stop", [1, 2, 3, 5])
+@pytest.mark.parametrize("stop", [3, *slow(1, 2, 5)])
 def test_saving_and_restoring_mid_schedule_changes_nothing(wrap, stop, keeps_metadata):
     model, optimizer = build()
     wrap(model, optimizer, 2, [1, 1, -1])
@@ -151,7 +152,7 @@ def test_a_deep_copy_follows_the_originals_state_dict(wrap):
 
 
 @both
-@pytest.mark.parametrize("compile_first", [True, False])
+@pytest.mark.parametrize("compile_first", [True, *slow(False)])
 def test_compiled_models_train_as_eager_ones_do(wrap, compile_first):
     torch.compiler.reset()
     results = []
@@ -207,6 +208,7 @@ def test_what_cannot_follow_growth_is_refused():
         sparse_model_width(nn.DataParallel(model), optimizer, 1, [1, -1])
 
 
+@pytest.mark.slow
 def test_importing_them_loads_neither_hydra_nor_tensorboard():
     code = (
         "import sys; from runner.sparse import sparse_model_width; print({'hydra', 'tensorboard'} & set(sys.modules))"
