@@ -9,7 +9,6 @@ An architecture is plain values, stored in checkpoints, so its form may only eve
 """
 
 from collections.abc import Iterable, Iterator
-from functools import reduce
 from typing import Any
 
 import torch
@@ -111,7 +110,8 @@ def _timm_feature_readers(model: nn.Module) -> dict[str, nn.Linear | nn.Conv2d]:
     hidden = [(path, layer) for path, layer in last if "pre_logits" in path]
     readers = {}
     for name in (*_TIMM_FEATURES, *_TIMM_HIDDEN):
-        size = reduce(lambda owner, key: getattr(owner, key, None), name.split("."), model)
+        path, _, key = name.rpartition(".")
+        size = getattr(getattr(model, path, None) if path else model, key, None)
         layers = hidden[::-1] + last if name in _TIMM_FEATURES else last
         if reader := next((layer for _, layer in layers if layer.weight.shape[1] == size), None):
             readers[name] = reader

@@ -106,7 +106,8 @@ class GrowingForward:
         return self._resizer.absent_weights()
 
     def state(self) -> dict[str, Any]:
-        state = {"kind": self._kind, "stages": len(self._sizes), "stage": self._stage, "steps": self._steps}
+        state: dict[str, Any] = {"kind": self._kind, "stages": len(self._sizes)}
+        state |= {"stage": self._stage, "steps": self._steps}
         state |= {rule: getattr(self._settings.options, rule) for rule in _RULES}
         if self.saves_by_key and "absent" in self._architecture:
             state["groups"] = self._groups or self._resizer.groups()
