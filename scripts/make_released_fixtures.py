@@ -106,7 +106,7 @@ RUNS = {
     ),
     # Its best epoch is behind it when it is stopped, and its patience runs out after that.
     "early_stopping": Case(
-        f"{TINY} model.blocks=1 epochs=12 dataset.augment.erasing=1 scheduler=step scheduler.step_size=2 "
+        f"{TINY} model.blocks=1 epochs=12 scheduler=step scheduler.step_size=2 "
         "scheduler.gamma=8 objective=val_loss early_stopping.patience=2",
         18,
         since=2,

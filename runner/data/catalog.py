@@ -77,7 +77,7 @@ def read_corpus(request: DataRequest, factory: Callable[..., Any] | None) -> Cor
         return read_huggingface(options, request)
     match options.kind:
         case "sample":
-            return read_mnist(FASHION_MNIST, SAMPLE_FOLDER, need_train, download=False)
+            return replace(read_mnist(FASHION_MNIST, SAMPLE_FOLDER, need_train, download=False), is_test=False)
         case "mnist" | "fashion_mnist":
             edition = MNIST if options.kind == "mnist" else FASHION_MNIST
             return read_mnist(edition, _root(options), need_train, options.download)
@@ -140,8 +140,10 @@ def open_data(
     sizes = [len(splits.get(name, ())) for name in ("train", "val", "test")]
     shape = _input_shape(options, splits["val"].images)
     _announce_classes(corpus.classes, splits)
-    info = DataInfo(shape, corpus.classes, sizes[0], sizes[1], sizes[2], levels=corpus.levels)
-    info = replace(info, split=validation.record, trained_on=validation.count_trained_on(corpus.held_out))
+    info = DataInfo(shape, corpus.classes, sizes[0], sizes[1], sizes[2], corpus.is_test and "test" not in splits)
+    info = replace(
+        info, levels=corpus.levels, split=validation.record, trained_on=validation.count_trained_on(corpus.held_out)
+    )
     return Batches(info, splits, options, seed, workers)
 
 

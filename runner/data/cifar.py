@@ -93,7 +93,8 @@ def _read_archive(edition: Edition, archive: Path, binary: bool, need_train: boo
 
 def _corpus(arrays: Entry, need_train: bool) -> Corpus:
     train = ArrayImages(arrays["train images"], arrays["train labels"]) if need_train else None
-    return Corpus(tuple(arrays["classes"]), train, ArrayImages(arrays["test images"], arrays["test labels"]))
+    test = ArrayImages(arrays["test images"], arrays["test labels"])
+    return Corpus(tuple(arrays["classes"]), train, test, is_test=True)
 
 
 def _parse(edition: Edition, contents: dict[str, bytes], source: Path, binary: bool, train: bool) -> Entry:

@@ -86,6 +86,7 @@ class Corpus:
     train: Images | None
     held_out: Images | None
     levels: dict[str, int] = field(default_factory=dict)  # the arguments of `as_seen` that its files call for
+    is_test: bool = False  # `held_out` is a test split, whose scores should choose nothing
 
 
 @dataclass(frozen=True)

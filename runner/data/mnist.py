@@ -54,7 +54,7 @@ def read_mnist(edition: Edition, root: Path, need_train: bool, download: bool) -
     for other in (MNIST, FASHION_MNIST):
         if other.kind != edition.kind and tuple(held_out.labels[:10]) == other.first_test_labels:
             log.warning("The files in %s are those of dataset=%s, not dataset=%s.", folder, other.kind, edition.kind)
-    return Corpus(edition.classes, _read_split(folder, *_TRAIN) if need_train else None, held_out)
+    return Corpus(edition.classes, _read_split(folder, *_TRAIN) if need_train else None, held_out, is_test=True)
 
 
 def _find(folder: Path, name: str) -> Path | None:

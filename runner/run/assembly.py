@@ -25,7 +25,6 @@ from runner.training.components import Components
 from runner.training.cost import measure_cost
 from runner.training.engine import Engine
 from runner.training.freezing import check_patterns
-from runner.utils.model_calls import PASSES_PER_STEP
 from runner.utils.patterns import require_matches
 from runner.weights.fit import head_of
 from runner.weights.read import WeightsFile
@@ -112,4 +111,4 @@ def _load_teacher(
     cost = measure_cost(model, Classification(), info)
     log.info("Teacher: %s, %s parameters", run.config.task.teacher, f"{cost.params:,}")
     engine = Engine(model, device=run.device, precision=precision, ranks=run.ranks)
-    return engine.forward, cost.train_flops / PASSES_PER_STEP
+    return engine.forward, cost.forward_flops

@@ -74,11 +74,11 @@ def hydra_path(name: str) -> Path:
     return Path(runtime[name])
 
 
-def record_config(folder: Path, values: dict[str, Any], overrides: list[str], *, resumed: bool = False) -> None:
-    """A `resumed` run also keeps the config that it began with, by which its sweep knows it."""
+def record_config(folder: Path, values: dict[str, Any], overrides: list[str], *, keeps_first: bool = False) -> None:
+    """With `keeps_first`, the config that the run began with stays too, since its sweep knows it by that."""
     place = folder / ".hydra"
     place.mkdir(exist_ok=True)
-    if not resumed:
+    if not keeps_first:
         (place / _FIRST_CONFIG).unlink(missing_ok=True)
     elif (place / "config.yaml").exists() and not (place / _FIRST_CONFIG).exists():
         write_atomically(place / _FIRST_CONFIG, (place / "config.yaml").read_bytes())

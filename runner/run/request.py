@@ -40,6 +40,7 @@ class Request:
     checkpoint: Path | None = None  # to resume from
     is_complete: bool = False  # it is the end of the run that the folder holds
     has_stalled: bool = False  # it has spent early stopping's patience
+    is_compared: bool = False  # with a sweep's other jobs, so that its score helps to choose
     draws_pictures: bool = True
 
     @property

@@ -6,13 +6,16 @@ import math
 import os
 import traceback
 from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import yaml
 from hydra.core.hydra_config import HydraConfig
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf, open_dict
 
+from runner.config.overrides import key_of
 from runner.errors import UserError
 from runner.reporting.figures import metrics_of, objectives
 from runner.reporting.results import OVERRIDES_FILE
@@ -21,12 +24,13 @@ from runner.reporting.tables import printable
 from runner.run.folder import hydra_path
 from runner.run.job import Work, run_job
 from runner.run.logs import logging_to
+from runner.run.request import Request
 from runner.sweeps.folder import Command
 from runner.sweeps.names import swept_overrides
 from runner.sweeps.parallel import as_worker, saving_before_requeue, share_of_machine
 from runner.sweeps.plugins import uses
 from runner.sweeps.status_files import Outcome, StatusFiles
-from runner.weights.migration import FORMAT_1_SETTINGS, FORMAT_2_SETTINGS
+from runner.weights.migration import FORMAT_VERSION, job_of_format
 
 log = logging.getLogger(__name__)
 
@@ -48,11 +52,13 @@ def run_sweep_job(work: Work, cfg: DictConfig) -> float:
                 stack.enter_context(as_worker(number))
             if uses(hydra.launcher, "joblib"):
                 stack.enter_context(share_of_machine(cfg, status, fill_machine=hydra.launcher.n_jobs < 0))
-            swept = printable(" ".join(swept_overrides(command.overrides if command else [], overrides)))
-            log.info("== Job %02d%s: %s", number, f" ({number + 1} of {launch.jobs})" if launch.jobs else "", swept)
-            if command:
-                for earlier in (FORMAT_1_SETTINGS, FORMAT_2_SETTINGS)[command.format_version - 1 :]:
-                    _restore_settings(cfg, earlier)
+            swept = swept_overrides(command.overrides if command else [], overrides)
+            place = f" ({number + 1} of {launch.jobs})" if launch.jobs else ""
+            log.info("== Job %02d%s: %s", number, place, printable(" ".join(swept)))
+            if command and command.format_version < FORMAT_VERSION:
+                _restore_settings(cfg, command.format_version)
+            elif set(map(key_of, swept)) - {"seed"}:
+                work = partial(_compared, work)
             summary = run_job(work, cfg, folder, overrides, continue_existing=True)
         except KeyboardInterrupt:
             pass
@@ -72,10 +78,15 @@ def run_sweep_job(work: Work, cfg: DictConfig) -> float:
     return _score(cfg.objective, summary)
 
 
-def _restore_settings(cfg: DictConfig, earlier: dict[str, dict[str, Any]]) -> None:
-    for group, settings in earlier.items():
-        if "_target_" not in cfg[group]:
-            cfg[group].update({key: value for key, value in settings.items() if key in cfg[group]})
+def _compared(work: Work, request: Request) -> dict[str, Any]:
+    return work(replace(request, is_compared=True))
+
+
+def _restore_settings(cfg: DictConfig, format_version: int) -> None:
+    """A job gets the defaults of the release that began its sweep."""
+    values: Any = OmegaConf.to_container(cfg)
+    with open_dict(cfg):
+        cfg.merge_with(job_of_format(format_version, values))
 
 
 def _score(objective: str | None, summary: dict[str, Any]) -> float:

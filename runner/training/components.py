@@ -46,7 +46,7 @@ class Components:
 
     def spare(self, strategy: Strategy, **settings: Any) -> "Components":
         """For steps that are no part of the run."""
-        return replace(self, strategy=strategy, config=replace(self.config, **settings))
+        return replace(self, strategy=strategy, config=replace(self.config, **settings), _costs=dict(self._costs))
 
     def facts(self, budget: Mapping[str, Any] | None = None, world_size: int | None = None) -> RunFacts:
         """For a strategy. A resumed run also asks for those at its earlier `epochs` and `steps`, and ranks."""
@@ -92,7 +92,7 @@ class Components:
     def cost(self, architecture: dict[str, Any] | None, stage: Stage) -> Cost:
         size = self.image_size(stage)
         if (key := repr((architecture or {}, size))) not in self._costs:
-            self._costs[key] = measure_cost(self.model_of(architecture), self.task, self.info, size)
+            self._costs[key] = measure_cost(self.model_of(architecture), self.task, self.info, size, self.config.frozen)
         return self._costs[key]
 
     def spans(self, stages: list[Stage]) -> list[Span]:

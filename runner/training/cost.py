@@ -1,5 +1,6 @@
 """What a model costs, found by one forward pass that also proves it fits the data."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,8 @@ from runner.data.source import DataInfo
 from runner.errors import UserError, first_line
 from runner.tasks.base import Task
 from runner.utils.model_calls import PASSES_PER_STEP, ModelInputs, call, counting_flops
+from runner.utils.patterns import is_frozen
+from runner.utils.torch_private import tree_leaves
 
 _PROBE_SAMPLES = 2
 
@@ -17,17 +20,32 @@ _PROBE_SAMPLES = 2
 @dataclass(frozen=True)
 class Cost:
     params: int
-    train_flops: float  # per sample; a multiply-add counts as two
+    forward_flops: float  # for a sample; a multiply-add counts as two
+    train_flops: float
 
 
-def measure_cost(model: nn.Module, task: Task, info: DataInfo, image_size: int | None = None) -> Cost:
-    """Leaves `model` in evaluation mode, with its statistics as they were."""
+def measure_cost(
+    model: nn.Module, task: Task, info: DataInfo, image_size: int | None = None, frozen: Sequence[str] = ()
+) -> Cost:
+    """Leaves `model` in evaluation mode, with its statistics as they were. With `frozen`, give it one to spare."""
     example = task.example(info, _PROBE_SAMPLES, image_size)
     with counting_flops() as counter:
         returned = _forward(model.eval(), example.inputs, info.shape_at(image_size))
     task.check(task.outputs(returned), example, info)
     params = sum(parameter.numel() for parameter in model.parameters())
-    return Cost(params, PASSES_PER_STEP * counter.get_total_flops() / _PROBE_SAMPLES + task.extra_flops)
+    forward = counter.get_total_flops() / _PROBE_SAMPLES
+    step = _step_flops(model, example.inputs, frozen) / _PROBE_SAMPLES if frozen else PASSES_PER_STEP * forward
+    return Cost(params, forward, step + task.extra_flops)
+
+
+def _step_flops(model: nn.Module, inputs: ModelInputs, frozen: Sequence[str]) -> int:
+    """The backward pass stops at the first layer that trains, and takes no gradient of a frozen weight."""
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(parameter.requires_grad and not is_frozen(name, frozen))
+    with counting_flops() as counter:
+        outputs = tree_leaves(call(model, inputs))
+        torch.autograd.backward([it.sum() for it in outputs if getattr(it, "requires_grad", False)])
+    return counter.get_total_flops()
 
 
 def check_trains_on_one_sample(model: nn.Module, inputs: ModelInputs) -> None:

@@ -22,7 +22,7 @@ def check_patterns(model: nn.Module, patterns: Sequence[str]) -> None:
     if patterns:
         sizes = {name: parameter.numel() for name, parameter in model.named_parameters()}
         frozen = sum(size for name, size in sizes.items() if is_frozen(name, patterns))
-        log.info("Frozen: %.1f%% of the full model's parameters", 100 * frozen / sum(sizes.values()))
+        log.info("Frozen: %s of the full model's %s parameters", f"{frozen:,}", f"{sum(sizes.values()):,}")
 
 
 def freeze(model: nn.Module, patterns: Sequence[str]) -> list[str]:

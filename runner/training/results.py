@@ -1,6 +1,7 @@
 """Sums a run up for summary.json. Its scores are those of one model: the one that `weights=RUN` takes."""
 
 from pathlib import Path
+from typing import cast
 
 from runner.data.source import Data, HeldOut
 from runner.reporting.figures import Figures, Metric
@@ -13,8 +14,7 @@ from runner.training.cost import measure_cost
 from runner.training.evaluation import Scores, prefixed
 from runner.training.state import Progress
 from runner.training.timeline import Span
-from runner.utils.model_calls import PASSES_PER_STEP
-from runner.weights.read import read_weights
+from runner.weights.read import WeightsFile, read_weights
 
 # The columns that describe an epoch's training, and not the model that it ended with.
 _OF_TRAINING = ("epoch", "step", "stage", "lr", "train_loss", "images_per_second", "image_size", "batch_size")
@@ -35,13 +35,12 @@ def size_of(parts: Components, stage: Stage, model: ModelState) -> Figures:
     """`flops` are those of a forward pass for one sample, at the size that it is scored at."""
     cost = measure_cost(parts.model_of(model.architecture), parts.task, parts.info, stage.resized_to)
     sparsity = overall_sparsity(count_zeros(model.weights, list(model.masks)))
-    flops = (cost.train_flops - parts.task.extra_flops) / PASSES_PER_STEP
-    return {"params": cost.params, "flops": flops, "sparsity": sparsity}
+    return {"params": cost.params, "flops": cost.forward_flops, "sparsity": sparsity}
 
 
 def score_result(parts: Components, data: Data, stages: list[Stage], folder: Path) -> tuple[Figures, dict[str, Scores]]:
     """Reads the model back as `weights=` does. Returns its figures, and its scores by split."""
-    source = parts.ranks.broadcast(read_weights(folder) if parts.ranks.is_main else None)
+    source = cast(WeightsFile, parts.ranks.broadcast(read_weights(folder) if parts.ranks.is_main else None))
     model = ModelState(source.tensors, masks=source.masks, architecture=source.architecture)
     stage = stages[source.stage]
     splits: list[HeldOut] = ["val", "test"] if data.info.test_samples else ["val"]

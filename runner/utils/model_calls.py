@@ -1,6 +1,7 @@
 """Calling a model: how it takes its inputs, which output counts, and how its FLOPs are counted."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -47,7 +48,14 @@ PASSES_PER_STEP = 3  # the forward pass, and a backward pass of twice its cost
 @contextmanager
 def counting_flops() -> Iterator[FlopCounterMode]:
     """A multiply-add counts as two. The random generator is left as it was."""
-    counter = FlopCounterMode(display=False)
+    counter = FlopCounterMode(display=False, custom_mapping={torch.ops.aten.convolution_backward: _conv_backward})
     # The counter sees attention only in its plain form, and only with gradients on.
     with torch.random.fork_rng(devices=[]), torch.enable_grad(), sdpa_kernel(SDPBackend.MATH), counter:
         yield counter
+
+
+def _conv_backward(outputs: torch.Size, inputs: torch.Size, weight: torch.Size, *rest: Any, **_: Any) -> int:
+    """Each of its two gradients costs a forward pass. torch's own count overlooks groups."""
+    is_transposed, is_wanted = rest[4], rest[7]
+    batch, _channels, *places = inputs if is_transposed else outputs
+    return 2 * batch * math.prod([*places, *weight]) * sum(is_wanted[:2])

@@ -10,15 +10,12 @@ from runner.utils.typed import filled
 
 FORMAT_VERSION = 3
 
-# For the jobs of a format-1 sweep, which are composed anew: its recipes, and the settings that it did not have yet.
+# A sweep's jobs are composed anew. These are format 1's recipes, and by format, the settings that it did not have yet.
 FORMAT_1_RECIPES = {"cifar10_resnet18_fast": "cifar10_resnet18_fast_sgd"}
-FORMAT_1_SETTINGS: dict[str, dict[str, Any]] = {
-    "sparse": {"full_share": None, "grow_heads": False, "keep_stem": False},
-    "dataset": {"labels_from": "folders", "split_by": "position", "pixels": "stored"},
-    "device": {"tf32": None},
-    "optimizer": {"decay_tokens": True},
+_LATER_SETTINGS = {
+    1: {"full_share", "grow_heads", "keep_stem", "labels_from", "split_by", "pixels", "tf32"},
+    2: {"reader_version", "decay_tokens"},
 }
-FORMAT_2_SETTINGS: dict[str, dict[str, Any]] = {"dataset": {"reader_version": 1}}
 
 # The channels and side that format 1 meant where its config left them unset.
 _FORMAT_1_IMAGES = {
@@ -46,6 +43,14 @@ def data_of_graph(about: dict[str, Any]) -> dict[str, Any] | None:
         return None
     size, resize = ([it, it] if isinstance(it, int) else it for it in (about["image_size"], about["resize"]))
     return about | {"input_shape": [about["channels"], *size], "resize": resize[0]}
+
+
+def job_of_format(version: int, config: dict[str, Any]) -> dict[str, Any]:
+    """What a sweep's job, composed today, would have been in that format."""
+    later = set().union(*(keys for since, keys in _LATER_SETTINGS.items() if since >= version))
+    built_in = {group: it for group, it in config.items() if isinstance(it, dict) and "_target_" not in it}
+    known = {group: {key: it[key] for key in it if key not in later} for group, it in built_in.items()}
+    return _with_values_used(config | known)
 
 
 def _with_values_used(config: dict[str, Any]) -> dict[str, Any]:
@@ -91,7 +96,9 @@ def _upgrade_run_of_format_1(content: dict[str, Any]) -> None:
     tally = progress["tally"]
     tally["figures"] = {key: tally.pop(key) for key in ("val_acc1_before_change", "val_acc1_after_change")}
     best, rows = progress.pop("best_acc1"), progress["history"]
-    best_row = next((row for row in rows if (row["val_acc1"], row["stage"]) == (best, progress["stage"])), {})
+    best_row: dict[str, Any] = next(
+        (row for row in rows if (row["val_acc1"], row["stage"]) == (best, progress["stage"])), {}
+    )
     progress |= {"best": best, "best_row": best_row, "history": json.dumps(rows)}
     progress["tests"] = {stage: {"test_acc1": score} for stage, score in progress.pop("test_acc1").items()}
     if (crop := content["config"]["dataset"].get("train_size")) and content["data"]:

@@ -59,3 +59,10 @@ def test_a_part_that_keeps_its_shape_stays_under_a_strategy(run_cli, start, stra
 def test_a_freeze_that_cannot_work_is_refused(run_cli, settings, message):
     run = run_cli(*SHORT, *settings)
     assert run.code == 1 and message in run.output and not (run.folder / "checkpoint.pth.tar").exists()
+
+
+def test_frozen_layers_cost_no_backward_pass(run_cli):
+    run = run_cli("model=lenet300", 'freeze=["*","!fc3"]', "epochs=1", "limit_train_batches=1", "limit_val_batches=1")
+    forward, head = 2 * (784 * 300 + 300 * 100 + 100 * 10), 2 * 100 * 10
+    assert run.summary["train_flops"] == 64 * (forward + head)  # only the head's own gradient is taken
+    assert "Frozen: 265,600 of the full model's 266,610 parameters" in run.output

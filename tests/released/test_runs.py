@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from tests.released.checks import CPU, HALF_TOLERANCE, RUNS, TOLERANCE, assert_course, assert_scores, completed, each
-from tests.released.kit import FORMATS, arguments, checkpoint_of, table
+from tests.released.kit import FORMATS, arguments, checkpoint_of, course_of, table
 
 QUICK = {
     1: ("width", "unsplit", "own_classes"),
@@ -24,6 +24,12 @@ def folder(stored, name, tmp_path):
 def assert_resumes(run_cli, path, version, name):
     record = RUNS[version][name]
     run = completed(run_cli(*arguments(record["to_resume"]), f"resume={path}"))
+    if name == "freeze":  # its release counted the backward pass of frozen layers too
+        counted, recorded = (it["counts"]["train_flops"] for it in (course_of(run.folder), record["course"]))
+        assert counted[0] == recorded[0] and counted[-1] < recorded[-1]
+        record = record | {
+            "course": record["course"] | {"counts": record["course"]["counts"] | {"train_flops": counted}}
+        }
     assert_course(run.folder, record["course"], HALF_TOLERANCE if name == "O2" else TOLERANCE)
     return run
 

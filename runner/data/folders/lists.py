@@ -32,6 +32,7 @@ class Labelled(NamedTuple):
     listing: Listing
     labels: np.ndarray  # for each of its images; -1 for one that is not in this split
     classes: tuple[str, ...]
+    is_test: bool = False
 
 
 def by_folder(listing: Listing, classes: Sequence[str]) -> Labelled:
@@ -91,12 +92,13 @@ def by_table(
         )
     lists = " or ".join(source.name for source in (table, val_list) if source)
     warn_of_unused(listing, np.maximum(labels, others), f"without a class in {lists}", strays)
+    is_test = _is_test_list(val_list, options)
     if may_split and sides is not None:
-        scored = VAL if VAL in sides else TEST
+        scored, is_test = VAL if VAL in sides else TEST, VAL not in sides
         unused = f" Its {(sides == TEST).sum():,} test images are not used." * (scored == VAL and TEST in sides)
         log.info("The split comes from a column of %s.%s", table, unused)
         labels, others = np.where(sides == TRAIN, labels, -1), np.where(sides == scored, labels, -1)
-    held_out = Labelled(listing, others, tuple(classes)) if others.max() >= 0 else None
+    held_out = Labelled(listing, others, tuple(classes), is_test) if others.max() >= 0 else None
     return Labelled(listing, labels, tuple(classes)), held_out
 
 
@@ -131,7 +133,12 @@ def from_lists(root: Path, request: DataRequest) -> tuple[Labelled, Labelled | N
     warn_of_unused(listing, np.maximum(labels, held.labels), "outside the class folders", held.strays)
     if (labels := np.where(held.labels < 0, labels, -1)).max() < 0:
         raise UserError(f"{val_list} lists every image, which leaves none to train on. Set dataset.train_labels=FILE.")
-    return Labelled(listing, labels, classes), Labelled(listing, held.labels, classes)
+    is_test = val_list is None or _is_test_list(val_list, options)
+    return Labelled(listing, labels, classes), Labelled(listing, held.labels, classes, is_test)
+
+
+def _is_test_list(path: Path | None, options: DatasetOptions) -> bool:
+    return path is not None and options.val_labels is None and path.name.casefold().startswith("test")
 
 
 def find_text(places: Sequence[Path], names: tuple[str, ...]) -> Path | None:

@@ -10,7 +10,7 @@ import numpy as np
 from runner.data.archives import ARCHIVE_SUFFIXES, unpacked
 from runner.data.folders import imagenet, lists
 from runner.data.folders.files import FileImages, measure_levels, prepare
-from runner.data.folders.layout import Layout, Location, find_layout, role_of
+from runner.data.folders.layout import Layout, Location, find_layout, role_of, roles_in
 from runner.data.folders.listing import FolderListing, Listing, has_images, list_folder, warn_of_broken_links
 from runner.data.folders.lists import Labelled
 from runner.data.folders.shards import find_tars
@@ -79,6 +79,7 @@ def label_splits(train: Location | None, held_out: Location | None, request: Dat
         scored.name_numbers(classes, training.listing if training else None)
         tabled = (table, training.listing) if table and training else None
         validation = _label_held_out(held_out, scored, classes, request, train is not None, tabled)
+        validation = validation and validation._replace(is_test=roles_in(Path(held_out.name)) == ["test"])
     elif options.val_labels is not None:
         raise UserError("dataset.val_labels is set, but the data has no val folder or tar for it to label.")
     if train and not training and not validation:
@@ -100,7 +101,7 @@ def corpus_of(splits: Splits, request: DataRequest) -> Corpus:
             images.relabel(np.array(outputs))
     levels = measure_levels(list(files.values()), request) if options.pixels == "seen" else None
     ready = {name: prepare(images, levels, request) for name, images in files.items()}
-    return Corpus(classes, ready.get("train"), ready.get("val"), levels or {})
+    return Corpus(classes, ready.get("train"), ready.get("val"), levels or {}, bool(held_out and held_out.is_test))
 
 
 def _training_table(train: Location, request: DataRequest) -> Path | None:

@@ -1,0 +1,58 @@
+"""Data that has a test split and no validation split: its scores choose nothing."""
+
+import shutil
+
+import pytest
+import yaml
+
+from runner.training.loop import Trainer
+from tests.hardware.runs import completed
+
+
+@pytest.fixture
+def only_test(uneven, tmp_path):
+    root = next(it for it in uneven if it.startswith("dataset.root=")).partition("=")[2]
+    shutil.copytree(root, tmp_path / "photos")
+    (tmp_path / "photos" / "val").rename(tmp_path / "photos" / "test")
+    return (*uneven, f"dataset.root={tmp_path / 'photos'}")
+
+
+@pytest.fixture(autouse=True)
+def _first_epoch_scores_best(monkeypatch):
+    evaluate = Trainer._evaluate
+
+    def falling(self, *arguments, **more):
+        scores = evaluate(self, *arguments, **more)
+        scores.figures.update(acc1=-self.progress.epoch)
+        return scores
+
+    monkeypatch.setattr(Trainer, "_evaluate", falling)
+
+
+def test_the_last_model_is_the_result(run_cli, only_test, uneven):
+    run = completed(run_cli(*only_test))
+    assert (run.summary["best_epoch"], run.checkpoint("model_best.pth.tar")["epoch"]) == (3, 3)
+    assert run.checkpoint()["train_samples"] == 32 and "on 15 test images" in run.output
+    assert completed(run_cli(*uneven)).summary["best_epoch"] == 1
+
+
+def test_early_stopping_holds_training_images_out(run_cli, only_test):
+    run = completed(run_cli(*only_test, "early_stopping.patience=1"))
+    assert "dataset.val_fraction=0.1" in run.output
+    assert yaml.safe_load((run.folder / ".hydra/config.yaml").read_bytes())["dataset"]["val_fraction"] == 0.1
+    assert (run.summary["epochs"], run.summary["val_samples"] + run.checkpoint()["train_samples"]) == (2, 32)
+    scored = run_cli("mode=eval", f"weights={run.folder}", "device=cpu", "amp=O0")
+    assert all(scored.summary[key] == run.summary[key] for key in ("val_samples", "val_acc1", "test_acc1"))
+
+
+def test_a_sweep_chooses_on_training_images_unless_only_its_seed_varies(run_cli, only_test):
+    sweep = run_cli("-m", *only_test, "epochs=1", "optimizer.lr=0.1,0.2")
+    assert sweep.code == 0 and sweep.output.count("dataset.val_fraction=0.1") == 2 and "test acc" in sweep.output
+    assert run_cli(f"resume={sweep.folder}").output.count("Already completed") == 2
+    assert "val_fraction" not in run_cli("-m", *only_test, "epochs=1", "seed=0,1").output
+
+
+@pytest.mark.slow
+def test_a_sweep_on_test_scores_names_no_winner(run_cli, only_test):
+    sweep = run_cli("-m", *only_test, "epochs=1", "optimizer.lr=0.1,0.2", "dataset.val_fraction=0")
+    assert "these are test scores" in sweep.output and "Best:" not in sweep.output and "First row" not in sweep.output
