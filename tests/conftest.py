@@ -1,3 +1,4 @@
+import collections
 import contextlib
 import gc
 import itertools
@@ -50,7 +51,13 @@ def put_simulation_on_path():
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(SIMULATION), os.environ.get("PYTHONPATH")]))
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m reads the marks
 def pytest_collection_modifyitems(config, items):
+    cases = collections.Counter()
+    for item in items:
+        cases[item.function] += 1
+        if (mark := item.get_closest_marker("slow_after")) and cases[item.function] > mark.args[0]:
+            item.add_marker("slow")
     if device_kind(config) != "cpu":
         items[:] = [item for item in items if "device" in item.fixturenames or item.get_closest_marker("device")]
 

@@ -105,6 +105,7 @@ def original_loss(model, tree):
         return float(torch.nn.functional.cross_entropy(model(torch.stack(images)), torch.tensor(labels)))
 
 
+@pytest.mark.slow
 def test_ascends_porting_command_leaves_a_checkpoint_that_torchvision_loads(script, tree, tmp_path):
     flags = (
         "--batch-size 128 --lr 0.1 --epochs 1 --arch resnet50 --world-size 1 --rank 0 --workers 4000 "
@@ -123,6 +124,7 @@ def test_ascends_porting_command_leaves_a_checkpoint_that_torchvision_loads(scri
     shutil.rmtree(run.folder)  # 600 MB
 
 
+@pytest.mark.slow
 def test_the_printed_command_trains_the_same_weights(script, run_cli, tree):
     run = completed(script(tree, "-a", ARCH, "--epochs", "1", "--seed", "7", *SMALL))
     command = printed_command(run)
@@ -130,6 +132,7 @@ def test_the_printed_command_trains_the_same_weights(script, run_cli, tree):
     assert_same_tensors(completed(run_cli(*command[3:])).checkpoint()["state_dict"], run.checkpoint()["state_dict"])
 
 
+@pytest.mark.slow
 def test_its_own_checkpoint_resumes_bit_for_bit_and_evaluates(script, tree, tmp_path):
     unbroken = completed(script(tree, "-a", ARCH, "--epochs", "2", "--lr", "0.01", *SMALL))
     completed(script(tree, "-a", ARCH, "--epochs", "1", "--lr", "0.01", *SMALL))
@@ -255,6 +258,7 @@ def test_mistakes_get_a_message_and_no_checkpoint(script, tmp_path, flags, words
 
 
 @needs_simulation
+@pytest.mark.slow
 def test_gpu_0_means_the_npu_where_there_is_one(tree, tmp_path):
     simulation = Path(__file__).parent / "hardware" / "simulation"
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [simulation, simulation.parents[2]]))}

@@ -87,6 +87,7 @@ def file_size_limit():
 @pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
 @pytest.mark.parametrize("room", [0, 20_000])
 @pytest.mark.parametrize("when", ["start", "step", "resume", "sweep"])
+@pytest.mark.slow_after(1)
 def test_a_full_disk_is_one_line_and_costs_nothing_that_was_saved(tmp_path, capsys, file_size_limit, when, room):
     folder, train_step = tmp_path / "run", LiveStage.train_step
     arguments = [*TINY, "log_every=1", f"hydra.run.dir={folder}", *(["-m", "seed=0,1"] * (when == "sweep"))]
@@ -124,6 +125,7 @@ def test_a_read_only_disk_is_one_line(run_cli):
 
 
 @pytest.mark.parametrize("name", ["cost ${x}", os.fsdecode(b"caf\xe9")])
+@pytest.mark.slow
 def test_a_run_stops_and_resumes_under_any_working_folder(tmp_path, monkeypatch, name):
     (tmp_path / name).mkdir()
     monkeypatch.chdir(tmp_path / name)
@@ -163,6 +165,7 @@ def test_small_comforts(run_cli, tmp_path, monkeypatch, capfd):
 
 
 @pytest.mark.parametrize("sweep", [[], ["-m", "seed=0,1"]])
+@pytest.mark.slow_after(1)
 def test_a_requeued_slurm_job_resumes_each_of_its_commands(tmp_path, monkeypatch, capsys, sweep):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("SLURM_JOB_ID", "7")
@@ -179,6 +182,7 @@ def test_a_requeued_slurm_job_resumes_each_of_its_commands(tmp_path, monkeypatch
     assert len(list((tmp_path / "outputs").iterdir())) == 2
 
 
+@pytest.mark.slow
 def test_a_requeued_job_goes_back_to_an_earlier_file_only_once(run_cli, monkeypatch):
     earlier = completed(run_cli(*TINY, "sparse=width", "epochs=3")).folder / "stage_0.pth.tar"
     start = torch.load(earlier)["step"]
@@ -219,6 +223,7 @@ def test_a_task_that_cannot_find_the_others_never_trains_alone(monkeypatch):
         pass
 
 
+@pytest.mark.slow
 def test_two_tasks_train_one_run(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

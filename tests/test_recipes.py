@@ -74,6 +74,7 @@ def run_briefly(run_cli, compose, tree):
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.slow_after(2)
 def test_a_recipe_runs_to_its_full_size_and_sparsity(run_briefly, recipe):
     config, run = run_briefly(recipe, "device=cpu")
     summary, sparse = run.summary, config.sparse
@@ -103,6 +104,7 @@ def test_a_recipe_runs_to_its_full_size_and_sparsity(run_briefly, recipe):
         ("prune_lenet", ("sparse=none",)),
     ],
 )
+@pytest.mark.slow_after(2)
 def test_a_recipe_runs_with_other_options(run_briefly, device, recipe, overrides):
     _, run = run_briefly(recipe, *overrides, f"device={device}")
     chosen = dict(override.split("=") for override in overrides if "." not in override)
@@ -115,6 +117,7 @@ def test_a_recipe_runs_with_other_options(run_briefly, device, recipe, overrides
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.slow_after(3)
 def test_a_recipe_takes_an_npu_and_its_optimizer(compose, recipe):
     own = load_config(compose(recipe))
     twin = "npu_fused_sgd" if own.optimizer.kind == "sgd" else "npu_fused_adam"

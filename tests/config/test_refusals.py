@@ -68,6 +68,7 @@ def test_refused_with_the_cure(run_cli, arguments, expected):
         (["model=mlp_bn", "batch_size=1"], "one sample at a time"),
     ],
 )
+@pytest.mark.slow_after(1)
 def test_model_that_cannot_work_is_refused_before_step_one(run_cli, arguments, expected):
     run = run_cli(*(override for override in TINY if not override.startswith("model.")), *arguments)
     assert run.code == 1

@@ -48,6 +48,7 @@ def test_a_tie_goes_to_the_lower_loss(run_cli, monkeypatch):
     assert best_epoch(completed(run_cli(*SHORT, "epochs=6"))) == 4
 
 
+@pytest.mark.slow
 def test_another_objective_on_resume_must_beat_the_file_that_is_there(run_cli):
     run = completed(run_cli(*SHORT, "epochs=4", "objective=val_loss"))
     assert best_epoch(completed(run_cli(f"resume={run.folder}", "epochs=6", "objective=val_acc1"))) == 4
@@ -72,6 +73,7 @@ def test_a_run_stops_when_its_patience_is_spent_and_goes_on_with_more(run_cli):
     assert longer.summary["test_acc1"] is not None and longer.checkpoint("stage_0.pth.tar")["epoch"] == 10
 
 
+@pytest.mark.slow
 def test_patience_that_ends_with_the_budget_is_named_and_a_new_objective_renews_it(run_cli):
     folder = completed(run_cli(*SHORT, "epochs=4", "early_stopping.patience=2")).folder
     again = run_cli(f"resume={folder}", "epochs=10")
@@ -89,11 +91,13 @@ def test_patience_that_ends_with_the_budget_is_named_and_a_new_objective_renews_
     ],
     ids=lambda it: it[0],
 )
+@pytest.mark.slow_after(1)
 def test_it_waits_for_the_size_and_sparsity_asked_for(run_cli, settings):
     run = completed(run_cli(*SHORT, "epochs=10", "early_stopping.patience=1", *settings))
     assert (run.summary["epochs"], best_epoch(run)) == (6, 5)
 
 
+@pytest.mark.slow
 def test_a_lottery_ends_only_its_last_round_early(run_cli):
     run = completed(run_cli(*SHORT, *STRATEGIES["lottery"], "epochs=3", "early_stopping.patience=1"))
     stages = run.summary["stages"]

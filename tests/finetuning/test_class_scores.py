@@ -67,6 +67,7 @@ def test_training_and_scoring_show_each_class(run_cli, uneven):
 
 
 @pytest.mark.slow
+@pytest.mark.slow
 def test_every_control_holds_on_two_ranks(run_cli, uneven):
     controls = ("task.class_weights=balanced", "freeze=[stem]", "objective=val_loss", "early_stopping.patience=1")
     run = completed(run_cli(*uneven, *controls, "epochs=40", "devices=2"))
@@ -99,6 +100,7 @@ def test_a_weight_counts_a_sample_so_many_times():
             torch.testing.assert_close(weighted.loss(logits, Batch(teacher, targets, 3)), expected)
 
 
+@pytest.mark.slow
 def test_a_run_weighs_by_its_training_images_however_a_batch_is_split(run_cli, uneven):
     linear = (*(it for it in uneven if not it.startswith("model.")), "model=lenet300", "epochs=1", "optimizer.lr=0.01")
     settings = (["task.class_weights=balanced"], ["task.class_weights=[0.5,1,1.3333333,4]", "accumulate=2"], [])
@@ -117,6 +119,7 @@ def test_a_run_weighs_by_its_training_images_however_a_batch_is_split(run_cli, u
         ("balance", "Did you mean balanced?"),
     ],
 )
+@pytest.mark.slow_after(2)
 def test_wrong_class_weights_are_refused(run_cli, uneven, weights, message):
     run = run_cli(*uneven, f"task.class_weights={weights}")
     assert run.code == 1 and message in run.output

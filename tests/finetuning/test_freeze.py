@@ -17,12 +17,14 @@ def changed(before, after):
 
 
 @pytest.mark.parametrize("more", [["optimizer=adamw", "ema.decay=0.5"], ["optimizer=muon"], ["amp=O2"]], ids=" ".join)
+@pytest.mark.slow_after(1)
 def test_frozen_weights_and_statistics_stay_and_all_else_learns(run_cli, start, more):
     weights, before = start
     after = completed(run_cli(*SHORT, weights, 'freeze=[stem,"*.bn1"]', *more)).checkpoint()["state_dict"]
     assert changed(before, after) == {name for name in before if not name.startswith("stem.") and ".bn1." not in name}
 
 
+@pytest.mark.slow
 def test_exceptions_train_alone_through_a_resume_until_the_rest_is_thawed(run_cli, start):
     weights, before = start
     only_head = (*SHORT, weights, 'freeze=["*","!head"]')
@@ -37,6 +39,7 @@ def test_exceptions_train_alone_through_a_resume_until_the_rest_is_thawed(run_cl
 
 
 @pytest.mark.parametrize("strategy", ["depth", "prune", "lottery", "rigl"])
+@pytest.mark.slow_after(1)
 def test_a_part_that_keeps_its_shape_stays_under_a_strategy(run_cli, start, strategy):
     weights, before = start
     settings = STRATEGIES | {"rigl": ["sparse=rigl"], "depth": ["sparse=depth", "model.blocks=6"]}
@@ -56,6 +59,7 @@ def test_a_part_that_keeps_its_shape_stays_under_a_strategy(run_cli, start, stra
         (["freeze=[blocks]", *STRATEGIES["depth"]], "which this run grows"),
     ],
 )
+@pytest.mark.slow_after(2)
 def test_a_freeze_that_cannot_work_is_refused(run_cli, settings, message):
     run = run_cli(*SHORT, *settings)
     assert run.code == 1 and message in run.output and not (run.folder / "checkpoint.pth.tar").exists()

@@ -178,6 +178,7 @@ def test_the_missing_extra_is_named(run_cli, data, monkeypatch):
     assert run.code == 1 and "pip install '.[timm]'" in run.output
 
 
+@pytest.mark.slow
 def test_the_tutorials_commands_end_in_a_smaller_int8_file(hub, tmp_path, monkeypatch):
     """As they are written, but on a tiny ResNet and for two steps each."""
     monkeypatch.chdir(tmp_path)

@@ -35,6 +35,7 @@ def test_a_wrong_group_is_refused(run_cli, groups, message):
     assert run.code == 1 and message in run.output, run.output
 
 
+@pytest.mark.slow
 def test_state_kept_in_groups_lasts_through_growth_and_resume(run_cli):
     slowing = (*PROJECT, *TINY, *GROWING, "optimizer=slowing", "optimizer.param_groups=[{match:blocks.3,lr_scale:2}]")
     whole = completed(run_cli(*slowing))

@@ -23,6 +23,7 @@ def language(tmp_path):
     return (*BYTES, f"dataset.root={tmp_path / 'text.txt'}", "epochs=3", "optimizer.lr=0.02", "device=cpu", "amp=O0")
 
 
+@pytest.mark.slow
 def test_a_language_model_grows_in_depth_resumes_exactly_and_scores(run_cli, language):
     growing = (*language, "sparse=depth", "sparse.epochs_each_stage=[1,1,-1]", "ema.decay=0.5")
     whole = completed(run_cli(*growing, pictures=True))
@@ -62,6 +63,7 @@ def test_a_search_is_steered_towards_the_better_figure(objective, status, return
 
 
 @pytest.mark.parametrize("more", [(), ("accumulate=2",), ("devices=2",), ("amp=O2", "amp.dtype=float16")])
+@pytest.mark.slow_after(1)
 def test_dictionaries_of_integers_and_floats_are_scored_once_each(run_cli, more):
     run = completed(run_cli(*SUMS, "optimizer.lr=0", *more))
     # The held-out digits are 0 1 2 3 4 0 1, and the training ones go on to 3.

@@ -42,6 +42,7 @@ def test_the_teacher_sees_its_own_kind_of_image_and_answers_in_the_runs_order():
 
 
 @pytest.mark.parametrize(("strategy", "level"), [("compound", "O2"), ("channels", "O1"), ("lottery", "O3")])
+@pytest.mark.slow_after(1)
 def test_a_student_of_another_model_resumes_exactly(run_cli, device, teacher, strategy, level):
     command = (*STUDENT, *STRATEGIES[strategy], f"task.teacher={teacher.folder}", f"amp={level}", f"device={device}")
     unbroken = completed(run_cli(*command))

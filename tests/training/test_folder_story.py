@@ -75,6 +75,7 @@ def assert_one_story(folder, status, lr):
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.slow_after(1)
 def test_any_sequence_of_stops_kills_and_resumes(run_cli, tmp_path, seed):
     dice, folder, lr = random.Random(seed), tmp_path / "run", 0.01
     arguments, step = [*GROWING], 0
@@ -109,6 +110,7 @@ def test_a_finished_run_stands_whatever_a_resume_asks(run_cli):
     assert {path: path.read_bytes() for path in before} == before
 
 
+@pytest.mark.slow
 def test_a_sweep_shows_and_accepts_the_settings_that_a_job_was_resumed_with(run_cli, tmp_path):
     sweep = run_cli("-m", *SMALL, "optimizer.lr=0,1e30")
     [diverged] = sweep.folder.glob("01*")
@@ -131,6 +133,7 @@ def test_a_sweep_shows_and_accepts_the_settings_that_a_job_was_resumed_with(run_
         (("sparse=width", "sparse.batch_sizes=[8,32]", "sparse.epochs_each_stage=[1,-1]"), ("epochs=5",), 5),
     ],
 )
+@pytest.mark.slow_after(1)
 def test_a_resumed_run_trains_the_epochs_asked_for(run_cli, first, then, epochs):
     with stopping_at(6):
         run = interrupted(run_cli(*SMALL, *first), 6)

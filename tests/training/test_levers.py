@@ -61,6 +61,7 @@ def test_only_a_schedule_that_is_ours_follows_compute_unasked(run_cli, kind, fol
 
 
 @pytest.mark.parametrize("shrink", ["resize", "crop"])
+@pytest.mark.slow_after(1)
 def test_the_whole_model_trains_on_smaller_images_first_and_resumes_exactly(run_cli, shrink):
     growing = (*LARGER, "sparse=resolution", f"sparse.shrink={shrink}", "sparse.image_sizes=[16,32]")
     growing += ("dataset.augment.crop=padded", "dataset.augment.erasing=0.5", "dataset.augment.ramp_epochs=2")

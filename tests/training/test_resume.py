@@ -61,6 +61,7 @@ def untimed(rows):
     ],
     ids=["width", "depth", "prune"],
 )
+@pytest.mark.slow_after(1)
 def test_stopped_before_at_and_after_a_stage_change_ends_the_same(run_cli, stop_at, overrides):
     unbroken = run_cli(*overrides)
     stop_at(3, 4, 5, 12)
@@ -92,6 +93,7 @@ def wait_for_epochs(process, count):
     pytest.fail("the run ended early")
 
 
+@pytest.mark.slow
 def test_killed_then_interrupted_in_real_processes_ends_the_same(run_cli, tmp_path):
     overrides = (*GROWING, "epochs=25", "checkpoint_every=0.0002")
     folder = tmp_path / "a run (é)"
@@ -138,6 +140,7 @@ def test_changed_epochs_and_lr_are_applied_and_announced(run_cli):
     assert len(run_cli(f"resume={first.folder}").metrics) == 5
 
 
+@pytest.mark.slow
 def test_repeating_the_first_command_with_resume_is_no_change(run_cli, stop_at):
     stop_at(2)
     run = run_cli(*GROWING, f"resume={run_cli(*GROWING).folder}")
@@ -181,6 +184,7 @@ def test_unusable_checkpoints_are_errors_and_never_a_fresh_start(run_cli, tmp_pa
     assert len(run.metrics) == 1
 
 
+@pytest.mark.slow
 def test_full_disk_leaves_the_previous_checkpoint(run_cli, monkeypatch):
     save = torch.save
 
@@ -222,6 +226,7 @@ def test_requeued_job_resumes(run_cli, stop_at, monkeypatch):
     assert run.summary["steps"] == 12
 
 
+@pytest.mark.slow
 def test_runs_started_in_the_same_second_get_their_own_folders(tmp_path, monkeypatch):
     from runner import cli
 
