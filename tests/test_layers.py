@@ -96,7 +96,7 @@ def test_private_names_stay_where_they_are_listed():
             node.attr for node in others if not re.match(r"self$|super\(\)$|Coupling$|os$", ast.unparse(node.value))
         }
         used |= {part for name in imported_names(path) for part in name.split(".")}
-        private = {name for name in used if re.fullmatch(r"_(?!_|foreach|replace$|asdict$|target_$)\w+", name)}
+        private = {name for name in used if re.fullmatch(r"_(?!_|foreach|replace$|asdict$|fields$|target_$)\w+", name)}
         assert private == {name.rpartition(".")[2] for name in PRIVATE.get(module.as_posix(), [])}, module
 
 
