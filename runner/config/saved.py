@@ -144,6 +144,7 @@ def preprocessing(data: Values, named: set[str]) -> Values:
     channels, height, width = data["input_shape"]
     side = height if height == width else [height, width]
     own = {"channels": channels, "image_size": side} | {key: data[key] for key in ("interpolation", "mean", "std")}
+    own["crop_mode"] = data.get("crop_mode", "center")
     if "dataset.image_size" not in named:
         own["resize"] = data["resize"]
     kept = {key: value for key, value in own.items() if f"dataset.{key}" not in named}

@@ -178,8 +178,7 @@ class Batches:
 
     def _resizer(self, feed: Feed, side: int | None = None) -> Resizer:
         """For images as high as the feed asks, or else `side`, or else the evaluation size."""
-        shape, options = self.info.input_shape, self._options
-        return Resizer.scaled(shape, options.resize_for(shape[1]), options.interpolation, feed.image_size or side)
+        return Resizer.scaled(self.info.input_shape, self._options, feed.image_size or side)
 
     def _normalize(self, feed: Feed, resizer: Resizer, images: Images) -> Normalize:
         mean, std = np.array(self._options.mean), np.array(self._options.std)

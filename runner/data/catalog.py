@@ -67,6 +67,7 @@ def stored_description(info: DataInfo, options: DatasetOptions) -> dict[str, Any
     channels, height, _ = info.input_shape
     scaling = {key: np.broadcast_to(getattr(options, key), channels).tolist() for key in ("mean", "std")}
     resizing = {"resize": options.resize_for(height), "interpolation": options.interpolation}
+    resizing |= {"crop_mode": options.crop_mode} if options.crop_mode != "center" else {}
     return {"input_shape": list(info.input_shape), **resizing, **scaling, **found}
 
 
@@ -254,6 +255,5 @@ def _input_shape(options: DatasetOptions, images: Images) -> tuple[int, int, int
                 f"dataset.{key} has {np.size(values)} values for images with {channels} channel(s). "
                 f"Give one value, or one for each channel."
             )
-    if options.resize is not None and options.resize < height:
-        raise UserError(f"dataset.resize={options.resize} is smaller than the {height} pixels cropped from it.")
+    options.check_resize(height)
     return channels, height, width

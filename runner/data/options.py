@@ -10,6 +10,7 @@ from runner.errors import UserError
 from runner.utils.bounds import Positive, PositiveInt, Probability, Resumable, Scale, Share
 
 Interpolation = Literal["bilinear", "bicubic", "nearest"]
+CropMode = Literal["center", "pad", "squash", "border"]
 MOST_CLASSES = 1_000_000
 # A user's own dataset may have arguments of these names.
 _HUGGINGFACE_KEYS = ("label_column", "split_by", "pixels", "white_level")
@@ -73,6 +74,9 @@ class DatasetOptions:
     image_size: Side | tuple[Side, ...] | None = None  # a side, or height and width; unset: the images' own, or 224
     train_size: Side | None = None  # the training crop's height; unset: image_size
     resize: Side | None = None  # the shorter side (or height) before the centre crop; unset: see `resize_for`
+    # How an image is scaled to `resize`. center: its shorter side; pad: likewise, and black fills what is then missing;
+    # squash: both sides; border: its longer side, and the mean colour fills the rest.
+    crop_mode: CropMode = "center"
     interpolation: Interpolation = "bilinear"
     channels: Annotated[int, Interval(ge=1, le=4096)] | None = None
     mean: float | tuple[float, ...] = 0.0
@@ -103,9 +107,13 @@ class DatasetOptions:
             raise UserError("dataset.image_size must be one number, or a height and a width as in [16,64].")
         if self.channels not in (None, 1, 3) and self.kind not in ("synthetic", "custom"):
             raise UserError(f"dataset.channels must be 1 (grey) or 3 (colour), not {self.channels}.")
-        if self.resize is not None and self.size is not None and self.resize < self.size[0]:
+        if self.size is not None:
+            self.check_resize(self.size[0])
+
+    def check_resize(self, height: int) -> None:
+        if self.resize is not None and self.resize < self.resize_for(height):
             raise UserError(
-                f"dataset.resize={self.resize} is smaller than dataset.image_size={self.size[0]}, "
+                f"dataset.resize={self.resize} is smaller than dataset.image_size={height}, "
                 "which is cropped from it. Raise dataset.resize, or set it to null."
             )
 
@@ -118,7 +126,7 @@ class DatasetOptions:
     def resize_for(self, image_size: int) -> int:
         """A model trained on zoomed-in crops is scored on the central 7/8, as in 256/224."""
         if self.resize is not None:
-            return max(self.resize, image_size)
+            return max(self.resize, image_size) if self.crop_mode == "center" else self.resize
         return image_size * 8 // 7 if self.augment.crop == "resized" else image_size
 
     def paths(self) -> dict[str, str]:

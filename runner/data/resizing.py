@@ -12,7 +12,7 @@ from torch.nn.functional import interpolate
 
 from runner.data.decoding import eight_bit, image_of, pixels_of
 from runner.data.images import Picture, Size
-from runner.data.options import Interpolation
+from runner.data.options import CropMode, DatasetOptions, Interpolation
 
 _MAX_ASPECT = 32
 _BASELINE_FRAME, _SCAN = 0xC0, 0xDA
@@ -24,23 +24,27 @@ _MARGIN = 8
 @dataclass(frozen=True)
 class Resizer:
     size: Size
-    cover: Size  # an image is scaled until it just covers this, and `size` is cut from its centre
+    cover: Size  # an image is scaled to this as `mode` says, and `size` is cut from its centre
     channels: int
     interpolation: Interpolation
+    mode: CropMode = "center"
+    fill: tuple[float, ...] = (0.0,)  # where the scaled image is smaller than `size`; white is 1
 
     @classmethod
-    def scaled(cls, shape: tuple[int, ...], resize: int, interpolation: Interpolation, height: int | None) -> "Resizer":
-        """For inputs of `shape` that are cropped from images `resize` high, with both scaled to `height`."""
+    def scaled(cls, shape: tuple[int, ...], options: DatasetOptions, height: int | None) -> "Resizer":
+        """For inputs of `shape` that are cropped from images `options.resize` high, with both scaled to `height`."""
         channels, *sides = shape
         scale = (height or sides[0]) / sides[0]
 
         def times(factor: float) -> Size:
             return max(1, round(sides[0] * factor)), max(1, round(sides[1] * factor))
 
-        return cls(times(scale), times(scale * (resize / sides[0])), channels, interpolation)
+        cover = times(scale * (options.resize_for(sides[0]) / sides[0]))
+        fill = tuple(np.ravel(options.mean if options.crop_mode == "border" else 0.0))
+        return cls(times(scale), cover, channels, options.interpolation, options.crop_mode, fill)
 
     def centre(self, picture: Picture) -> np.ndarray:
-        """torchvision's Resize and CenterCrop on a PIL image, pixel for pixel."""
+        """torchvision's Resize and CenterCrop on a PIL image, or timm's other modes, pixel for pixel."""
         if isinstance(picture, np.ndarray) and picture.dtype == np.uint8 and picture.shape[2] in (1, 3):
             if picture.shape == (*self.size, self.channels) and self.size == self.cover:
                 return picture
@@ -48,7 +52,8 @@ class Resizer:
         if isinstance(picture, np.ndarray):
             pixels = self.resize(picture[None], self.covering(size_of(picture)))[0]
         else:
-            image = _without_far_ends(eight_bit(picture, self.channels), self.cover)
+            image = eight_bit(picture, self.channels)
+            image = _without_far_ends(image, self.cover) if self.mode in ("center", "pad") else image
             height, width = self.covering(size_of(image))
             pixels = pixels_of(image.resize((width, height), Image.Resampling[self.interpolation.upper()]))
         return self.cut(pixels)
@@ -72,11 +77,23 @@ class Resizer:
 
     def covering(self, size: Size) -> Size:
         (height, width), (least_height, least_width) = size, self.cover
+        if self.mode == "squash":
+            return self.cover
+        if self.mode == "border":
+            ratio = max(height / least_height, width / least_width)
+            return max(1, round(height / ratio)), max(1, round(width / ratio))
         if width * least_height <= height * least_width:
             return least_width * height // width, least_width
         return least_height, least_height * width // height
 
     def cut(self, pixels: np.ndarray) -> np.ndarray:
+        height, width, _ = pixels.shape[-3:]
+        if height < self.size[0] or width < self.size[1]:
+            sides = max(height, self.size[0]), max(width, self.size[1])
+            fill = np.round(np.multiply(self.fill, 255)) if pixels.dtype == np.uint8 else self.fill
+            padded = np.full((*pixels.shape[:-3], *sides, pixels.shape[-1]), fill, pixels.dtype)
+            top, left = (sides[0] - height) // 2, (sides[1] - width) // 2
+            padded[..., top : top + height, left : left + width, :], pixels = pixels, padded
         top, left = (round((have - want) / 2) for have, want in zip(pixels.shape[-3:-1], self.size, strict=True))
         return pixels[..., top : top + self.size[0], left : left + self.size[1], :]
 

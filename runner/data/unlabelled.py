@@ -13,7 +13,7 @@ from runner.data.batches import Batches
 from runner.data.decoding import UnreadableImageError, as_seen, eight_bit, opened
 from runner.data.folders.listing import FolderListing, list_folder
 from runner.data.images import Images, Picture, Split
-from runner.data.options import DatasetOptions, Interpolation
+from runner.data.options import DatasetOptions
 from runner.data.resizing import Resizer
 from runner.data.source import Batch, DataInfo, Feed
 from runner.errors import UserError, suggest
@@ -24,10 +24,7 @@ class Preprocessing:
     """How a file becomes a trained model's input, with nothing left to a default or to the training data."""
 
     input_shape: tuple[int, int, int]  # of the run's dataset: channels, height and width
-    resize: int  # at that height
-    interpolation: Interpolation
-    mean: tuple[float, ...]  # one for each channel
-    std: tuple[float, ...]
+    options: DatasetOptions  # with `resize` for that height, and a `mean` and `std` for each channel
     pixels: Literal["seen", "stored"]
     levels: dict[str, int]  # the arguments of `as_seen`; none with `stored` pixels
     stage_height: int | None  # of weights that trained on smaller images than the dataset's
@@ -35,16 +32,17 @@ class Preprocessing:
 
     def record(self) -> dict[str, Any]:
         """Plain values for another program, at the size that the model takes."""
-        resizer = Resizer.scaled(self.input_shape, self.resize, self.interpolation, self.stage_height)
+        resizer = Resizer.scaled(self.input_shape, self.options, self.stage_height)
         size, cover = resizer.size, resizer.cover
         is_square = size[0] == size[1] and cover[0] == cover[1]
         return {
             "channels": resizer.channels,
             "image_size": size[0] if is_square else list(size),
             "resize": cover[0] if is_square else list(cover),
-            "interpolation": self.interpolation,
-            "mean": list(self.mean),
-            "std": list(self.std),
+            "crop_mode": resizer.mode,
+            "interpolation": resizer.interpolation,
+            "mean": np.ravel(self.options.mean).tolist(),
+            "std": np.ravel(self.options.std).tolist(),
             "pixels": self.pixels,
             "white_level": None,
             **self.levels,
@@ -110,11 +108,8 @@ class UnlabelledImages(Images):
     def batches(self, feed: Feed, workers: int) -> Generator[Batch, None, None]:
         """This rank's part of each batch, in the files' order."""
         how = self._preprocessing
-        options = DatasetOptions(
-            "custom", resize=how.resize, interpolation=how.interpolation, mean=how.mean, std=how.std
-        )
         info, splits = DataInfo(how.input_shape, (), 0, len(self)), {"val": Split(self, np.arange(len(self)))}
-        with closing(Batches(info, splits, options, seed=0, workers=workers)) as data:
+        with closing(Batches(info, splits, how.options, seed=0, workers=workers)) as data:
             yield from data.eval_batches(feed, "val", None)
 
     def _decoded(self, index: int) -> Image.Image:

@@ -23,9 +23,10 @@ class Preprocessing:
     interpolation: str
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    crop_mode: str = "center"
 
     def resize_for(self, height: int) -> int:
-        return max(height, math.floor(round(height / self.cropped_share, 6)))
+        return math.floor(round(height / self.cropped_share, 6))
 
     def scaling_for(self, channels: int) -> dict[str, list[float]]:
         return {
@@ -39,10 +40,16 @@ def published_preprocessing(library: str, name: str) -> Preprocessing:
     if library == "timm":
         if not (it := timm_settings(name)).has_weights:
             raise UserError(f"timm publishes no weights for {name}. Choose another, or set model.pretrained=false.")
-        return Preprocessing(it.input_size[1:], it.crop_pct, it.interpolation, it.mean, it.std)
+        mode = "pad" if it.crop_mode == "center" and it.crop_pct > 1 else it.crop_mode
+        return Preprocessing(it.input_size[1:], it.crop_pct, it.interpolation, it.mean, it.std, mode)
     it = _torchvision_weights(name).transforms()
     side = it.crop_size[0]
     return Preprocessing((side, side), side / it.resize_size[0], it.interpolation.value, it.mean, it.std)
+
+
+def imagenet_names() -> list[str]:
+    """In the order of a published model's outputs."""
+    return torchvision.models.ResNet18_Weights.DEFAULT.meta["categories"]
 
 
 def published_weights(library: str, name: str, input_shape: tuple[int, ...]) -> dict[str, Tensor]:

@@ -26,6 +26,7 @@ from runner.training.live import feed_for
 from runner.utils.model_calls import call, logits_of
 from runner.weights.onnx_file import OnnxModel
 from runner.weights.read import WeightsFile
+from runner.weights.signature import ONE_TENSOR
 
 log = logging.getLogger(__name__)
 
@@ -108,7 +109,5 @@ def _onnx_model(run: Run, path: Path, info: DataInfo, image_size: int | None) ->
     try:
         run.task.check(call(model, example.inputs), example, info)
     except (AttributeError, LookupError, TypeError) as error:
-        raise UserError(
-            "A graph gives one tensor. Let the task's `outputs` pick out the one that it scores."
-        ) from error
+        raise UserError(ONE_TENSOR) from error
     return model

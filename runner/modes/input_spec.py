@@ -10,6 +10,7 @@ import numpy as np
 from runner.data.catalog import describe, stored_description
 from runner.data.decoding import LEVELS
 from runner.data.folders.imagenet import imagenet_ids
+from runner.data.options import DatasetOptions
 from runner.data.source import DataInfo
 from runner.data.unlabelled import Preprocessing
 from runner.errors import UserError
@@ -20,7 +21,7 @@ from runner.weights.read import WeightsFile
 
 log = logging.getLogger(__name__)
 
-_SETTINGS = ("image_size", "resize", "interpolation", "mean", "std", "pixels", "white_level")
+_SETTINGS = ("image_size", "resize", "crop_mode", "interpolation", "mean", "std", "pixels", "white_level")
 # These come as arrays, upright and in 8 bits, so a file must first be made so.
 _WITHOUT_FILES = ("sample", "mnist", "fashion_mnist", "cifar10", "cifar100", "synthetic")
 _FULL_16_BITS = 65535
@@ -61,9 +62,9 @@ def input_spec(run: Run) -> InputSpec:
     levels = {key: data[key] for key in LEVELS if key in data}
     levels["white_level"] = dataset.white_level or data.get("white_level") or _FULL_16_BITS
     reading = pixels, levels if pixels == "seen" else {}, source.image_size, dataset.reader_version
-    scaling = tuple(data["mean"]), tuple(data["std"])
-    how = Preprocessing(shape, data["resize"], data["interpolation"], *scaling, *reading)
-    return InputSpec(source, info, how)
+    sizing = {key: data[key] for key in ("resize", "crop_mode", "interpolation") if key in data}
+    options = DatasetOptions("custom", mean=tuple(data["mean"]), std=tuple(data["std"]), **sizing)
+    return InputSpec(source, info, Preprocessing(shape, options, *reading))
 
 
 def _named_data(run: Run, source: WeightsFile) -> DataInfo:
@@ -85,13 +86,12 @@ def _as_commanded(source: WeightsFile, request: Request, keys: list[str]) -> Wei
         source, height = replace(source, image_size=None), dataset.size[0]
         data["input_shape"] = [channels, *dataset.size]
     if {"image_size", "resize"} & set(keys):
-        if dataset.resize is not None and dataset.resize < height:
-            raise UserError(f"dataset.resize={dataset.resize} is smaller than the {height} pixels cropped from it.")
+        dataset.check_resize(height)
         data["resize"], keys = dataset.resize_for(height), [*keys, "resize"]
     for key in keys:
         if key in ("mean", "std"):
             data[key] = _for_each_channel(key, getattr(dataset, key), channels)
-        elif key in ("interpolation", "white_level"):
+        elif key in ("crop_mode", "interpolation", "white_level"):
             data[key] = getattr(dataset, key)
     if (section := config.get("dataset", {})).get("kind") == dataset.kind:
         config = config | {"dataset": section | {key: request.values["dataset"].get(key) for key in keys}}

@@ -14,10 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from runner.data.folders.imagenet import imagenet_ids
 from runner.data.sampling import share
 from runner.data.source import Feed
 from runner.data.unlabelled import InputFiles, Preprocessing, UnlabelledImages
 from runner.errors import UserError
+from runner.models.published import imagenet_names
 from runner.modes.evaluate import inference_engine, trained_model
 from runner.modes.input_spec import InputSpec, input_spec
 from runner.reporting.console import SECONDS_BETWEEN_LINES, Bar
@@ -129,9 +131,13 @@ def _answer(row: Cells) -> str:
     """One image's, with the runners-up."""
     if "label" not in row:
         return ", ".join(printable(f"{name} {value}") for name, value in row.items())
-    _, *cells = row.values()
-    best, *others = (f"{label} ({float(share):.1%})" for label, share in zip(cells[::2], cells[1::2], strict=True))
+    places = [key.removeprefix("label") for key in row if key.startswith("label")]
+    best, *others = (f"{_title(row, at)} ({float(row[f'probability{at}']):.1%})" for at in places)
     return printable(f"{row['path']}: {best}, then {', '.join(others)}" if others else f"{row['path']}: {best}")
+
+
+def _title(row: Cells, place: str = "") -> str:
+    return " ".join(row[key] for key in (f"label{place}", f"name{place}") if key in row)
 
 
 class _Tally:
@@ -144,7 +150,7 @@ class _Tally:
 
     def add(self, rows: list[Cells], aloud: bool) -> None:
         self.done += len(rows)
-        self._labels.update(row["label"] for row in rows if "label" in row)
+        self._labels.update(_title(row) for row in rows if "label" in row)
         for row in (row for row in rows if "error" in row):
             self.faults += 1
             if self.faults <= _FAULTS_SHOWN and self._total > 1:
@@ -177,12 +183,15 @@ def answer_cells(answers: Any, classes: Sequence[str]) -> list[Cells]:
             f"mode=predict cannot write a {type(answers).__name__} as a row. Let the task's `predict` return a tensor "
             "or a runner.tasks.classification.Ranking."
         )
-    samples = []
+    names = dict(zip(imagenet_ids(), imagenet_names(), strict=True))
+    has_names, samples = all(label in names for label in classes), []
     for labels, probabilities in zip(answers.labels.tolist(), answers.probabilities.tolist(), strict=True):
         cells: Cells = {}
         # Half precision makes ties. The first class wins them, as when the model is scored.
         for at, (label, chance) in enumerate(sorted(zip(labels, probabilities, strict=True), key=_likeliest_first)):
             cells |= {_column("label", at): classes[label], _column("probability", at): _number(chance)}
+        if has_names:
+            cells |= {_column("name", at): names[cells[_column("label", at)]] for at in range(len(labels))}
         samples.append(cells)
     return samples
 

@@ -53,10 +53,12 @@ def new_request(values: Values, overrides: list[str], folder: Path) -> Request:
     named = set(map(key_of, overrides))
     if {"epochs", "steps"} & named == {"epochs"}:
         values["steps"] = None  # the command line's budget wins over a recipe's
-    keeps_images = False
+    keeps_images, names_data = False, bool(named & {"dataset", "recipe"})
     if values["weights"] is not None and (inherited := _from_weights(values, overrides)) is not None:
         values = inherited
-        keeps_images = values["mode"] not in ("train", "plan") or not named & {"dataset", "recipe"}
+        keeps_images = values["mode"] not in ("train", "plan") or not names_data
+    elif values["model"].get("pretrained") and values["mode"] in ("predict", "export") and not names_data:
+        values["dataset"] = values["dataset"] | option_values("dataset", "imagenet")  # whose classes the head has
     config = load_config(values)
     if config.is_pretrained and not keeps_images:
         values = _with_published_preprocessing(values, config, named)
@@ -113,6 +115,7 @@ def _with_published_preprocessing(values: Values, config: Config, named: set[str
     wanted: dict[str, Any] = {
         "image_size": height if height == width else [height, width],
         "resize": theirs.resize_for(height),
+        "crop_mode": theirs.crop_mode,
         "interpolation": theirs.interpolation,
         **theirs.scaling_for(channels),
     }

@@ -14,6 +14,7 @@ dataset:
     pixels: stored
     reader_version: 1
   sample mnist fashion_mnist cifar10 cifar100 synthetic folder imagenet huggingface _target_:
+    crop_mode: center
     augment: {ramp_epochs: 0.0}
 optimizer:
   sgd npu_fused_sgd adam adamw npu_fused_adam muon _target_:

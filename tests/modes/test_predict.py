@@ -57,8 +57,9 @@ def loss_and_accuracy(rows):
         (("dataset.pixels=stored", "dataset.channels=1", "dataset.mean=0.3", "dataset.std=0.1"), "", ("amp=O2",)),
         (("sparse=resolution", "sparse.image_sizes=[9,14]", "epochs=2"), "stage_0.pth.tar", ()),
         ((), "", ("dataset.image_size=[8,12]", "dataset.interpolation=bicubic", "dataset.std=0.1", "workers=1")),
+        (("dataset.crop_mode=border",), "", ()),
     ],
-    ids=["stored grey in half precision", "stage", "overridden"],
+    ids=["stored grey in half precision", "stage", "overridden", "border"],
 )
 def test_the_answers_are_those_that_eval_scores_with_the_data_gone(run_cli, photos, tmp_path, training, file, scoring):
     random = np.random.default_rng(1)

@@ -21,7 +21,7 @@ from tests.test_docs import fenced
 WITHOUT_TORCH = "import sys; sys.modules.update(dict.fromkeys(['runner', 'torch', 'torchvision', 'onnx']))\n"
 IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 USUAL = {"classes": list(CLASSES), "channels": 3, "image_size": 14, "resize": 16, "interpolation": "bilinear"}
-USUAL |= IMAGENET | {"pixels": "seen", "white_level": 65535}
+USUAL |= IMAGENET | {"crop_mode": "center", "pixels": "seen", "white_level": 65535}
 
 
 @pytest.fixture
@@ -51,8 +51,9 @@ def export(run_cli, weights, formats, *more):
             {"channels": 1, "image_size": 21, "resize": 24, "interpolation": "bicubic", "mean": [0.5], "std": [0.25]}
             | {"pixels": "stored", "white_level": None},
         ),
+        (("dataset.crop_mode=squash",), "", (), {"crop_mode": "squash"}),
     ],
-    ids=["usual", "wide stage", "grey and overridden"],
+    ids=["usual", "wide stage", "grey and overridden", "squashed"],
 )
 def test_the_manuals_program_gives_predicts_answers(run_cli, photos, training, file, exporting, differences):
     weights = train_on(run_cli, photos, *training).folder / file
