@@ -68,6 +68,7 @@ def test_a_cut_model_trains_on_in_its_shape_and_resumes_without_its_file(run_cli
     assert scored.summary["val_loss"] == pytest.approx(unbroken.summary["val_loss"])
 
 
+@pytest.mark.slow
 def test_a_cut_model_is_cut_again_gets_other_classes_or_grows_back(run_cli, pruned):
     start = (f"weights={pruned.folder}", *ON_CPU, "epochs=1")
     again = completed(run_cli(*start, "sparse=channels", "sparse.flops=0.8"))

@@ -154,6 +154,7 @@ def test_layers_that_disagree_with_each_other_are_refused():
         grown(tensors, resnet, "width")
 
 
+@pytest.mark.slow
 def test_a_run_grows_from_a_file_shows_both_scores_and_resumes_without_it(run_cli, tmp_path):
     small = run_cli(*TINY, "model.width=6", "model.blocks=1", "epochs=2")
     first = small.checkpoint()["state_dict"]

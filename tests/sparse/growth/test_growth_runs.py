@@ -111,6 +111,7 @@ def test_optimizer_state_and_ema_pass_through_a_widening():
     assert all(torch.equal(state.ema[name], weight) for name, weight in state.weights.items())
 
 
+@pytest.mark.slow
 def test_a_last_stage_may_be_shorter_than_an_epoch_and_the_rate_still_decays(run_cli):
     schedule = ("sparse=width", "sparse.epochs_each_stage=[2,1]", "sparse.last_epoch_share=0.5", "scheduler=linear")
     run = run_cli(*TINY, *schedule)

@@ -106,6 +106,7 @@ def test_the_ramp_is_fitted_to_the_run_and_every_saved_file_holds_the_zeros(run_
     ],
     ids=["mid-ramp", "mid-round"],
 )
+@pytest.mark.slow
 def test_a_stopped_run_ends_bit_for_bit_as_an_unbroken_one(run_cli, before_each_step, overrides, stops):
     unbroken = completed(run_cli(*overrides, "ema.decay=0.9"))
     before_each_step(lambda live, step: step + 1 in stops and signal.raise_signal(signal.SIGTERM))
