@@ -22,7 +22,7 @@ from runner.config.catalog import CONF_DIR, default_option, option_files, regist
 from runner.config.explain import explain
 from runner.config.groups import GROUPS
 from runner.config.overrides import flag_value, key_of, quote, quote_literal, split_arguments, value_of
-from runner.config.recipes import register_recipes
+from runner.config.recipes import check_option_file, register_recipes
 from runner.errors import UserError
 from runner.hardware.startup import is_first_rank, prepare_process, under_torchrun
 from runner.modes import run_mode
@@ -104,6 +104,9 @@ def _launch(arguments: list[str], former_recipes: Mapping[str, str]) -> None:
     if {"-sc", "--shell-completion"} & set(flags):
         recipes = list(option_files("recipe", config_dir))
     register_recipes(recipes, config_dir, former_recipes)
+    for group in GROUPS:
+        for option in (value_of(overrides, group) or "").split(","):
+            check_option_file(group, option, config_dir)
     prepare_process((value_of(overrides, "device") or "auto").split(","))
     try:
         with _as_command_line([*flags, *overrides]):

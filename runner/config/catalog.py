@@ -26,7 +26,8 @@ def option_files(group: str, config_dir: Path | None = None) -> dict[str, Path]:
         folders = [RECIPES_DIR, *([config_dir / "recipe", config_dir / "recipes"] if config_dir else [])]
     else:
         folders = [*([config_dir / group] if config_dir else []), CONF_DIR / group]
-    return {path.stem: path for folder in folders for path in sorted(folder.glob("[!.]*.yaml"))}
+    patterns = "[!.]*.yml", "[!.]*.YAML", "[!.]*.yaml"  # of two files with one name, the last counts
+    return {path.stem: path for folder in folders for pattern in patterns for path in sorted(folder.glob(pattern))}
 
 
 def default_option(group: str) -> str:

@@ -18,6 +18,7 @@ from runner.config.catalog import RECIPES_DIR, default_option, option_files
 from runner.config.groups import GROUPS
 from runner.errors import UserError, suggest
 
+_NO_BREAK_SPACE = "\N{NO-BREAK SPACE}".encode()
 _FAMILIES = (
     {"sgd", "npu_fused_sgd"},
     {"adam", "adamw", "npu_fused_adam"},
@@ -46,6 +47,8 @@ def register_recipes(names: list[str], config_dir: Path | None, former: Mapping[
             files[name] = RECIPES_DIR / f"{stand_in}.yaml"
     for name in names:
         choices, values = _read(name, files)
+        for group, option in choices.items():
+            check_option_file(group, str(option), config_dir)
         if files[name].parent.name == "recipe":
             if "@package _global_" not in files[name].read_text(encoding="utf-8"):
                 raise UserError(
@@ -103,16 +106,35 @@ def _merged(base: dict[str, Any], top: dict[str, Any]) -> Any:
     return OmegaConf.to_container(OmegaConf.merge(base, top))
 
 
-def _load_mapping(path: Path) -> dict[str, Any]:
+def check_option_file(group: str, option: str, config_dir: Path | None) -> None:
+    """Hydra reads a user's option itself. It would take an empty file for the defaults, and name no faulty one."""
+    if config_dir and (path := option_files(group, config_dir).get(option)) and path.is_relative_to(config_dir):
+        _read_yaml(path, by_hydra=True)
+
+
+def _read_yaml(path: Path, by_hydra: bool) -> dict[str, Any]:
+    if by_hydra and path.suffix != ".yaml":
+        raise UserError(f"Hydra finds only files that end in .yaml. Rename {path} to {path.stem}.yaml.")
     try:
-        with path.open("rb") as file:  # as bytes, so that the YAML reader finds the encoding
+        with path.open(encoding="utf-8") if by_hydra else path.open("rb") as file:  # the YAML reader knows UTF-16 too
             content: Any = OmegaConf.to_container(OmegaConf.load(file))
-    except (yaml.YAMLError, OmegaConfBaseException, OSError) as error:
-        raise UserError(f"Cannot read the recipe {path}: {' '.join(str(error).split())}") from None
+    except (UnicodeDecodeError, yaml.reader.ReaderError):
+        raise UserError(f"{path} is not plain text in UTF-8. Save it in that encoding.") from None
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror or error}.") from None
+    except (yaml.YAMLError, OmegaConfBaseException) as error:
+        cause = " ".join(str(error).split()).replace(f'"{path}", ', "")
+        hint = " It has a no-break space, as copied text may." * (_NO_BREAK_SPACE in path.read_bytes())
+        raise UserError(f"Cannot read {path}: {cause}.{hint}") from None
     if not isinstance(content, dict):
-        raise UserError(f"The recipe {path} must hold `key: value` lines, not a list.")
+        raise UserError(f"{path} must hold `key: value` lines, not a list.")
     if not content:
-        raise UserError(f"The recipe {path} is empty. Put its settings in it, or leave recipe= out.")
+        raise UserError(f"{path} is empty. Put its settings in it, or choose another.")
+    return content
+
+
+def _load_mapping(path: Path) -> dict[str, Any]:
+    content = _read_yaml(path, by_hydra=path.parent.name == "recipe")
     for key in [key for key in content if "." in str(key)]:  # `optimizer.lr: 0.1`, as on the command line
         nested = content.pop(key)
         for part in reversed(key.split(".")):
