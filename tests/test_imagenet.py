@@ -150,6 +150,7 @@ def test_the_originals_checkpoint_scores_as_it_did_there(script, tree, tmp_path)
     assert not (tmp_path / "model_best.pth.tar").is_symlink()
 
 
+@pytest.mark.slow
 def test_the_originals_checkpoint_goes_on_with_its_epoch_rate_momentum_and_best(script, tree, tmp_path, monkeypatch):
     model = original_checkpoint(tmp_path / "checkpoint.pth.tar", epoch=59)
     original = (tmp_path / "checkpoint.pth.tar").read_bytes()
@@ -250,6 +251,7 @@ def test_several_machines_go_through_torchrun_with_a_batch_for_each(script, monk
         ("nowhere", "nowhere"),
     ],
 )
+@pytest.mark.slow_after(3)
 def test_mistakes_get_a_message_and_no_checkpoint(script, tmp_path, flags, words):
     run = script(*flags.split(), "--no-accel")
     assert run.code == 1

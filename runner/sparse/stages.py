@@ -170,7 +170,7 @@ class Strategy:
         return StepHook()
 
     def is_target(self, index: int, step: int) -> bool:
-        """Whether, `step` steps into stage `index`, the model has the size and sparsity the user asked for."""
+        """Whether the model is as the user asked, `step` steps into stage `index`: the last one that is no control."""
         return True
 
     def pictures(self) -> dict[str, Picture]:

@@ -159,9 +159,10 @@ class Trainer:
         row = self._epoch_row() | prefixed("val", scores)
         if live.ema:
             row[f"ema_{headline.key}"] = self._evaluate(weights=live.ema.tensors).figures[headline.name]
-        is_target = self.parts.strategy.is_target(progress.stage, progress.stage_step)
+        is_target = progress.stage == result_stage(self.spans)
+        is_target = is_target and self.parts.strategy.is_target(progress.stage, progress.stage_step)
         is_best = is_target and self._beats(row, progress.best_row or {headline.key: progress.best})
-        is_stale = is_target and not is_best and progress.stage == result_stage(self.spans)
+        is_stale = is_target and not is_best
         if is_stale and progress.best_row.get("epoch") == 0:  # a run that is still catching up with its start improves
             is_stale = bool(progress.history) and not self._beats(row, progress.history[-1 - progress.stale_epochs])
         stale_epochs, patience = (progress.stale_epochs + 1) * is_stale, self._config.early_stopping.patience

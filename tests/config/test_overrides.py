@@ -34,6 +34,7 @@ def _choices(override):
 
 
 @pytest.mark.parametrize("name", ["my run (2) [a=b] #1, é 日本", "2024"])
+@pytest.mark.slow_after(1)
 def test_awkward_folder_trains_resumes_and_evaluates(run_cli, tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)
     assert run_cli(*TINY, "epochs=1", folder=name).code == 0

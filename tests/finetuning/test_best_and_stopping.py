@@ -38,6 +38,7 @@ def best_epoch(run):
         pytest.param("train_flops", 2, 60, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow_after(2)
 def test_the_objective_chooses_the_best_checkpoint(run_cli, objective, epoch, score):
     run = completed(run_cli(*SHORT, "epochs=6", "ema.decay=0.9", f"objective={objective}"))
     assert (best_epoch(run), run.summary["best_acc1"], run.summary["stopped_early"]) == (epoch, score, False)

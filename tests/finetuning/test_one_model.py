@@ -77,6 +77,7 @@ def test_a_cut_ends_with_before_and_after(run_cli):
 
 
 @pytest.mark.parametrize("strategy", ["channels", pytest.param("prune", marks=pytest.mark.slow), "width"])
+@pytest.mark.slow_after(1)
 def test_a_run_that_stopped_short_of_its_size_is_not_taken_for_its_result(run_cli, strategy):
     with stopping_at(1):
         folder = interrupted(run_cli(*SHORT, *STRATEGIES[strategy]), 1).folder
@@ -115,6 +116,7 @@ def test_wrongly_filed_training_images_come_first_even_once_they_are_learnt_by_h
     assert Image.open(run.folder / "mistakes.png").width > 600
 
 
+@pytest.mark.slow
 def test_the_mistakes_outlive_a_stop(run_cli):
     whole = completed(run_cli(*TINY, "accumulate=2"))
     with stopping_at(6):

@@ -79,6 +79,7 @@ def test_what_the_user_sets_wins_and_lasts(run_cli, data, hub):
     torch.testing.assert_close(run.checkpoint()["state_dict"]["conv1.0.weight"], grey)
 
 
+@pytest.mark.slow
 def test_another_size_keeps_the_published_proportion(run_cli, data, hub):
     run = completed(run_cli(*data, *TIMM, "dataset.image_size=32", "dataset.resize=40", "steps=1"))
     larger = completed(run_cli(f"weights={run.folder}", "dataset.image_size=48", "steps=1", "workers=0"))
@@ -102,6 +103,7 @@ def test_a_new_head_cannot_be_frozen(run_cli, data, hub):
     assert run.code == 1 and 'End the list with "!fc"' in run.output
 
 
+@pytest.mark.slow
 def test_published_weights_label_and_export_as_they_are(run_cli, hub, tmp_path):
     hub[f"timm/{NAME}"]["fc.bias"][0] = 100
     Image.new("RGB", (8, 8)).save(image := tmp_path / "image.png")

@@ -63,4 +63,4 @@ def test_a_lottery_round_starts_that_state_again(run_cli):
 def test_a_hook_sees_unscaled_gradients_and_knows_of_a_skipped_step(run_cli, precision, skipped):
     run = completed(run_cli(*SUMS, "sparse=watch", "optimizer.lr=0", "batch_size=14", "epochs=3", *precision))
     assert column(run, "was_skipped") == skipped
-    assert run.summary["gradient_sum"] == pytest.approx(-2 * 26 / 14, rel=1e-2)  # the digits sum to 26
+    assert column(run, "gradient_sum")[-1] == pytest.approx(-2 * 26 / 14, rel=1e-2)  # the digits sum to 26

@@ -23,6 +23,7 @@ def write_photos(root, classes, side):
 
 
 @pytest.mark.parametrize("dataset", ["folder", "imagenet"])
+@pytest.mark.slow_after(1)
 def test_export_needs_no_dataset_in_either_format(run_cli, tmp_path, dataset):
     root = write_photos(tmp_path / "photos", "abc", 20)
     run = completed(run_cli(*SMALL, f"dataset={dataset}", f"dataset.root={root}", "dataset.image_size=14"))

@@ -45,6 +45,7 @@ def test_a_language_model_grows_in_depth_resumes_exactly_and_scores(run_cli, lan
     assert scored.summary["val_bits_per_byte"] == pytest.approx(whole.summary["best_bits_per_byte"])
 
 
+@pytest.mark.slow
 def test_a_sweep_ranks_by_the_tasks_own_figure_with_the_smallest_first(run_cli, language):
     sweep = run_cli("-m", *language, "epochs=1", "optimizer.lr=0,0.02")
     assert sweep.code == 0, sweep.output

@@ -61,6 +61,7 @@ def test_a_student_that_equals_its_teacher_has_nothing_to_learn_from_it(run_cli,
     assert run.summary["train_flops"] == pytest.approx(teacher.summary["train_flops"] * 4 / 3)
 
 
+@pytest.mark.slow
 def test_a_run_resumes_only_under_its_own_teacher_and_its_result_needs_none(run_cli, teacher, tmp_path):
     with stopping_at(3):
         run = interrupted(run_cli(*STUDENT, f"task.teacher={teacher.folder}"), 3)

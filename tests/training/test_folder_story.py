@@ -133,7 +133,7 @@ def test_a_sweep_shows_and_accepts_the_settings_that_a_job_was_resumed_with(run_
         (("sparse=width", "sparse.batch_sizes=[8,32]", "sparse.epochs_each_stage=[1,-1]"), ("epochs=5",), 5),
     ],
 )
-@pytest.mark.slow_after(1)
+@pytest.mark.slow
 def test_a_resumed_run_trains_the_epochs_asked_for(run_cli, first, then, epochs):
     with stopping_at(6):
         run = interrupted(run_cli(*SMALL, *first), 6)

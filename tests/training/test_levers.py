@@ -42,6 +42,7 @@ def test_a_rate_that_follows_compute_saves_itself_for_the_dear_stage():
     assert [spans[0].lr_factor(warming, step) for step in (10, 20, 60)] == pytest.approx([0.5, 1, 1 - 4 / 16])
 
 
+@pytest.mark.slow
 def test_a_full_model_that_would_get_almost_no_rate_is_warned_of_before_step_1(run_cli):
     late = (*TINY, "sparse=width", "epochs=5", "sparse.epochs_each_stage=[4,1]")
     share = (0.2 - math.sin(0.8 * math.pi) / math.pi) / 2 / 0.5  # the last fifth of a half cosine
@@ -53,6 +54,7 @@ def test_a_full_model_that_would_get_almost_no_rate_is_warned_of_before_step_1(r
 
 
 @pytest.mark.parametrize(("kind", "follows_compute"), [((), True), (("sparse.epochs_each_stage=[2,-1]",), False)])
+@pytest.mark.slow_after(1)
 def test_only_a_schedule_that_is_ours_follows_compute_unasked(run_cli, kind, follows_compute):
     run = completed(run_cli(*TINY, "sparse=depth", "epochs=5", "scheduler=linear", *kind))
     flops = column(run, "train_flops") if follows_compute else [1] * 5
@@ -120,6 +122,7 @@ def test_augmentation_rises_from_nothing_to_all_of_it():
     assert torch.equal(first_batch(2, augment=ramped), first_batch(2, augment=full))
 
 
+@pytest.mark.slow
 def test_rewarming_scales_the_new_weights_updates_alone(run_cli):
     growing = (*TINY, "sparse=width", "sparse.epochs_each_stage=[1,-1]", "steps=5", "scheduler=constant")
     # The one step at full width is a quarter of the way through the re-warming, where it peaks.
@@ -152,6 +155,7 @@ def test_what_the_new_units_carry_is_logged(run_cli):
         (("sparse=lottery", "sparse.rounds=1", "epochs=2"), "O0"),
     ],
 )
+@pytest.mark.slow_after(1)
 def test_muon_trains_quicknet_under_each_strategy_and_resumes(run_cli, device, strategy, level):
     quick = (*TINY, "model=quicknet", "model.blocks=2", "optimizer=muon", "scheduler=wsd", *strategy)
     quick += (f"amp={level}", f"device={device}")
@@ -170,6 +174,7 @@ def test_muon_trains_quicknet_under_each_strategy_and_resumes(run_cli, device, s
     assert losses[-1] < losses[0]
 
 
+@pytest.mark.slow
 def test_muon_on_two_ranks_makes_the_steps_of_one(run_cli):
     common = (*ANY_MODEL, "model=lenet300", "optimizer=muon", "sparse=width", "sparse.rewarm=2", "epochs=2")
     one, two = (completed(run_cli(*common, f"devices={count}")) for count in (1, 2))

@@ -26,7 +26,7 @@ def hand_written_run(steps, *, smoothing=0.0, clip=None, ema_decay=None):
     with closing(open_data(options, seed=0, workers=0)) as data:
         feed = Feed(16, torch.device("cpu"))
         for step in range(steps):
-            ((images, targets, _),) = data.train_batches(feed, step // 4, step % 4, step % 4 + 1)
+            ((images, targets, *_),) = data.train_batches(feed, step // 4, step % 4, step % 4 + 1)
             optimizer.zero_grad()
             torch.nn.functional.cross_entropy(model(images), targets, label_smoothing=smoothing).backward()
             if clip:
@@ -37,7 +37,7 @@ def hand_written_run(steps, *, smoothing=0.0, clip=None, ema_decay=None):
                 average = {
                     key: ema_decay * average[key] + (1 - ema_decay) * new for key, new in model.state_dict().items()
                 }
-        images, targets, _ = next(data.eval_batches(Feed(20, torch.device("cpu")), "val", None))
+        images, targets, *_ = next(data.eval_batches(Feed(20, torch.device("cpu")), "val", None))
     logits = model(images)
     accuracy = 100 * (logits.argmax(1) == targets).sum().item() / 20
     return model.state_dict(), average, accuracy, torch.nn.functional.cross_entropy(logits, targets).item()
@@ -53,13 +53,14 @@ def hand_written_run(steps, *, smoothing=0.0, clip=None, ema_decay=None):
         (["epochs=2", "ema.decay=0.8"], {"steps": 8, "ema_decay": 0.8}),
     ],
 )
+@pytest.mark.slow_after(2)
 def test_matches_a_hand_written_loop(run_cli, overrides, reference):
     plain_data = ("dataset.mean=0", "dataset.std=1")
     run = run_cli(*LENET, *plain_data, "optimizer.lr=0.05", "optimizer.weight_decay=1e-3", *overrides)
     weights, average, accuracy, loss = hand_written_run(**reference)
     torch.testing.assert_close(run.checkpoint()["state_dict"], dict(weights), atol=1e-5, rtol=1e-4)
-    assert (run.summary["val_acc1"], run.summary["val_samples"]) == (accuracy, 20)
-    assert run.summary["val_loss"] == pytest.approx(loss, abs=1e-4)
+    assert (float(run.metrics[-1]["val_acc1"]), run.summary["val_samples"]) == (accuracy, 20)
+    assert float(run.metrics[-1]["val_loss"]) == pytest.approx(loss, abs=1e-4)
     assert run.summary["steps"] == reference["steps"]
     if "ema_decay" in reference:
         torch.testing.assert_close(run.checkpoint()["ema"], average, atol=1e-5, rtol=1e-4)
@@ -133,5 +134,6 @@ def test_diverged_run_stops_soon_and_keeps_a_good_checkpoint(run_cli):
     assert all(math.isfinite(tensor.sum()) for tensor in run.checkpoint()["state_dict"].values())
 
 
+@pytest.mark.slow
 def test_sample_is_learned(run_cli):
     assert run_cli("model.width=16", "model.blocks=1", "epochs=2", "device=cpu").summary["val_acc1"] > 65

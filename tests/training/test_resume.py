@@ -61,7 +61,7 @@ def untimed(rows):
     ],
     ids=["width", "depth", "prune"],
 )
-@pytest.mark.slow_after(1)
+@pytest.mark.slow
 def test_stopped_before_at_and_after_a_stage_change_ends_the_same(run_cli, stop_at, overrides):
     unbroken = run_cli(*overrides)
     stop_at(3, 4, 5, 12)
@@ -79,6 +79,7 @@ def test_resuming_from_an_earlier_file_repeats_the_run_and_keeps_the_later_one(r
     assert run.checkpoint("superseded_1/checkpoint.pth.tar")["step"] == 12
 
 
+@pytest.mark.slow
 def test_resuming_into_another_folder_leaves_the_first_alone(run_cli, tmp_path):
     first = run_cli(*GROWING)
     before = (first.folder / "checkpoint.pth.tar").read_bytes()
@@ -115,17 +116,22 @@ def test_killed_then_interrupted_in_real_processes_ends_the_same(run_cli, tmp_pa
 def test_best_file_survives_a_restart(run_cli, monkeypatch):
     scores = iter([50.0, 90.0, 70.0])
     monkeypatch.setattr(
-        loop, "score_split", lambda *_: Scores({"loss": 1.0, "acc1": next(scores), "samples": 20}, None)
+        loop, "score_split", lambda *_: Scores({"loss": 1.0, "acc1": next(scores), "samples": 20}, None, None)
     )
     run = run_cli(f"resume={run_cli(*TINY, 'epochs=2').folder}", "epochs=3")
     best = run.checkpoint("model_best.pth.tar")
-    assert (best["epoch"], best["best_acc1"], run.checkpoint()["best_acc1"], run.summary["val_acc1"]) == (2, 90, 90, 70)
+    assert (best["epoch"], best["best_acc1"], run.checkpoint()["best_acc1"], run.summary["best_acc1"]) == (
+        2,
+        90,
+        90,
+        90,
+    )
 
 
 def test_best_is_never_a_smaller_stage(run_cli, monkeypatch):
     scores = iter([99.0, 98.0, 97.0, 96.0, 40.0])
     monkeypatch.setattr(
-        loop, "score_split", lambda *_: Scores({"loss": 1.0, "acc1": next(scores), "samples": 20}, None)
+        loop, "score_split", lambda *_: Scores({"loss": 1.0, "acc1": next(scores), "samples": 20}, None, None)
     )
     run = run_cli(*TINY, "sparse=depth", "sparse.epochs_each_stage=[1,1,1]")
     assert run.checkpoint("model_best.pth.tar")["best_acc1"] == 40

@@ -75,9 +75,6 @@ class ChannelPruning(Strategy):
     def attach(self, state: ModelState, index: int, live: LiveWeights) -> StepHook:
         return _Report(state.memory.get(_KEPT, 1.0))
 
-    def is_target(self, index: int, step: int) -> bool:
-        return index == len(self._shares) - 1
-
     def _scores(self, channels: Channels, state: ModelState) -> dict[str, Tensor]:
         if self._options.score == "magnitude":
             return _by_cost(channels, channels.totals(magnitudes(state.weights, self._parameters)))

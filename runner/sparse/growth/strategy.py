@@ -109,9 +109,6 @@ class Growth(Strategy):
                 "sparse.shrink_trained=true goes ahead."
             )
 
-    def is_target(self, index: int, step: int) -> bool:
-        return index == len(self._sizes) - 1
-
     def _fitted_count(self, most: int) -> int:
         count, cause = most, "the run is too short for more"
         while count > 2 and self._options.kind != "resolution" and self._repeats_a_stage(count):

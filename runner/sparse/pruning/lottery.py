@@ -88,9 +88,6 @@ class Lottery(Strategy):
             return _TakeSnapshot(state.masks, live, self.options.rewind_step)
         return HoldMasks(state.masks, live)
 
-    def is_target(self, index: int, step: int) -> bool:
-        return index == self.options.rounds
-
     def pictures(self) -> dict[str, Picture]:
         return {"lottery.png": draw_lottery}
 

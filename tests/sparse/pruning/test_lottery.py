@@ -74,7 +74,6 @@ def test_controls_follow_the_rounds_and_are_never_the_target():
     assert [stage.name for stage in stages] == ["round 0", "round 1", "round 2", "reinit 1", "reinit 2", "random 2"]
     assert [stage.is_control for stage in stages] == [False] * 3 + [True] * 3
     assert all(stage.restarts_schedule and not stage.inherits and stage.steps == 10 for stage in stages)
-    assert [index for index in range(6) if strategy.is_target(index, 10)] == [2]
 
 
 def test_controls_change_either_the_weights_or_the_mask_and_repeat_under_a_seed():
