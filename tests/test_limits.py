@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from runner import cli
-from runner.data.augment import DeviceImages
+from runner.data.resident import DeviceImages
 from runner.errors import UserError
 from runner.hardware.base import Device
 from runner.run import slurm

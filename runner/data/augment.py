@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
-from torch.nn.functional import pad
 
 from runner.data.decoding import image_of, pixels_of
 from runner.data.images import Picture, Size
@@ -20,6 +19,7 @@ from runner.data.source import Feed
 
 _HUGE_BATCH = 2**21  # values
 _WIDEST = 4 / 3
+_REGION_DRAWS = 22  # two for the place, and two for each of ten tries at a size that fits
 
 
 @contextmanager
@@ -47,39 +47,30 @@ def mirror(batch: np.ndarray) -> np.ndarray:
     return planes_of(batch).flip(3).permute(0, 2, 3, 1).numpy()
 
 
-class DeviceImages:
-    """Images that stay on an accelerator, so that a batch costs the host one small copy of indices.
-
-    Its pixels equal those of `shift` and `mirror`.
-    """
-
-    def __init__(self, pixels: np.ndarray, feed: Feed) -> None:
-        self.source, self._put = pixels, feed.put
-        self._pixels = torch.from_numpy(np.require(pixels, requirements=["C", "W"])).to(feed.device)
-
-    def take(self, indices: np.ndarray) -> Tensor:
-        return self._pixels.index_select(0, self._put(torch.from_numpy(indices.astype(np.int64))))
-
-    def take_moved(self, indices: np.ndarray, padding: int, offsets: np.ndarray, mirrored: np.ndarray) -> Tensor:
-        _, height, width, channels = self._pixels.shape
-        rows, columns = offsets[:, :1] + np.arange(height), offsets[:, 1:] + np.arange(width)
-        columns = np.where(mirrored[:, None], columns[:, ::-1], columns)
-        plan = self._put(torch.from_numpy(np.column_stack([indices, rows, columns]).astype(np.int64)))
-        batch = self._pixels.index_select(0, plan[:, 0])
-        if padding:
-            batch = pad(batch, (0, 0, *[padding] * 4))
-            batch = batch.gather(1, plan[:, 1 : 1 + height, None, None].expand(-1, -1, *batch.shape[2:]))
-        return batch.gather(2, plan[:, None, 1 + height :, None].expand(-1, height, -1, channels))
+def first_draws(seeds: np.ndarray, count: int) -> np.ndarray:
+    """What `torch.rand(count)` gives first under each of the seeds: the Mersenne Twister, for all of them at once."""
+    words = [seeds.astype(np.uint32)]
+    for at in range(1, 397 + count):
+        words.append(1812433253 * (words[-1] ^ words[-1] >> 30) + at)
+    state = np.array(words)
+    mixed = state[:count] & 0x80000000 | state[1 : count + 1] & 0x7FFFFFFF
+    bits = state[397:] ^ mixed >> 1 ^ (mixed & 1) * 0x9908B0DF
+    bits ^= bits >> 11
+    bits ^= bits << 7 & 0x9D2C5680
+    bits ^= bits << 15 & 0xEFC60000
+    return ((bits ^ bits >> 18) & 0xFFFFFF).T / 2**24
 
 
-def random_region(size: Size, min_area: float, shape: float = 1) -> tuple[int, int, int, int]:
+def random_region(
+    size: Size, min_area: float, shape: float = 1, draws: list[float] | None = None
+) -> tuple[int, int, int, int]:
     """Top, left, height and width, distributed as RandomResizedCrop's, whose tensor calls cost a tenth of an image.
 
     `shape` is the width over the height that the regions vary about.
     """
     height, width = size
-    (down, across), *tries = torch.rand(11, 2).tolist()
-    for part, stretch in tries:
+    down, across, *tries = draws or torch.rand(_REGION_DRAWS).tolist()
+    for part, stretch in zip(tries[::2], tries[1::2], strict=True):
         area, aspect = height * width * (min_area + part * (1 - min_area)), shape * _WIDEST ** (2 * stretch - 1)
         rows, columns = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
         if 0 < rows <= height and 0 < columns <= width:
@@ -115,6 +106,15 @@ class SampleAugment:
         if self._options.trivial_augment:
             pixels = pixels_of(self._trivial(image_of(pixels)))
         return pixels
+
+    def regions(self, shapes: np.ndarray, indices: np.ndarray, seeds: np.ndarray) -> np.ndarray:
+        """The resized crops and flips that these images get under these seeds, for `DeviceImages.take_resized`."""
+        areas, draws = shapes[:, 0] * shapes[:, 1], first_draws(seeds, _REGION_DRAWS + 1)
+        images = zip(shapes[indices, :2].tolist(), draws[:, :-1].tolist(), strict=True)
+        found = [random_region(size, self._options.min_area, self._shape, own) for size, own in images]
+        (top, left, height, width), stride = np.array(found).T, shapes[indices, 1]
+        first = (areas.cumsum() - areas)[indices] + top * stride + left
+        return np.column_stack([first, stride, height, width, (draws[:, -1] < 0.5) & self._options.flip])
 
 
 class BatchAugment:
@@ -166,11 +166,12 @@ class Normalize:
             for values in (1 / (full_scale * std), -mean / std)
         )
 
-    def __call__(self, pixels: np.ndarray | Tensor, labels: np.ndarray) -> tuple[Tensor, Tensor]:
+    def __call__(self, pixels: np.ndarray | Tensor, labels: np.ndarray | Tensor) -> tuple[Tensor, Tensor]:
         """`pixels` is count x height x width x channels. A tensor is on the device already."""
         if isinstance(pixels, np.ndarray):
             pixels = self._put(torch.from_numpy(pixels.ravel())).view(pixels.shape)
-        planes, targets = pixels.permute(0, 3, 1, 2), self._put(torch.from_numpy(labels))
+        planes = pixels.permute(0, 3, 1, 2)
+        targets = self._put(torch.from_numpy(labels)) if isinstance(labels, np.ndarray) else labels
         if pixels.is_cpu and pixels.numel() >= _HUGE_BATCH:
             images = self._recycled(pixels.shape).copy_(planes)
         else:

@@ -1,7 +1,8 @@
 """Serves a dataset's splits a batch at a time."""
 
+import itertools
 import math
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from functools import partial
 
@@ -9,22 +10,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from runner.data.augment import BatchAugment, DeviceImages, Normalize, SampleAugment, mirror, shift
+from runner.data.augment import BatchAugment, Normalize, SampleAugment, mirror, shift
 from runner.data.images import ArrayImages, Images, Split
-from runner.data.options import DatasetOptions
+from runner.data.options import AugmentOptions, DatasetOptions
 from runner.data.rendering import Job, Renderer, RenderPool, render_here
+from runner.data.resident import DeviceImages
 from runner.data.resizing import Resizer
 from runner.data.sampling import batch_positions, derive, epoch_order, generator, scored_shares, share
 from runner.data.source import Batch, DataInfo, Feed, HeldOut
 
-Pixels = Generator[tuple[np.ndarray | Tensor, np.ndarray], None, None]  # here or already on the device, and labels
+Pixels = Generator[tuple[np.ndarray | Tensor, np.ndarray | Tensor], None, None]  # and labels, here or on the device
+
+_BYTES_AT_ONCE = 2**24  # of the batches that a card prepares together
 
 
 class Batches:
     """The `Data` protocol, for every kind of dataset.
 
     Images in memory are resized once for each size and then indexed, cropped and flipped a batch at a time, on the
-    device if they fit there. Files, and augmentations that differ in kind from image to image, go through workers.
+    device if they fit there. Files, TrivialAugment, and resized crops that no card makes go through workers.
     """
 
     def __init__(self, info: DataInfo, splits: dict[str, Split], options: DatasetOptions, seed: int, workers: int):
@@ -110,17 +114,36 @@ class Batches:
         self._resized.clear()
         self._on_device.clear()
 
-    def _augmented(self, feed: Feed, jobs: Iterable[Job], resizer: Resizer, largest: int, epoch: int) -> Pixels:
+    def _augmented(self, feed: Feed, jobs: Iterator[Job], resizer: Resizer, largest: int, epoch: int) -> Pixels:
         split, augment = self._splits["train"], self._options.augment.in_epoch(epoch)
         seed = derive(self._seed, epoch)
         padding = 0
         if augment.crop == "padded" and augment.padding:
             padding = max(1, round(augment.padding * resizer.size[0] / self.info.input_shape[1]))
         held = None if augment.crop == "resized" or augment.trivial_augment else self._held("train", resizer)
-        self.needs_workers = held is None
+        self.needs_workers = False
+
+        def on_card(take: Callable[[np.ndarray, np.ndarray], Tensor]) -> Pixels:
+            """Several batches at a time, so that each of them is a mere view."""
+            count = math.ceil(_BYTES_AT_ONCE / (largest * math.prod(resizer.size) * resizer.channels))
+            while several := list(itertools.islice(jobs, count)):
+                indices, positions = map(np.concatenate, zip(*several, strict=True))
+                labels, sizes = feed.put(torch.from_numpy(split.images.labels[indices])), [len(it[0]) for it in several]
+                yield from zip(take(indices, positions).split(sizes), labels.split(sizes), strict=True)
+
         if held is None:
             height, width = self._options.size or (1, 1)
             transform = SampleAugment(augment, resizer, padding, width / height)
+            if found := self._resident_photos(feed, augment, resizer):
+                photos, shapes = found
+
+                def crops(indices: np.ndarray, positions: np.ndarray) -> Tensor:
+                    seeds = np.array([derive(seed, position) for position in positions.tolist()])
+                    return photos.take_resized(transform.regions(shapes, indices, seeds), resizer)
+
+                yield from on_card(crops)
+                return
+            self.needs_workers = True
             renderer = Renderer(split.images, transform, (*resizer.size, resizer.channels), seed)
             yield from self._stream(renderer, jobs, largest)
             return
@@ -128,12 +151,13 @@ class Batches:
         # An image is mirrored in every other epoch, so two epochs show both its sides. Repeats each toss a coin.
         alternates = augment.repeats == 1
         coins = generator(self._seed if alternates else seed, "flip").random(len(held)) < 0.5
-        flipped, resident = (coins ^ (epoch % 2 == 1)) & augment.flip, self._resident("train", held, feed)
+        flipped = (coins ^ (epoch % 2 == 1)) & augment.flip
+        if resident := self._resident("train", held, feed):
+            take = resident.take_moved
+            yield from on_card(lambda some, at: take(some, padding, offsets[at], flipped[some if alternates else at]))
+            return
         for indices, positions in jobs:
             chosen, labels = flipped[indices if alternates else positions], split.images.labels[indices]
-            if resident:
-                yield resident.take_moved(indices, padding, offsets[positions], chosen), labels
-                continue
             pixels = held.take(indices, axis=0)
             if padding:
                 pixels = shift(pixels, padding, offsets[positions])
@@ -141,8 +165,20 @@ class Batches:
                 pixels[chosen] = mirror(pixels[chosen])
             yield pixels, labels
 
-    def _stream(self, renderer: Renderer, jobs: Iterable[Job], largest: int) -> Pixels:
+    def _stream(self, renderer: Renderer, jobs: Iterator[Job], largest: int) -> Pixels:
         return (self._pool.render if self._workers else render_here)(renderer, jobs, largest)
+
+    def _resident_photos(
+        self, feed: Feed, augment: AugmentOptions, resizer: Resizer
+    ) -> tuple[DeviceImages, np.ndarray] | None:
+        """The training images on the device at their own sizes, and those sizes, if they can be cropped there."""
+        # A card rounds a few pixels otherwise than a worker, and a stored run keeps exactly the batches that it had.
+        if self._options.reader_version < 2 or augment.trivial_augment or resizer.interpolation == "nearest":
+            return None
+        packed = self._splits["train"].images.packed() if augment.crop == "resized" else None
+        if packed is None or (packed[1][:, 2] != resizer.channels).any():
+            return None
+        return (photos, packed[1]) if (photos := self._resident("train", packed[0], feed)) else None
 
     def _resident(self, name: str, held: np.ndarray, feed: Feed) -> DeviceImages | None:
         """`held` on the device, if there is room for it beside the other splits."""

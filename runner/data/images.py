@@ -40,6 +40,10 @@ class Images(ABC):
         """None when only reading every sample would tell."""
         return self.labels
 
+    def packed(self) -> tuple[np.ndarray, np.ndarray] | None:
+        """Of images in memory: an array that has all their pixels end to end, and the shape of each."""
+        return None
+
     @abstractmethod
     def open(self, index: int, seed: int) -> AbstractContextManager[tuple[Picture, int]]:
         """An image and its label. A failure to decode it inside the block names the image."""
@@ -55,6 +59,9 @@ class ArrayImages(Images):
         self.labels = labels.astype(np.int64)
         self.size = array.shape[1], array.shape[2]
         self.channels = array.shape[3]
+
+    def packed(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.array, np.tile(self.array.shape[1:], (len(self), 1))
 
     def open(self, index: int, seed: int) -> AbstractContextManager[tuple[Picture, int]]:
         return nullcontext((self.array[index], int(self.labels[index])))
@@ -72,6 +79,9 @@ class PackedImages(Images):
         self._pixels = pixels
         self._shapes = shapes
         self._starts = np.concatenate([[0], shapes.prod(axis=1).cumsum()])
+
+    def packed(self) -> tuple[np.ndarray, np.ndarray]:
+        return self._pixels, self._shapes
 
     def open(self, index: int, seed: int) -> AbstractContextManager[tuple[Picture, int]]:
         pixels = self._pixels[self._starts[index] : self._starts[index + 1]]
