@@ -44,7 +44,7 @@ CHECKS = {
     "versions": _check("versions:check_versions"),
     "device": _check("device:check_device"),
     **{f"kernels.{dtype}": _check("device:check_kernels", dtype) for dtype in ("float32", *HALF_TYPES)},
-    **{f"input.{path}": _check("device:check_input", path) for path in ("resident", "copied", "workers")},
+    **{f"input.{path}": _check("device:check_input", path) for path in ("resident", "resized", "copied", "workers")},
     "amp.O0": _check(_TRAINING, "amp=O0"),
     **{
         f"amp.{level}.{dtype}": _check(_TRAINING, f"amp={level} amp.dtype={dtype}")
@@ -61,6 +61,7 @@ CHECKS = {
         for layout in LAYOUTS
         for dtype in (*HALF_TYPES, "float32")
     },
+    "capture": _check("steps:check_capture"),
     "ranks": _check("training:check_ranks"),
 }
 

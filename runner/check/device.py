@@ -18,6 +18,8 @@ from runner.hardware.devices import Accelerator, Device
 
 _KERNEL_TOLERANCE = {"float32": 0.005, "float16": 0.01, "bfloat16": 0.04}  # of the norm. TF32 rounds as float16 does
 _INPUT_TOLERANCE = 1e-4  # one grey level is 0.016
+_RESIZED_TOLERANCE = 0.04  # a card rounds otherwise, once along each axis
+_AUGMENTATIONS = {"resized": "crop=resized flip=true", "workers": "crop=resized erasing=0.5 mixup=1 cutmix=1"}
 _IMAGES = (4, 16, 12, 12)
 _MAP = 12 * 12
 
@@ -55,6 +57,7 @@ def _survey(device: Device) -> Hardware:
         half_types=sorted(usable, key=lambda name: name not in fast),
         fast_types=fast,
         layouts=["contiguous"] if place.type in ("npu", "mps") else layouts,
+        can_replay=device.can_replay,
     )
 
 
@@ -138,19 +141,20 @@ def _placed(device: torch.device, dtype: torch.dtype, layout: str, tensor: Tenso
 
 def check_input(session: Session, path: str) -> Passed:
     """One of the ways by which batches reach the device, against the same batches made on the CPU."""
-    if path == "resident" and session.hardware.kind in ("cpu", "mps"):
+    is_resident = path in ("resident", "resized")
+    if is_resident and session.hardware.kind in ("cpu", "mps"):
         raise SkipError("only a card holds a dataset")
-    changes = "crop=resized erasing=0.5 mixup=1 cutmix=1" if path == "workers" else "crop=padded flip=true"
+    changes = _AUGMENTATIONS.get(path, "crop=padded flip=true")
     augmentation = [f"dataset.augment.{change}" for change in changes.split()]
-    choice = f"device.data_share={0.1 if path == 'resident' else 0}", f"workers={2 if path == 'workers' else 0}"
+    choice = f"device.data_share={0.1 if is_resident else 0}", f"workers={2 if path == 'workers' else 0}"
     actual = _batches(session, session.hardware.layouts[0], *augmentation, *choice)
     expected = _batches(session, "contiguous", *augmentation, *ON_CPU)
     figures = {}
     for part, ours, theirs in zip(("images", "labels"), actual, expected, strict=True):
         error = figures[f"{part}_error"] = float((ours - theirs).abs().max())
-        if not error <= _INPUT_TOLERANCE:
+        if not error <= (_RESIZED_TOLERANCE if path == "resized" else _INPUT_TOLERANCE):
             message = f"The {part} that reach the device differ from the CPU's by up to {error:.3g}."
-            cure = " device.data_share=0 keeps the dataset off the card." if path == "resident" else ""
+            cure = " device.data_share=0 keeps the dataset off the card." if is_resident else ""
             raise CheckError(message + cure, figures)
     return "the CPU's batches", figures
 

@@ -54,6 +54,7 @@ class Hardware(NamedTuple):
     half_types: list[str]  # that it computes in, the one that amp.dtype=auto takes first
     fast_types: list[str]  # those that it has instructions for
     layouts: list[str]  # the one that device.channels_last=auto takes first
+    can_replay: bool
 
 
 class Session:

@@ -1,4 +1,4 @@
-"""The checks that take single training steps outside any run: an overflow, and ResNet-50's speed."""
+"""The checks that take single training steps outside any run: an overflow, a replay, and ResNet-50's speed."""
 
 import gc
 import itertools
@@ -34,6 +34,7 @@ _LONGEST_STEP_SECONDS = 0.5
 _STEP_IN_PROBES = 80  # ResNet-50 has 35 times the probe's FLOPs, and runs them about half as efficiently
 _ROUND_SECONDS = 0.3
 _ROUNDS = 3
+_MOST_TRIALS = 30  # a dynamic loss scale may skip the first steps
 _STAGES = ("quarter", "half", "full")
 _RESNET50 = ("model=resnet50", "dataset.num_classes=1000", "dataset.train_samples=1000", "sparse=width", GROWTH)
 
@@ -63,6 +64,29 @@ def check_overflow(session: Session) -> Passed:
             if not step_moves(1e-3) or engine.skipped_steps != 1:
                 raise CheckError("A float16 step that did not overflow changed no weights. Use amp=O0 or bfloat16.")
     return "an overflow skips its step, and the next one trains", {}
+
+
+def check_capture(session: Session) -> Passed:
+    """A stage compares its first replays with the ordinary step, and under capture=true stops if they differ."""
+    if not session.hardware.can_replay:
+        raise SkipError("this device cannot replay steps")
+    batch_size, seconds = _fitting_size(session)[0], {}
+    small = "model=resnet20", "dataset.image_size=32", "dataset.train_samples=1000", "optimizer=muon"
+    with session.open_run(*small, f"batch_size={batch_size}") as run:
+        for capture in (False, True):
+            parts = components(run).spare(Strategy(), capture=capture)
+            live = _live_stage(parts, Stage("capture", 1, batch_size))
+            with closing(live.engine):
+                for _ in range(_MOST_TRIALS):
+                    step = partial(live.train_step, _random_batch(parts, live.engine.channels_last), 0.0, 1)
+                    if (error := live.engine.capture.error) is not None or not capture:
+                        break
+                    step()
+                seconds[capture] = _step_seconds(session, run.device, step)
+    if error is None:
+        raise CheckError("Every step overflowed, so no replay could be compared with one.")
+    figures = {"replay_error": error, "step_seconds": seconds[False], "replayed_step_seconds": seconds[True]}
+    return f"replays agree within {error:.1g}, and are {seconds[False] / seconds[True]:.1f} times as fast", figures
 
 
 def check_speed(session: Session, type_name: str, layout: str) -> Passed:
@@ -149,7 +173,7 @@ def _step_seconds(session: Session, device: Device, step: Callable[[], Tensor]) 
         device.synchronize()
         seconds = (time.perf_counter() - start) / steps
         if not math.isfinite(losses[-1].item()):
-            raise CheckError("The loss of ResNet-50 is not finite.")
+            raise CheckError("The loss is not finite.")
         return seconds
 
     run(1)  # chooses kernels and makes the optimizer's buffers

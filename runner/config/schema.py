@@ -60,6 +60,7 @@ class Config:
     devices: Resumable[Annotated[int, Interval(ge=1, le=256)]] = 1  # processes on this machine
     sync_batchnorm: Resumable[bool] = False
     compile: Resumable[bool | CompileMode] = False
+    capture: Resumable[bool | Literal["auto"]] = "auto"  # on a card: record each stage's step once, and replay it
 
     checkpoint_every: Resumable[Positive | None] = None  # minutes between saves within an epoch
     log_every: Resumable[PositiveInt] = 50  # steps between points of the loss curve, each a host sync

@@ -5,6 +5,7 @@ import importlib
 import importlib.metadata
 import importlib.util
 import sys
+from collections.abc import Callable
 from types import ModuleType
 
 import torch
@@ -48,6 +49,23 @@ def start_failure(error: RuntimeError) -> UserError:
     else:
         cure = "Check with `npu-smi info` that the card is healthy and free, and that the driver suits this CANN."
     return UserError(f"CANN could not start the NPU ({cause}). {cure} Its own log is in ~/ascend/log.")
+
+
+def has_kernel(build: Callable[[list[torch.Tensor]], torch.optim.Optimizer], device: torch.device) -> bool:
+    """For a fused optimizer. That depends on torch_npu, CANN, the chip and the settings, so it takes a step to tell."""
+    weights = [torch.linspace(1, 2, 8).to(place) for place in (device, "cpu")]
+    optimizers = [build([weight]) for weight in weights]
+    # Without a kernel, torch_npu would quietly take each step on the CPU. So does its Adam, on the 910B.
+    name = type(optimizers[0]).__name__.lower()
+    if name == "adam" or not torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::_fused_{name}_", "PrivateUse1"):
+        return False
+    try:
+        for weight, optimizer in zip(weights, optimizers, strict=True):
+            weight.grad = weight.square()
+            optimizer.step()
+        return torch.allclose(weights[0].cpu(), weights[1])
+    except RuntimeError:
+        return False
 
 
 @functools.cache  # a second attempt would trip over the half-imported package and hide the cause

@@ -6,6 +6,7 @@ import os
 import platform
 import random
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,9 @@ class Device:
 
     kind = "cpu"
     backend = "gloo"  # of torch.distributed
-    has_fused_optimizers = True  # torch's own, `fused=True`
+    has_fused_optimizers = True  # all of torch's own, `fused=True`, and they skip an overflowed step themselves
+    can_replay = False  # it records kernels as a graph
+    has_replayed = False  # recorded steps have been seen to work on real hardware of this kind, so `auto` records
     flags_overflow = False  # an overflow sets a hardware flag instead of producing inf
     multiplies_integers = True  # many tensors of them at once, which is the quickest way to apply masks
     mixes_batchnorm_types = True  # BatchNorm takes half-precision inputs beside fp32 weights
@@ -75,6 +78,10 @@ class Device:
         if dtype == torch.bfloat16:
             return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
         return torch.cpu._is_amx_fp16_supported()
+
+    def fuses(self, build: Callable[[list[Tensor]], torch.optim.Optimizer]) -> bool:
+        """Whether there is a kernel for this optimizer of torch's, which `build` makes with `fused=True`."""
+        return self.has_fused_optimizers
 
     @property
     def prefers_channels_last(self) -> bool:

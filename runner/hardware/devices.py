@@ -5,6 +5,7 @@ import importlib
 import logging
 import os
 import platform
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -74,6 +75,9 @@ class Accelerator(Device):
 class Card(Accelerator):
     """An accelerator with memory of its own, which is fed through streams."""
 
+    can_replay = True
+    graph_class: str  # in `torch.<kind>`
+
     def __init__(self, options: DeviceOptions | None = None, **placement: int) -> None:
         super().__init__(options, **placement)
         self._copy_stream = self.api.Stream()
@@ -104,6 +108,22 @@ class Card(Accelerator):
         placed.record_stream(computing)  # or its memory could go to the next copy while a kernel still reads it
         return placed
 
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        """Work cannot be recorded on the default stream, and must be warmed up on the one that records it."""
+        computing = self.api.current_stream()
+        self._copy_stream.wait_stream(computing)
+        with self.api.stream(self._copy_stream):
+            yield
+        computing.wait_stream(self._copy_stream)
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[Callable[[], None]]:
+        """Records the block's kernels instead of running them. Yields what launches them afterwards."""
+        graph = getattr(self.api, self.graph_class)()
+        with self.api.graph(graph, stream=self._copy_stream, capture_error_mode="thread_local"):
+            yield graph.replay
+
     @property
     def room_for_data(self) -> int:
         return int(self.options.data_share * self.api.get_device_properties(self.torch_device.index).total_memory)
@@ -112,6 +132,7 @@ class Card(Accelerator):
 class CudaDevice(Card):
     kind = "cuda"
     backend = "nccl"
+    graph_class = "CUDAGraph"
 
     def __init__(self, options: DeviceOptions | None = None, **placement: int) -> None:
         if not torch.cuda.is_available():
@@ -145,6 +166,7 @@ class CudaDevice(Card):
 class NpuDevice(Card):
     kind = "npu"
     backend = "hccl"
+    graph_class = "NPUGraph"
     has_fused_optimizers = multiplies_integers = False
 
     def __init__(self, options: DeviceOptions | None = None, **placement: int) -> None:
@@ -158,6 +180,7 @@ class NpuDevice(Card):
             self.api.set_compile_mode(jit_compile=False)
             self.api.config.allow_internal_format = False
             self.flags_overflow = not self.api.utils.is_support_inf_nan()
+            self.can_replay = not self.flags_overflow  # the host clears that flag in mid-step
         except RuntimeError as error:
             raise ascend.start_failure(error) from error
         if self.options.transfer_to_npu:
@@ -179,6 +202,9 @@ class NpuDevice(Card):
 
     def accelerates(self, dtype: torch.dtype) -> bool:
         return self.runs(dtype)
+
+    def fuses(self, build: Callable[[list[Tensor]], torch.optim.Optimizer]) -> bool:
+        return self.has_fused_optimizers or (not self.flags_overflow and ascend.has_kernel(build, self.torch_device))
 
     @property
     def prefers_channels_last(self) -> bool:

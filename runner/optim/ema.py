@@ -23,8 +23,8 @@ class MovingAverage:
             averages = [self.tensors[name] for name in averaged]
             weights = [self._live[name].to(self.tensors[name].dtype) for name in averaged]
             torch._foreach_lerp_(averages, weights, self._share)
-        for name in self.tensors.keys() - averaged:
-            self.tensors[name].copy_(self._live[name])
+        if copied := self.tensors.keys() - averaged:
+            torch._foreach_copy_([self.tensors[name] for name in copied], [self._live[name] for name in copied])
 
     def snapshot(self) -> dict[str, Tensor]:
         return {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in self.tensors.items()}

@@ -5,12 +5,13 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, ParamsT
 
+from runner.hardware.capture import Capture
 from runner.optim.optimizers import OptimizerFactory
 from runner.optim.options import MuonOptions
 from runner.utils.torch_private import Convolution
@@ -25,6 +26,7 @@ _SLAB_ROWS = 256
 # The root mean square of AdamW's usual update. Matching it lets one rate and one decay serve both parts.
 _UPDATE_SIZE = 0.2
 _NEGLIGIBLE = 1e-18  # its square is still a normal float32
+_HALVED_ROWS = 128  # from here on, a CPU gains by computing a symmetric product in blocks
 
 _LAYERS = (nn.Linear, Convolution)
 
@@ -62,6 +64,15 @@ def _matrices(module: nn.Module) -> list[nn.Parameter]:
     return [value for name, value in module.named_parameters(recurse=False) if "weight" in name and value.ndim > 1]
 
 
+class _Averaging(NamedTuple):
+    """The settings that the moments depend on."""
+
+    momentum: float
+    past: float  # the momentum's share of the direction, beside the gradient
+    beta1: float
+    beta2: float
+
+
 class Muon(Optimizer):
     """Vectors, and all of a group with `orthogonal=False`, get AdamW with `betas` and `eps`.
 
@@ -70,6 +81,7 @@ class Muon(Optimizer):
     """
 
     keeps_fp32_state = True  # whatever the weights' type
+    capture = Capture()  # it may record the part of a step that has neither the rate nor a count of steps in it
 
     def __init__(
         self,
@@ -93,57 +105,48 @@ class Muon(Optimizer):
     def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
         with torch.enable_grad():
             loss = closure() if closure else None
+        alike: dict[tuple[torch.device, _Averaging], dict[Tensor, dict[str, Any]]] = defaultdict(dict)
         for group in self.param_groups:
-            # The foreach kernels want one device and one dtype.
-            alike: dict[tuple[bool, torch.device, torch.dtype], list[Tensor]] = defaultdict(list)
+            averaging = _Averaging(group["momentum"], group["momentum"] if group["nesterov"] else 1.0, *group["betas"])
             for weight in group["params"]:
                 if weight.grad is not None and weight.numel():
                     if weight.grad.is_sparse:
                         raise ValueError("Muon needs dense gradients. Build embeddings with sparse=False.")
-                    alike[group["orthogonal"] and weight.ndim > 1, weight.device, weight.dtype].append(weight)
-            for (orthogonal, device, _), weights in alike.items():
-                if group["weight_decay"]:
-                    torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
-                casts = torch.amp.is_autocast_available(device.type)
-                with torch.autocast(device.type, enabled=False) if casts else nullcontext():
-                    (self._muon if orthogonal else self._adamw)(weights, group)
+                    alike[weight.device, averaging][weight] = group
+        for (device, averaging), groups in alike.items():
+            casts = torch.amp.is_autocast_available(device.type)
+            with torch.autocast(device.type, enabled=False) if casts else nullcontext():
+                self._update(groups, averaging)
         return loss
 
-    def _muon(self, weights: list[Tensor], group: dict[str, Any]) -> None:
-        gradients, momenta = _gradients(weights), self._moments(weights, "momentum_buffer")
-        # A sum, as SGD keeps, would overflow float16 sooner than this average; the scale is divided out anyway.
-        torch._foreach_lerp_(momenta, gradients, 1 - group["momentum"])
-        past = group["momentum"] if group["nesterov"] else 1.0
-        batches: dict[torch.Size, list[int]] = defaultdict(list)
-        for index, weight in enumerate(weights):
-            batches[weight.shape].append(index)
-        for shape, indices in batches.items():
-            rows, columns = shape[0], shape[1:].numel()
-            rate = group["lr"] * _UPDATE_SIZE * math.sqrt(max(rows, columns))
-            descend = partial(_descend, past=past, rate=rate, slabs=_slabs(rows, columns))
-            if weights[0].device.type == "cpu":
-                # One at a time stays in the cache, and looking at values costs no wait here.
-                for index in indices:
-                    window = _live_taps(momenta[index])
-                    descend(*([tensors[index][window]] for tensors in (weights, gradients, momenta)))
-            else:
-                descend(*([tensors[index] for index in indices] for tensors in (weights, gradients, momenta)))
-
-    def _adamw(self, weights: list[Tensor], group: dict[str, Any]) -> None:
-        (beta1, beta2), gradients = group["betas"], _gradients(weights)
-        means, squares = self._moments(weights, "exp_avg"), self._moments(weights, "exp_avg_sq")
-        steps = []
-        for weight in weights:
-            # Kept on the host, so that reading it waits for nothing.
-            steps.append(float(self.state[weight].get("step", 0)) + 1)
-            self.state[weight]["step"] = torch.tensor(steps[-1], dtype=torch.float32, device="cpu")
-        torch._foreach_lerp_(means, gradients, 1 - beta1)
-        torch._foreach_mul_(squares, beta2)
-        torch._foreach_addcmul_(squares, gradients, gradients, 1 - beta2)
-        roots = torch._foreach_sqrt(squares)
-        torch._foreach_div_(roots, [math.sqrt(1 - beta2**step) for step in steps])
-        torch._foreach_add_(roots, group["eps"])
-        torch._foreach_addcdiv_(weights, means, roots, [-group["lr"] / (1 - beta1**step) for step in steps])
+    def _update(self, groups: dict[Tensor, dict[str, Any]], averaging: _Averaging) -> None:
+        """All of these weights at once, each with the rate and the decay of its own group."""
+        matrices: list[Tensor] = []
+        others: list[Tensor] = []
+        for weight, group in groups.items():
+            (matrices if group["orthogonal"] and weight.ndim > 1 else others).append(weight)
+        if kept := {weight: 1 - it["lr"] * it["weight_decay"] for weight, it in groups.items() if it["weight_decay"]}:
+            torch._foreach_mul_(list(kept), list(kept.values()))
+        momenta = self._moments(matrices, "momentum_buffer")
+        means, squares = self._moments(others, "exp_avg"), self._moments(others, "exp_avg_sq")
+        if matrices and matrices[0].is_cpu:
+            for weight, momentum in zip(matrices, momenta, strict=True):
+                _descend_alone(weight, momentum, averaging, groups[weight]["lr"])
+            matrices, momenta = [], []
+        moments, inputs = (momenta, means, squares), (_gradients(matrices), _gradients(others), averaging)
+        updates, roots = self.capture.run("Muon", partial(_advance, *moments), inputs, reads=moments)
+        for lr in {groups[weight]["lr"] for weight in matrices}:
+            chosen = [at for at, weight in enumerate(matrices) if groups[weight]["lr"] == lr]
+            torch._foreach_add_([matrices[at] for at in chosen], [updates[at] for at in chosen], alpha=-lr)
+        if others:
+            # The corrections for the moments' start at zero are moved into eps and the rate, which saves a pass.
+            floors, rates = [], []
+            for weight in others:
+                step = self.state[weight]["step"] = int(self.state[weight].get("step", 0)) + 1
+                correction = math.sqrt(1 - averaging.beta2**step)
+                floors.append(groups[weight]["eps"] * correction)
+                rates.append(-groups[weight]["lr"] * correction / (1 - averaging.beta1**step))
+            torch._foreach_addcdiv_(others, means, torch._foreach_add(roots, floors), rates)
 
     def _moments(self, weights: list[Tensor], key: str) -> list[Tensor]:
         """In float32 whatever the weights are: squared gradients vanish in float16."""
@@ -186,38 +189,109 @@ def _live_taps(momentum: Tensor) -> tuple[slice, ...]:
     return tuple(window)
 
 
-def _descend(
-    weights: list[Tensor], gradients: list[Tensor], momenta: list[Tensor], *, past: float, rate: float, slabs: int
-) -> None:
-    """One step for weights of one shape. `past` is the momentum's share of the direction, beside the gradient."""
-    ahead = list(torch._foreach_lerp(gradients, momenta, past))
-    # The order of the columns is free, so take the one that needs no copy.
-    if weights[0].stride(1) < weights[0].stride(-1):
-        weights, ahead = ([tensor.movedim(1, -1) for tensor in tensors] for tensors in (weights, ahead))
-    stacked = torch.stack(ahead) if len(ahead) > 1 else ahead[0][None]
-    updates = newton_schulz(stacked.reshape(len(ahead) * slabs, -1, stacked.shape[2:].numel())).reshape(stacked.shape)
-    torch._foreach_add_(weights, updates.unbind(), alpha=-rate)
+def _advance(
+    momenta: list[Tensor], means: list[Tensor], squares: list[Tensor], inputs: tuple[Any, Any, _Averaging]
+) -> tuple[list[Tensor], list[Tensor]]:
+    """Takes the gradients into the moments. Returns the matrices' updates, and the roots of the others' squares."""
+    of_matrices, of_others, averaging = inputs
+    updates, roots = [], []
+    if momenta:
+        torch._foreach_lerp_(momenta, of_matrices, 1 - averaging.momentum)
+        updates = orthogonalized(list(torch._foreach_lerp(of_matrices, momenta, averaging.past)))
+    if means:
+        torch._foreach_lerp_(means, of_others, 1 - averaging.beta1)
+        torch._foreach_mul_(squares, averaging.beta2)
+        torch._foreach_addcmul_(squares, of_others, of_others, 1 - averaging.beta2)
+        roots = list(torch._foreach_sqrt(squares))
+    return updates, roots
 
 
-def newton_schulz(matrices: Tensor) -> Tensor:
-    """Newton-Schulz rounds, run on the small Gram matrix so that only two products have the full size."""
-    if matrices.shape[1] > matrices.shape[2]:
-        return newton_schulz(matrices.mT).mT
-    if matrices.device.type == "cpu":
-        # A dead unit's momentum decays into subnormal numbers, on which a CPU is many times slower.
-        matrices = nn.functional.hardshrink(matrices, _NEGLIGIBLE)
-    gram = matrices @ matrices.mT
-    # The Frobenius norm bounds the eigenvalues. Dividing by the largest entry first keeps its squares in range.
-    largest = gram.diagonal(dim1=1, dim2=2).amax(1)[:, None, None].clamp(min=_NEGLIGIBLE**2)
-    bound = largest * torch.linalg.matrix_norm(gram / largest, keepdim=True).clamp(min=1)
-    gram /= bound
-    factor = _polynomial(gram)
-    product = factor * bound.rsqrt()
+def _descend_alone(weight: Tensor, momentum: Tensor, averaging: _Averaging, lr: float) -> None:
+    """For a CPU, where one matrix at a time stays in the cache, and looking at values costs no wait."""
+    (gradient,) = _gradients([weight])
+    window = _live_taps(momentum.lerp_(gradient, 1 - averaging.momentum))
+    direction = gradient[window].lerp(momentum[window], averaging.past)
+    # A dead unit's momentum decays into subnormal numbers, on which a CPU is many times slower.
+    torch.hardshrink(direction, _NEGLIGIBLE, out=direction)
+    matrices = _as_slabs([direction], weight.shape)
+    update = _levelled(matrices, newton_schulz(_gram(matrices), _NEGLIGIBLE**2), weight.shape)
+    weight[window].add_(_shaped_like(direction, update), alpha=-lr)
+
+
+def orthogonalized(directions: list[Tensor]) -> list[Tensor]:
+    """In few operations: matrices of one shape are stacked, and those of several shapes share their rounds."""
+    by_shape: dict[torch.Size, list[Tensor]] = defaultdict(list)
+    for direction in directions:
+        by_shape[direction.shape].append(direction)
+    by_side: dict[int, dict[torch.Size, Tensor]] = defaultdict(dict)
+    for shape, alike in by_shape.items():
+        matrices = _as_slabs(alike, shape)
+        # Before any product, since some chips multiply in float16, where a small momentum would vanish.
+        matrices = matrices / torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True).clamp(min=_NEGLIGIBLE)
+        by_side[max(min(matrices.shape[1:]), _SLAB_ROWS)][shape] = matrices
+    updates = {}
+    for stacks in by_side.values():
+        grams = [_gram(matrices) for matrices in stacks.values()]
+        side = max(gram.shape[1] for gram in grams)  # zeros around a smaller one change nothing in it
+        padded = [it if it.shape[1] == side else nn.functional.pad(it, [0, side - it.shape[1]] * 2) for it in grams]
+        # Only an empty matrix is below this floor, and its factor must not overflow float16 either.
+        factors = newton_schulz(torch.cat(padded), floor=1e-4).split([len(gram) for gram in grams])
+        for (shape, matrices), factor in zip(stacks.items(), factors, strict=True):
+            alike = by_shape[shape]
+            for direction, update in zip(alike, _levelled(matrices, factor, shape).chunk(len(alike)), strict=True):
+                updates[direction] = _shaped_like(alike[0], update)
+    return [updates[direction] for direction in directions]
+
+
+def _has_channels_last(tensor: Tensor) -> bool:
+    return tensor.stride(1) < tensor.stride(-1)
+
+
+def _as_slabs(alike: list[Tensor], shape: torch.Size) -> Tensor:
+    """Slabs x rows x columns. The order of the columns is free, so it is the one that needs no copy."""
+    if _has_channels_last(alike[0]):
+        alike = [tensor.movedim(1, -1) for tensor in alike]
+    rows = torch.cat(alike) if len(alike) > 1 else alike[0]
+    return rows.reshape(len(alike) * _slabs(shape[0], shape[1:].numel()), -1, rows[0].numel())
+
+
+def _shaped_like(direction: Tensor, slabs: Tensor) -> Tensor:
+    if _has_channels_last(direction):
+        return slabs.view(direction.movedim(1, -1).shape).movedim(-1, 1)
+    return slabs.view(direction.shape)
+
+
+def _gram(matrices: Tensor) -> Tensor:
+    """Along the shorter side."""
+    wide = matrices if matrices.shape[1] <= matrices.shape[2] else matrices.mT
+    if not wide.is_cpu or wide.shape[1] < _HALVED_ROWS:
+        return wide @ wide.mT
+    upper, lower = wide.chunk(2, dim=1)
+    left = wide @ upper.mT
+    return torch.cat([left, torch.cat([left[:, upper.shape[1] :].mT, lower @ lower.mT], dim=1)], dim=2)
+
+
+def _levelled(matrices: Tensor, factor: Tensor, shape: torch.Size) -> Tensor:
+    """The update for weights of that shape, at a rate of one."""
+    side = min(matrices.shape[1:])
+    factor = factor[:, :side, :side]
+    pair = (factor, matrices) if matrices.shape[1] <= matrices.shape[2] else (matrices, factor.mT)
+    size = _UPDATE_SIZE * math.sqrt(max(shape[0], shape[1:].numel()))
+    return torch.baddbmm(matrices, *pair, beta=0, alpha=size)
+
+
+def newton_schulz(gram: Tensor, floor: float) -> Tensor:
+    """What to multiply matrices by to level them. The rounds run on their small Gram matrices alone."""
+    # The Frobenius norm bounds the eigenvalues. A CPU's matrices are not normalised, so their squares need the range.
+    norm = torch.linalg.vector_norm(gram, dim=(1, 2), keepdim=True, dtype=torch.float64 if gram.is_cpu else None)
+    bound = norm.float().clamp(min=floor)
+    gram = gram / bound
+    product = factor = _polynomial(gram)
     for _ in range(_ROUNDS - 1):
         gram = factor @ gram @ factor
         factor = _polynomial(gram)
         product = factor @ product
-    return product @ matrices
+    return product / bound.sqrt()
 
 
 def _polynomial(gram: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from torch.optim import Optimizer
 from runner.errors import UserError
 from runner.hardware import ascend
 from runner.hardware.base import Device
+from runner.hardware.capture import Capture
 from runner.hardware.options import NPU_FUSED_KINDS, needs_npu
 from runner.optim.options import AdamOptions, OptimizerOptions, ParamGroup, SgdOptions
 from runner.utils.patterns import matches
@@ -36,11 +38,13 @@ def optimizer_factory(options: SgdOptions | AdamOptions, device: Device) -> Opti
         flattening = optim.NpuFusedSGD if options.kind == "npu_fused_sgd" else optim.NpuFusedAdam
         return lambda groups: flattening(groups, **settings)
 
+    plain = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[options.kind]
+
     def build(groups: list[dict[str, Any]]) -> Optimizer:
-        plain = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[options.kind]
         all_fp32 = all(parameter.dtype == torch.float32 for group in groups for parameter in group["params"])
+        fused = all_fp32 and device.fuses(partial(plain, **settings, fused=True))
         # Without `fused`, torch takes the foreach kernels wherever the device has them.
-        return plain(groups, **settings, fused=(device.has_fused_optimizers and all_fp32) or None)
+        return plain(groups, **settings, fused=fused or None)
 
     return build
 
@@ -79,6 +83,8 @@ class NamedOptimizer:
         groups: dict[str, Membership],
         state: NamedState,
         group_state: NamedState,
+        device: Device,
+        capture: Capture,
     ) -> None:
         self._parameters = {name: parameter for name, parameter in parameters.items() if parameter.requires_grad}
         if not self._parameters:
@@ -108,9 +114,11 @@ class NamedOptimizer:
             self._as_built[name] = group, _settings_of(group)
             for key, value in group_state.get(name, {}).items():
                 group[key] = value.to(self.trained[0].device, copy=True) if isinstance(value, Tensor) else value
-        self._skips_on_device = bool(self._optimizer.defaults.get("fused")) and isinstance(
-            self._optimizer, torch.optim.SGD | torch.optim.Adam
-        )
+        # An NPU's fused AdamW takes the flag of an overflow, and ignores it.
+        is_fused = device.has_fused_optimizers and self._optimizer.defaults.get("fused")
+        self._skips_on_device = is_fused and isinstance(self._optimizer, torch.optim.SGD | torch.optim.Adam)
+        if isinstance(getattr(self._optimizer, "capture", None), Capture):
+            self._optimizer.capture = capture  # type: ignore[attr-defined]
         if self._flattens:
             # Flatten now: a parameter that had no gradient in the first step would be left out for good.
             for parameter in self.trained:
@@ -156,7 +164,7 @@ class NamedOptimizer:
         for name, parameter in self._parameters.items():
             if values := self._optimizer.state.get(parameter):
                 state[name] = {key: portable(value) for key, value in values.items()}
-                if self._flattens and "step" in values:
+                if (self._flattens or self._state_dtype) and "step" in values:  # they count in Python
                     state[name]["step"] = torch.tensor(float(values["step"]))
         groups = [
             _settings_of(group)

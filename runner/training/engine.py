@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from runner.errors import UserError
 from runner.hardware.base import Device
+from runner.hardware.capture import Capture
 from runner.hardware.cpu_convolutions import guard_strided_1x1, use_matrix_products
 from runner.hardware.precision import MasterWeights, Precision
 from runner.hardware.ranks import Ranks
@@ -52,7 +53,9 @@ class Engine:
         compile: bool | str = False,
         may_leave_unused: bool = True,
         still_norms: Sequence[str] = (),
+        capture: Capture | None = None,
     ) -> None:
+        self.capture = capture or Capture()
         self.device, self.ranks, self._clip_norm = device, ranks, clip_norm
         self._is_last_micro_batch = True
         self._is_compiled = bool(compile) and make_optimizer is not None
@@ -83,7 +86,7 @@ class Engine:
         if make_optimizer is not None:
             groups = group_parameters(model, grouping or OptimizerOptions())
             self._optimizer = NamedOptimizer(
-                make_optimizer, self.parameters, groups, optimizer_state or {}, group_state or {}
+                make_optimizer, self.parameters, groups, optimizer_state or {}, group_state or {}, device, self.capture
             )
             if ranks.world_size > 1:
                 self._training_forward = self._parallel = self._on_all_ranks(device, may_leave_unused)
@@ -94,12 +97,19 @@ class Engine:
         self.state_tensors = self._state_tensors()
 
     def train(self, mode: bool = True) -> None:
+        self.capture.doubt()
         self._forward.train(mode)
         for norm in self._still_norms:
             norm.training = False  # and not its children, such as a dropout
 
     def forward(self, inputs: ModelInputs) -> Any:
         return self._training_forward(inputs)
+
+    def replayed(self, passes: Callable[[Any], Any], batch: Any, task: Any) -> Any:
+        """`passes(batch)`, which calls `forward`, the task and `backward`; or a replay of it, once it is recorded."""
+        reads = self._forward, self._masters, task
+        result = self.capture.run("the forward and backward passes", passes, batch, reads)
+        return tree_map_only(Tensor, torch.clone, result) if self.capture.is_on else result
 
     def micro_batch(self, last: bool) -> contextlib.AbstractContextManager[None]:
         """Wraps a forward and backward pass. Ranks exchange gradients only in a step's last one."""
@@ -172,6 +182,8 @@ class Engine:
         """Frees the device's memory for the next stage. Read the weights first."""
         if vars(self).get("_is_compiled"):
             torch.compiler.reset()  # or each stage would count against the limit on recompilations
+        if "capture" in vars(self):
+            self.capture.close()
         vars(self).clear()
 
     def _on_all_ranks(self, device: Device, may_leave_unused: bool) -> DistributedDataParallel:

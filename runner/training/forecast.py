@@ -127,7 +127,8 @@ def try_largest_stage(parts: Components, stages: list[Stage], data: Data | None 
             if data and live.feed.room:  # asking for a batch puts a dataset that fits on the card, as the stage will
                 list(data.train_batches(live.feed, 0, 0, 1))
                 list(data.eval_batches(live.feed, "val", 1))
-            for _ in range(2):  # the second runs beside the optimizer's state, which the first makes
+            # The last runs beside the optimizer's state and any recording, which the others make.
+            for _ in range(live.engine.capture.warmup_steps + 1):
                 live.train_step(batch, 0.0, 1)
             parts.device.synchronize()
 
@@ -188,10 +189,12 @@ def _random_batch(parts: Components, live: LiveStage, stage: Stage, size: int) -
 def _time_batch(parts: Components, live: LiveStage, stage: Stage, size: int) -> float:
     batch = _random_batch(parts, live, stage, size)
     times: list[float] = []
-    # The first step pays for kernel selection and the optimizer's buffers.
-    while parts.ranks.any(len(times) < 2 or sum(times[1:]) < _SECONDS_PER_PROBE):
+    for _ in range(live.engine.capture.warmup_steps):  # for kernel selection, the optimizer's buffers and recording
+        live.train_step(batch, 0.0, 1)
+    parts.device.synchronize()
+    while parts.ranks.any(sum(times) < _SECONDS_PER_PROBE or not times):
         start = time.perf_counter()
         live.train_step(batch, 0.0, 1)
         parts.device.synchronize()
         times.append(time.perf_counter() - start)
-    return parts.ranks.broadcast(sorted(times[1:])[(len(times) - 1) // 2])
+    return parts.ranks.broadcast(sorted(times)[len(times) // 2])

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from runner.data.source import Batch, Feed
+from runner.hardware.capture import Capture
 from runner.optim.ema import MovingAverage
 from runner.sparse.pruning.masks import count_masked_zeros
 from runner.sparse.stages import LiveWeights, Stage
@@ -21,6 +22,16 @@ def feed_for(engine: Engine, batch_size: int, image_size: int | None, window: in
     device, ranks = engine.device, engine.ranks
     place = device.torch_device, image_size, engine.channels_last, ranks.rank, ranks.world_size
     return Feed(batch_size, *place, window, device.upload, device.room_for_data)
+
+
+def _capture(parts: Components) -> Capture:
+    config, obstacle = parts.config, None
+    if parts.ranks.world_size > 1:
+        obstacle = "it runs on several ranks"
+    elif config.compile:
+        obstacle = "it is compiled (compile=reduce-overhead replays the compiled parts)"
+    between_steps = config.user_classes.keys() - {"model", "task"}
+    return Capture(config.capture, parts.device, obstacle, has_user_code=bool(between_steps))
 
 
 class LiveStage:
@@ -47,6 +58,7 @@ class LiveStage:
             compile=config.compile,
             may_leave_unused=parts.ranks.world_size > 1 and parts.may_leave_unused(saved.architecture, stage),
             still_norms=freeze(model, config.frozen),
+            capture=_capture(parts),
         )
         self.ema = None
         if config.ema.decay is not None:
@@ -63,25 +75,37 @@ class LiveStage:
     def train_step(self, batch: Batch, lr_factor: float, stage_step: int) -> Tensor:
         """One optimizer step. Returns this rank's part of the batch's mean loss, times the number of ranks."""
         engine, parts = self.engine, self._parts
-        micro_batches, losses = self._micro_batches(batch), []
-        self.answers: list[tuple[Tensor, Tensor] | None] = []  # the task's, for each micro-batch of the latest step
-        for micro in micro_batches:
-            with engine.micro_batch(last=micro is micro_batches[-1]):
-                outputs = engine.forward(micro.inputs)
-                loss = parts.task.loss(outputs, micro)
-                self.answers.append(parts.task.answers(outputs))
-                # Ranks' gradients are averaged, and their shares may differ in size.
-                if (weight := micro.size * parts.ranks.world_size / batch.global_size) != 1:
-                    loss = loss * weight
-                engine.backward(loss)
-            losses.append(loss.detach())
+        batch = batch._replace(indices=None)  # they are on the host, where a replay would not look
+        is_whole = batch.global_size == min(self._stage.batch_size, parts.info.train_samples)
+        loss, self.answers = engine.replayed(self._passes, batch, parts.task) if is_whole else self._passes(batch)
+        # What follows depends on the step or the rate, and so is never replayed.
         with torch.no_grad():
             self.hook.before_step(stage_step)
         engine.step(lr_factor * self._stage.lr_scale, partial(self.hook.with_gradients, stage_step))
         with torch.no_grad():
             self.hook.after_step(stage_step)
             engine.publish()
-        return sum(losses[1:], losses[0])
+        return loss
+
+    def _passes(self, batch: Batch) -> tuple[Tensor, list[tuple[Tensor, Tensor] | None]]:
+        """Forward and backward: the loss, and the task's answers for each micro-batch.
+
+        A replay may stand in for it, so it must leave nothing behind but gradients.
+        """
+        engine, parts = self.engine, self._parts
+        micro_batches, losses = self._micro_batches(batch), []
+        answers: list[tuple[Tensor, Tensor] | None] = []
+        for micro in micro_batches:
+            with engine.micro_batch(last=micro is micro_batches[-1]):
+                outputs = engine.forward(micro.inputs)
+                loss = parts.task.loss(outputs, micro)
+                answers.append(parts.task.answers(outputs))
+                # Ranks' gradients are averaged, and their shares may differ in size.
+                if (weight := micro.size * parts.ranks.world_size / batch.global_size) != 1:
+                    loss = loss * weight
+                engine.backward(loss)
+            losses.append(loss.detach())
+        return sum(losses[1:], losses[0]), answers
 
     def sparsity_by_layer(self) -> dict[str, dict[str, int]]:
         """Recounted from the weights, over the layers that have a mask."""

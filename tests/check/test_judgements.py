@@ -9,7 +9,7 @@ from runner.check.report import advice, anonymous, speed_table
 from runner.check.session import Hardware
 from runner.check.versions import judge_cann, judge_kernels, judge_requirement
 
-GPU = Hardware("cuda", "", 1, None, *[["bfloat16", "float16"]] * 2, ["channels_last", "contiguous"])
+GPU = Hardware("cuda", "", 1, None, *[["bfloat16", "float16"]] * 2, ["channels_last", "contiguous"], True)
 
 
 def verdict_of(findings):

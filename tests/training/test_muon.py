@@ -4,6 +4,7 @@ import math
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from runner.models.residual import ConvNet
 from runner.models.small import LeNet300
@@ -85,13 +86,40 @@ def test_taps_that_only_meet_padding_change_nothing(layout, side, stride):
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_a_batch_of_weights_as_on_an_accelerator_keeps_them_apart(layout):
-    gradients = [(scale * torch.randn(6, 4, 3, 3)).to(memory_format=layout) for scale in (1, 100, 0.01)]
-    weights = [torch.zeros_like(gradient) for gradient in gradients]
-    muon._descend(weights, gradients, gradients, past=0.5, rate=1, slabs=2)
-    for weight, gradient in zip(weights, gradients, strict=True):
-        expected = torch.cat([levelled_by_svd(half) for half in gradient.flatten(1).chunk(2)])
-        torch.testing.assert_close(-weight.flatten(1), expected, atol=2e-4, rtol=0)
+def test_matrices_stacked_as_on_an_accelerator_are_kept_apart(layout, monkeypatch):
+    monkeypatch.setattr(muon, "_SLAB_ROWS", 3)
+    shapes = [(6, 4, 3, 3), (2, 2, 3, 3), (6, 4, 3, 3), (20, 5, 1, 1), (6, 4, 3, 3)]
+    scales = (1, 100, 0.01, 1, 1e-9)
+    given = [(scale * torch.randn(it)).to(memory_format=layout) for it, scale in zip(shapes, scales, strict=True)]
+    for update, direction in zip(muon.orthogonalized(given), given, strict=True):
+        matrix = direction.flatten(1)
+        expected = torch.cat([levelled_by_svd(slab) for slab in matrix.chunk(2 if len(matrix) == 6 else 1)])
+        torch.testing.assert_close(update.flatten(1) / (0.2 * max(matrix.shape) ** 0.5), expected, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("scale", [0, 1e-7, 1e5])
+def test_a_chip_that_multiplies_in_float16_gets_the_update_right(scale):
+    class InFloat16(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            if operator.__name__.startswith(("bmm", "baddbmm")):
+                args = [tensor.half().float() for tensor in args]
+            return operator(*args, **kwargs or {})
+
+    direction = torch.randn(16, 100)
+    with InFloat16():
+        (update,) = muon.orthogonalized([scale * direction])
+    expected = 2 * levelled_by_svd(direction) * bool(scale)
+    assert (update - expected).norm() <= 0.01 * expected.norm()
+
+
+def test_each_group_has_its_own_rate_and_decay():
+    weights = [nn.Parameter(torch.ones(shape)) for shape in [(4, 25), (4, 25), (3,), (3,)]]
+    for weight in weights:
+        weight.grad = torch.rand_like(weight) + 1
+    Muon([{"params": weights[::2]}, {"params": weights[1::2], "lr": 0.3, "weight_decay": 0}], 0.1, 0.8, 2).step()
+    for weight, kept, lr in zip(weights, (0.8, 1) * 2, (0.1, 0.3) * 2, strict=True):
+        update = levelled_by_svd(weight.grad) if weight.ndim > 1 else torch.ones(3)
+        torch.testing.assert_close(weight.detach(), kept - lr * update, atol=1e-4, rtol=0)
 
 
 def test_a_step_off_the_cpu_reads_no_value():
@@ -115,7 +143,8 @@ def test_vectors_and_ordinary_groups_follow_adamw_each_at_its_own_age():
         optimizer.step()
         reference.step()
     torch.testing.assert_close(ours, theirs)
-    torch.testing.assert_close(optimizer.state_dict()["state"], reference.state_dict()["state"])
+    expected = {at: state | {"step": int(state["step"])} for at, state in reference.state_dict()["state"].items()}
+    torch.testing.assert_close(optimizer.state_dict()["state"], expected)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])

@@ -7,7 +7,8 @@ from torch import nn
 from runner.hardware.base import Device
 from runner.hardware.devices import open_device
 from runner.hardware.options import DeviceOptions
-from tests.hardware.kit import batch, conv_net, engine_for, options_of, rebuilt, train_step
+from runner.optim.options import AdamOptions, AdamWOptions, SgdOptions
+from tests.hardware.kit import Dot, batch, conv_net, engine_for, options_of, rebuilt, step_with_gradient, train_step
 
 pytestmark = pytest.mark.usefixtures("needs_npu")
 
@@ -82,3 +83,24 @@ def test_auto_finds_the_npu():
     device = open_device(DeviceOptions())
     assert (device.kind, device.backend, device.wants_channels_last(conv_net())) == ("npu", "hccl", False)
     assert "torch_npu" in device.versions()
+
+
+def is_fused(engine):
+    return engine.optimizer_state()["param_groups"][0]["fused"]
+
+
+def test_torchs_own_are_fused_where_the_chip_has_a_kernel(chip, opened):
+    def missing(*_, **__):
+        raise RuntimeError("aclnnFusedSgd not in libopapi.so")
+
+    choices = [SgdOptions(), AdamWOptions(), SgdOptions(momentum=0), AdamOptions()]
+    assert [is_fused(engine_for(conv_net(), opened, optimizer=it)) for it in choices] == [True, True, None, None]
+    chip.faults = {"aten::_fused_sgd_": missing, "aten::_fused_adamw_": lambda *_, **__: None}
+    assert [is_fused(engine_for(conv_net(), opened, optimizer=it)) for it in choices] == [None] * 4
+
+
+@pytest.mark.parametrize("options", [SgdOptions(), AdamWOptions()], ids=["sgd", "adamw"])
+def test_they_skip_an_overflow(opened, options):
+    engine = engine_for(Dot(1.0, 2.0), opened, "O0", options, amp={"loss_scale": "dynamic"})
+    step_with_gradient(engine, 1.0, torch.inf)
+    assert (engine.weights()["weight"].tolist(), engine.skipped_steps) == ([[1, 2]], 1)

@@ -20,6 +20,8 @@ class Chip:
     # Each time that the host would wait for the card's queue to drain: what waited, and the line that caused it.
     syncs: list = field(default_factory=list)
     blocking_copies: list = field(default_factory=list)
+    recording: object = None  # the graph that is being recorded
+    replays: int = 0
     generator: torch.Generator = field(default_factory=torch.Generator)
 
 

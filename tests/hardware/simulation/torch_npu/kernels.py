@@ -8,7 +8,7 @@ import functools
 import sys
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from .chip import chip
@@ -62,6 +62,8 @@ def _to_host(tensor):
 
 
 def note_wait(waits, what):
+    if chip.recording is not None:
+        raise RuntimeError(f"{what} is not permitted while a graph is recorded")
     frame = sys._getframe(1)
     while frame.f_back and not frame.f_globals["__name__"].startswith(("runner", "tests")):
         frame = frame.f_back
@@ -72,6 +74,36 @@ def _saturate(host):
     if chip.is_old and host.is_floating_point() and not host.isfinite().all():
         chip.overflowed = True
         host.nan_to_num_()
+
+
+def _kernel(op, *args, **kwargs):
+    if fault := chip.faults.get(op._schema.name):
+        return fault(op, *args, **kwargs)
+    if torch.Tag.nondeterministic_seeded not in op.tags:
+        return op(*args, **kwargs)
+    with torch.random.fork_rng(devices=[]):
+        torch.set_rng_state(chip.generator.get_state())
+        result = op(*args, **kwargs)
+        chip.generator.set_state(torch.get_rng_state())
+    return result
+
+
+def _launch(kernel, args, kwargs):
+    return kernel(*args, **kwargs) if chip.recording is None else chip.recording.add(kernel, args, kwargs)
+
+
+def _fused_sgd(op, *args, found_inf=None, **settings):
+    if not chip.like_cuda:
+        if not settings["momentum"]:
+            raise RuntimeError("momentum must be positive")
+        if found_inf is not None:
+            note_wait(chip.syncs, "found_inf")
+    _run(op, *args, found_inf=found_inf, **settings)
+
+
+def _fused_adamw(op, *args, found_inf=None, **settings):
+    """Ascend's steps whether or not the gradients have overflowed."""
+    _run(op, *args, found_inf=found_inf if chip.like_cuda else None, **settings)
 
 
 def _run(op, *args, **kwargs):
@@ -99,15 +131,9 @@ def _run(op, *args, **kwargs):
         return originals[id(value)][0] if id(value) in originals else _to_device(value)
 
     args, kwargs = tree_map(down, (args, kwargs))
-    if name in chip.faults:
-        result = chip.faults[name](op, *args, **kwargs)
-    elif torch.Tag.nondeterministic_seeded in op.tags:
-        with torch.random.fork_rng(devices=[]):
-            torch.set_rng_state(chip.generator.get_state())
-            result = op(*args, **kwargs)
-            chip.generator.set_state(torch.get_rng_state())
-    else:
-        result = op(*args, **kwargs)
+    if chip.recording is not None:  # a kernel is given the value of a CPU tensor, and not its address
+        args, kwargs = tree_map_only(torch.Tensor, lambda it: it if id(it) in originals else it.clone(), (args, kwargs))
+    result = _launch(functools.partial(_kernel, op), args, kwargs)
     for tensor, host in originals.values():
         if tensor.shape != host.shape:  # an out= argument that the kernel resized
             _point(tensor, host)
@@ -133,7 +159,7 @@ def _copy(source, target, non_blocking=False):
         note_wait(chip.syncs, "a copy to the host")
     elif source.is_cpu and not (non_blocking and getattr(source.untyped_storage(), "is_page_locked", False)):
         note_wait(chip.blocking_copies, "a copy from the host")
-    host = _to_host(target).copy_(_to_host(source))
+    host = _launch(torch.Tensor.copy_, (_to_host(target), _to_host(source)), {})
     if source.device == target.device and source.dtype != target.dtype:
         _saturate(host)
     return target
@@ -200,6 +226,8 @@ def install(backend_module):
     # The NPU has its own matmul and MPS its own linear, so a trace on the device sees those whole.
     own |= {name: functools.partial(_run, _find(name)) for name in ("linear", "matmul")}
     own |= {"linear_backward": _linear_backward, "matmul_backward": _matmul_backward}
+    for name, kernel in {"_fused_sgd_": _fused_sgd, "_fused_adamw_": _fused_adamw}.items():
+        own[name] = functools.partial(kernel, _find(name))
     torch.Tensor.pin_memory, torch.Tensor.record_stream = _pinned, lambda tensor, stream: None
     for name, kernel in own.items():
         ops.impl(name, kernel, "PrivateUse1")

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import torch
 
 from .chip import chip
+from .graphs import NPUGraph, graph  # noqa: F401
 from .kernels import note_wait
 
 config = SimpleNamespace(allow_internal_format=True)

@@ -1,0 +1,2 @@
+_target_: frozen_numbers.Scaled
+how: steady

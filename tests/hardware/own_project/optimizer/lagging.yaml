@@ -1,0 +1,2 @@
+_target_: frozen_numbers.Lagging
+lr: 0.05

@@ -1,0 +1,1 @@
+_target_: frozen_numbers.WarmingTask
