@@ -6,13 +6,18 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import accuracy, channels, growth, levers, speed
+from benchmarks import accuracy, card, channels, growth, levers, speed
 from benchmarks.harness import Bench
 
 
 def masks(bench: Bench) -> None:
     """What holding pruning masks adds to a ResNet-50 step."""
     bench.show("mask_overhead", "--device", bench.device)
+
+
+def operations(bench: Bench) -> None:
+    """The operations that the host dispatches for a step, with and without capture. It needs no card."""
+    bench.show("operations", "--device", bench.device)
 
 
 def decoding(bench: Bench) -> None:
@@ -33,6 +38,8 @@ BENCHMARKS: dict[Callable[[Bench], None], str | None] = {
     speed.stage_change: None,
     speed.stage_steps: None,
     speed.amp_levels: "mnist",
+    card.card: None,
+    operations: None,
     masks: None,
     decoding: None,
     scale: None,
