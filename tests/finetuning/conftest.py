@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from runner.training.loop import Trainer
+
 TRAIN = {"=ant": 16, "bee": 8, "cat": 6, "dog": 2}
 VAL = {"=ant": 6, "bee": 4, "cat": 2, "dog": 3}
 
@@ -18,3 +20,15 @@ def uneven(tmp_path_factory):
                 Image.fromarray(pixels.astype(np.uint8)).save(root / split / name / f"{number}.png")
     data = ("dataset=folder", f"dataset.root={root}", "dataset.image_size=8", "dataset.augment.crop=none")
     return (*data, "model.width=8", "model.blocks=2", "batch_size=8", "epochs=3", "workers=0", "device=cpu", "amp=O0")
+
+
+@pytest.fixture
+def first_epoch_wins(monkeypatch):
+    evaluate = Trainer._evaluate
+
+    def falling(self, *arguments, **more):
+        scores = evaluate(self, *arguments, **more)
+        scores.figures.update(acc1=-self.progress.epoch)
+        return scores
+
+    monkeypatch.setattr(Trainer, "_evaluate", falling)

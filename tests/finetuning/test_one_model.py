@@ -12,7 +12,6 @@ from PIL import Image
 import runner
 from runner.reporting.figures import ACCURACY
 from runner.reporting.outcome import score_with_interval
-from runner.training.loop import Trainer
 from tests.hardware.runs import SHORT, STRATEGIES, completed, interrupted, stopping_at
 from tests.support import TINY, assert_same_tensors
 
@@ -22,18 +21,6 @@ SCORES = ("val_acc1", "val_loss", "val_f1", "test_acc1", "test_loss")
 def rows_of(path):
     with path.open(newline="", encoding="utf-8") as file:
         return list(csv.DictReader(file))
-
-
-@pytest.fixture
-def first_epoch_wins(monkeypatch):
-    evaluate = Trainer._evaluate
-
-    def falling(self, *arguments, **more):
-        scores = evaluate(self, *arguments, **more)
-        scores.figures.update(acc1=-self.progress.epoch)
-        return scores
-
-    monkeypatch.setattr(Trainer, "_evaluate", falling)
 
 
 @pytest.mark.parametrize(("objective", "part"), [("val_acc1", "state_dict"), ("ema_val_acc1", "ema")])

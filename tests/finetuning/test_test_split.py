@@ -5,8 +5,9 @@ import shutil
 import pytest
 import yaml
 
-from runner.training.loop import Trainer
 from tests.hardware.runs import completed
+
+pytestmark = pytest.mark.usefixtures("first_epoch_wins")
 
 
 @pytest.fixture
@@ -15,18 +16,6 @@ def only_test(uneven, tmp_path):
     shutil.copytree(root, tmp_path / "photos")
     (tmp_path / "photos" / "val").rename(tmp_path / "photos" / "test")
     return (*uneven, f"dataset.root={tmp_path / 'photos'}")
-
-
-@pytest.fixture(autouse=True)
-def _first_epoch_scores_best(monkeypatch):
-    evaluate = Trainer._evaluate
-
-    def falling(self, *arguments, **more):
-        scores = evaluate(self, *arguments, **more)
-        scores.figures.update(acc1=-self.progress.epoch)
-        return scores
-
-    monkeypatch.setattr(Trainer, "_evaluate", falling)
 
 
 def test_the_last_model_is_the_result(run_cli, only_test, uneven):

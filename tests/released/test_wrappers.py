@@ -46,6 +46,12 @@ def test_from_safetensors_and_a_growth_state(stored, version, name):
     assert_goes_on(model, optimizer, version, name)
 
 
+@pytest.mark.parametrize("name", KINDS[1])
+def test_from_a_model_pickled_whole(name):
+    """Format 1's code wrote these two files, with torch.save((model, optimizer), ...)."""
+    assert_goes_on(*torch.load(FORMATS[1] / f"{name}_whole.pt", weights_only=False), 1, name)
+
+
 @each({2: TRAINERS}, quick={})
 def test_from_a_trainers_checkpoint(stored, tmp_path, version, name):
     pytest.importorskip(name)
