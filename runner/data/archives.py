@@ -7,10 +7,9 @@ import shutil
 import tarfile
 import urllib.request
 import zipfile
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from pathlib import Path, PurePosixPath, PureWindowsPath
+from pathlib import Path, PureWindowsPath
 from typing import IO, cast
 
 from runner.data.cache import cache_path, digest, stamp
@@ -20,7 +19,6 @@ from runner.utils.files import locked, replacing
 log = logging.getLogger(__name__)
 
 _TIMEOUT_SECONDS = 10
-MAX_MEMBER_BYTES = 2**28
 _MAX_UNPACKED_BYTES, _MAX_UNPACKED_FILES = 2**40, 20_000_000
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
 ARCHIVE_SUFFIXES = (*TAR_SUFFIXES, ".zip")
@@ -28,18 +26,6 @@ ARCHIVE_SUFFIXES = (*TAR_SUFFIXES, ".zip")
 
 def stem_of(name: str) -> str:
     return next((name[: -len(suffix)] for suffix in ARCHIVE_SUFFIXES if name.lower().endswith(suffix)), name)
-
-
-def read_members(archive: Path, names: Collection[str]) -> dict[str, bytes]:
-    """The content of those of `names` that the archive holds, in whichever of its folders."""
-    found = {}
-    with _explained(archive):
-        for path, size, open_member in _members(archive):
-            if (name := PurePosixPath(path).name) in names:
-                if size > MAX_MEMBER_BYTES:
-                    raise ValueError(f"{name} is larger than 256 MiB")
-                found[name] = open_member().read()
-    return found
 
 
 def unpacked(archive: Path) -> Path:
@@ -57,9 +43,14 @@ def unpacked(archive: Path) -> Path:
             shutil.rmtree(home, ignore_errors=True)
             try:
                 (unfinished / name).mkdir(parents=True)
-                with _explained(archive):
-                    _unpack(archive, unfinished / name)
+                _unpack(archive, unfinished / name)
                 unfinished.rename(current)
+            except (UserError, MemoryError):
+                raise
+            except Exception as error:  # each kind of compression has errors of its own
+                raise UserError(
+                    f"Cannot read {archive}: {first_line(error)}. Replace it with a complete copy."
+                ) from None
             finally:
                 shutil.rmtree(unfinished, ignore_errors=True)
     return next(current.iterdir())
@@ -99,18 +90,8 @@ def _members(archive: Path) -> Iterator[tuple[str, int, Callable[[], IO[bytes]]]
         # tarfile takes a damaged header for the end. Reading on shows that, and checks the compression's checksum.
         stream = cast(IO[bytes], tar.fileobj)
         stream.seek(max(stream.tell(), tar.offset))
-        if stream.read(MAX_MEMBER_BYTES).strip(b"\0"):
+        if stream.read(2**24).strip(b"\0"):
             raise ValueError(f"it breaks off at byte {tar.offset:,}")
-
-
-@contextmanager
-def _explained(archive: Path) -> Iterator[None]:
-    try:
-        yield
-    except (UserError, MemoryError):
-        raise
-    except Exception as error:  # each kind of compression has errors of its own
-        raise UserError(f"Cannot read {archive}: {first_line(error)}. Replace it with a complete copy.") from None
 
 
 def encoding_of(content: bytes) -> str:

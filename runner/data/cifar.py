@@ -7,13 +7,13 @@ import pickletools
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from runner.data.archives import fetch, read_members
-from runner.data.cache import Entry, cached, stamp
+from runner.data.archives import fetch, unpacked
 from runner.data.folders.layout import find_layout
 from runner.data.folders.reader import read_folders
 from runner.data.images import ArrayImages, Corpus, DataRequest
@@ -48,73 +48,59 @@ CIFAR100 = Edition("cifar-100", 100, ("train",), "test", ("meta", "fine_label_na
 
 
 def read_cifar(edition: Edition, root: Path, request: DataRequest) -> Corpus:
-    options, need_train = request.options, request.need_train
-    homes = [root, root / options.kind, root / edition.name]
-    unpacked = ("batches-py", "batches-bin", "python", "binary")
-    incomplete = None
-    for folder in (place for home in homes for place in (*(home / f"{edition.name}-{end}" for end in unpacked), home)):
-        for binary in (False, True):
-            names = edition.files(binary, need_train)
-            missing = [name for name in names if not (folder / name).is_file()]
-            if not missing:
-                files = {name: folder / name for name in (*names, edition.meta[binary])}
-                contents = {name: path.read_bytes() for name, path in files.items() if path.is_file()}
-                return _corpus(_parse(edition, contents, folder, binary, need_train), need_train)
-            if len(missing) < len(names):
-                incomplete = f"{folder} lacks {', '.join(missing)}. Unpack the dataset's archive again."
-    for home in homes:
-        for version in ("python", "binary"):
-            for suffix in (".tar.gz", ".tar"):
-                if (archive := home / f"{edition.name}-{version}{suffix}").is_file():
-                    return _read_archive(edition, archive, version == "binary", need_train)
-    for home in reversed(homes):
-        if home.is_dir() and find_layout(home).has_splits:
-            corpus = read_folders(home, replace(request, imagenet_head=None))
-            if len(corpus.classes) != edition.classes:
-                log.warning("%s has %d classes; %s has %d.", home, len(corpus.classes), options.kind, edition.classes)
-            return corpus
-    if incomplete:
-        raise UserError(incomplete)
-    name = f"{edition.name}-python.tar.gz"
-    fetch(edition.site, {name: edition.md5}, root, options.download)
-    return _read_archive(edition, root / name, False, need_train)
+    homes, ends = (
+        [root, root / request.options.kind, root / edition.name],
+        ("batches-py", "batches-bin", "python", "binary"),
+    )
+    folders = [place for home in homes for place in (*(home / f"{edition.name}-{end}" for end in ends), home)]
+    if corpus := _from_batches(edition, folders, request.need_train):
+        return corpus
+    names = [f"{edition.name}-{version}{suffix}" for version in ends[2:] for suffix in (".tar.gz", ".tar")]
+    archive = next((home / name for home in homes for name in names if (home / name).is_file()), None)
+    if archive is None:
+        for home in reversed(homes):
+            if home.is_dir() and find_layout(home).has_splits:
+                corpus = read_folders(home, replace(request, imagenet_head=None))
+                if len(corpus.classes) != edition.classes:
+                    log.warning(
+                        "%s has %d classes; %s has %d.", home, len(corpus.classes), edition.name, edition.classes
+                    )
+                return corpus
+        _refuse_incomplete(edition, folders)
+        fetch(edition.site, {names[0]: edition.md5}, root, request.options.download)
+    inside = unpacked(archive or root / names[0])
+    if corpus := _from_batches(edition, [inside, *inside.rglob("*/")], request.need_train):
+        return corpus
+    raise UserError(f"{archive} lacks some of {edition.name}'s files. Replace it with a complete copy.")
 
 
-def _read_archive(edition: Edition, archive: Path, binary: bool, need_train: bool) -> Corpus:
-    def build() -> Entry:
+def _refuse_incomplete(edition: Edition, folders: list[Path]) -> None:
+    for folder, binary in product(folders, (False, True)):
         names = edition.files(binary, train=True)
-        contents = read_members(archive, [*names, edition.meta[binary]])
-        if missing := [name for name in names if name not in contents]:
-            raise UserError(f"{archive} lacks {', '.join(missing)}. Replace it with a complete copy.")
-        return _parse(edition, contents, archive, binary, train=True)
-
-    return _corpus(cached("cifar", archive, stamp(archive), build), need_train)
+        if len(missing := [name for name in names if not (folder / name).is_file()]) < len(names):
+            raise UserError(f"{folder} lacks {', '.join(missing)}. Unpack the dataset's archive again.")
 
 
-def _corpus(arrays: Entry, need_train: bool) -> Corpus:
-    train = ArrayImages(arrays["train images"], arrays["train labels"]) if need_train else None
-    test = ArrayImages(arrays["test images"], arrays["test labels"])
-    return Corpus(tuple(arrays["classes"]), train, test, is_test=True)
+def _from_batches(edition: Edition, folders: list[Path], need_train: bool) -> Corpus | None:
+    """From the first folder that has all the files of one version."""
 
-
-def _parse(edition: Edition, contents: dict[str, bytes], source: Path, binary: bool, train: bool) -> Entry:
     def read(name: str, reader: Callable[[Edition, bytes, bool], Any]) -> Any:
         try:
-            return reader(edition, contents[name], binary)
+            return reader(edition, (folder / name).read_bytes(), binary)
         except Exception as error:  # a damaged pickle can raise anything
-            raise UserError(f"Cannot read {source / name}: {error}. Replace it with a complete copy.") from None
+            raise UserError(f"Cannot read {folder / name}: {error}. Replace it with a complete copy.") from None
 
-    meta = edition.meta[binary]
-    fallback = CIFAR10_CLASSES if edition.classes == 10 else map(str, range(edition.classes))
-    arrays: Entry = {"classes": list(read(meta, _class_names) if meta in contents else fallback)}
-    *train_files, test_file = edition.files(binary, train)
-    for split, names in (("train", train_files), ("test", [test_file])):
-        if names:
-            rows, labels = (np.concatenate(part) for part in zip(*(read(name, _batch) for name in names), strict=True))
-            planes = rows.reshape(-1, 3, 32, 32)
-            arrays[f"{split} images"] = np.stack([planes[:, channel] for channel in range(3)], axis=-1)
-            arrays[f"{split} labels"] = labels
-    return arrays
+    def images(names: list[str]) -> ArrayImages:
+        rows, labels = map(np.concatenate, zip(*(read(name, _batch) for name in names), strict=True))
+        return ArrayImages(np.stack([*rows.reshape(-1, 3, 32, 32).swapaxes(0, 1)], axis=-1), labels)
+
+    for folder, binary in product(folders, (False, True)):
+        *train, test = edition.files(binary, need_train)
+        if all((folder / name).is_file() for name in (*train, test)):
+            unnamed = CIFAR10_CLASSES if edition.classes == 10 else map(str, range(edition.classes))
+            classes = read(meta, _class_names) if (folder / (meta := edition.meta[binary])).is_file() else unnamed
+            return Corpus(tuple(classes), images(train) if train else None, images([test]), is_test=True)
+    return None
 
 
 def _batch(edition: Edition, content: bytes, binary: bool) -> tuple[np.ndarray, np.ndarray]:

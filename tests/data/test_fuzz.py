@@ -11,6 +11,7 @@ from runner.data.folders.imagenet import read_labels
 from runner.data.resizing import Resizer
 from runner.errors import UserError
 from tests.data import kit
+from tests.data.test_archives import zipped
 from tests.data.test_labels import DEVKIT, IDS, SAVED, SOLUTION
 
 ROUNDS = int(os.environ.get("RUNNER_FUZZ_ROUNDS", "200"))
@@ -83,16 +84,20 @@ CASES = {
     "shard": (shards, {"val.tar": kit.tar(SHARD).rstrip(b"\0") + bytes(1536)}, "val.tar"),
     "nested tar": (shards, {"val.tar": kit.tar({"a.tar": kit.tar({"1.png": kit.flat(0)})})}, "val.tar"),
     "JPEG": (image, {"a.jpg": kit.encoded(kit.texture(40, 24), "JPEG")}, "a.jpg"),
+    "zip": (shards, {"val.zip": zipped({"a/1.png": kit.flat(0), "b/é.png": kit.flat(0)})}, "val.zip"),
+    "TIFF": (image, {"a.tif": kit.encoded(kit.texture(8, 8), "TIFF")}, "a.tif"),
     "PNG": (image, {"a.png": kit.encoded(kit.texture(40, 24))}, "a.png"),
 }
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_damaged_files_are_read_or_refused(tmp_path, case):
+@pytest.mark.parametrize("rounds", [25, pytest.param(ROUNDS, marks=pytest.mark.slow)])
+def test_damaged_files_are_read_or_refused(tmp_path, monkeypatch, case, rounds):
+    monkeypatch.setenv("RUNNER_CACHE_DIR", str(tmp_path / ".cache"))
     read, files, name = CASES[case]
     read(kit.write_all(tmp_path, files) / name)
     chance, refused = random.Random(case), 0
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         try:
             read(kit.write(tmp_path / name, mutated(files[name], chance)))
         except UserError as error:

@@ -93,7 +93,7 @@ def test_cifar10_binary_version(tmp_path):
 
 
 @pytest.mark.parametrize("version", ["python", "binary"])
-def test_cifar10_archive_is_read_without_unpacking(tmp_path, version):
+def test_cifar10_archive_is_not_unpacked_beside_itself(tmp_path, version):
     files = {f"batches/{name}": content for name, content in cifar10_files(version == "binary").items()}
     path = write(tmp_path / f"cifar-10-{version}.tar.gz", archive(files))
     assert_is_cifar10(load(tmp_path, "cifar10"))

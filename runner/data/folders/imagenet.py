@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from runner.data.archives import read_members
+from runner.data.archives import unpacked
 from runner.data.decoding import EXTENSIONS
 from runner.data.folders.columns import read_table
 from runner.data.folders.matlab import read_synsets
@@ -20,7 +20,6 @@ from runner.errors import UserError
 
 log = logging.getLogger(__name__)
 
-_GROUND_TRUTH = "ILSVRC2012_validation_ground_truth.txt"
 # In order of preference, in lower case. {} is the validation folder's name.
 _SOURCES = (
     "loc_val_solution.csv",
@@ -96,20 +95,18 @@ def read_labels(
     if not source.exists():
         raise UserError(f"dataset.val_labels: {source} does not exist.")
     names = [file.rpartition("/")[2] for file in files]
-    if source.is_dir() and not _ground_truth_in(source):
+    if _is_archive(archive := source) and not _ground_truth_in(source := unpacked(archive)):
+        raise UserError(f"{archive} lacks the validation ground truth. Use ILSVRC2012_devkit_t12.tar.gz.")
+    if (source := _ground_truth_in(source) or source).is_dir():
         wnids = listed = [_annotated_class(source / f"{name.rpartition('.')[0]}.xml") for name in names]
+    elif source.suffix == ".bin":
+        wnids = _in_file_order(listed := _from_torchvision(source), names, source)
     else:
-        if _is_archive(source):
-            listed = _from_devkit_archive(source)
-        elif source.suffix == ".bin":
-            listed = _from_torchvision(source)
-        else:
-            lines = read_lines(source := _ground_truth_in(source) or source)
-            named = tuple(classes) or _sorted_ids(WNID.findall("\n".join(lines)))
-            if found := read_table(lines, files, named, source, column, is_list=False):
-                return _completed(found.labels, files, named, source), named
-            listed = _from_list(lines, source, files[0])
-        wnids = _in_file_order(listed, names, source)
+        lines = read_lines(source)
+        named = tuple(classes) or _sorted_ids(WNID.findall("\n".join(lines)))
+        if found := read_table(lines, files, named, source, column, is_list=False):
+            return _completed(found.labels, files, named, source), named
+        wnids = _in_file_order(listed := _from_list(lines, source, files[0]), names, source)
     classes = tuple(classes) or _sorted_ids(listed)
     labels = list(map(Names(enumerate(classes)).find, wnids))
     if None in labels:
@@ -158,15 +155,6 @@ def _from_list(lines: list[str], source: Path, example: str) -> list[str]:
         f"{source} holds the devkit's class numbers, which are not in the folders' order. "
         "Put the devkit's meta.mat beside it, or use LOC_val_solution.csv."
     )
-
-
-def _from_devkit_archive(archive: Path) -> list[str]:
-    contents = read_members(archive, (_GROUND_TRUTH, "meta.mat"))
-    if len(contents) < 2:
-        raise UserError(f"{archive} lacks {_GROUND_TRUTH} or meta.mat. Use ILSVRC2012_devkit_t12.tar.gz.")
-    source = archive / _GROUND_TRUTH
-    numbers = single_column(read_lines(source, contents[_GROUND_TRUTH]), source)
-    return _translated(numbers, read_synsets(contents["meta.mat"], archive / "meta.mat"), source)
 
 
 def _translated(numbers: list[str], synsets: dict[int, str], source: Path) -> list[str]:

@@ -14,7 +14,7 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from runner.data.archives import MAX_MEMBER_BYTES, TAR_SUFFIXES, stem_of
+from runner.data.archives import TAR_SUFFIXES, stem_of
 from runner.data.cache import Entry, cached, stamp
 from runner.data.decoding import EXTENSIONS, UnreadableImageError, unread_formats
 from runner.data.folders.imagenet import imagenet_ids
@@ -33,7 +33,7 @@ _ANNOUNCED_BYTES = 2**26
 _COMPRESSIONS = {b"\x1f\x8b": "gunzip", b"BZh9": "bunzip2", b"\xfd7zXZ": "unxz", b"\x28\xb5\x2f\xfd": "unzstd"}
 _NOTES = (".cls", ".json")
 _MOST_PADDING = 2**21  # after the last member; tar's largest usual record is 1 MiB
-_LONGEST_NOTE = 2**24
+_LONGEST_NOTE, _LARGEST_IMAGE = 2**24, 2**28
 _IMAGENET_NAME = re.compile(r"\b(n\d{8}_\d+|ILSVRC2012_val_\d{8})\.jpe?g$")
 _AFTER_KEY = re.compile(r"\.[^/]*$")
 _PLAIN = re.compile(rb"\s*([!-~]+(?: [!-~]+)*)\s*")
@@ -71,7 +71,7 @@ class TarListing(Listing):
 
     def content(self, index: int) -> bytes:
         tar, offset, size = (int(self._entry[key][index]) for key in ("tars", "offsets", "sizes"))
-        if size > MAX_MEMBER_BYTES:
+        if size > _LARGEST_IMAGE:
             raise UnreadableImageError(self.path(index), "it is larger than 256 MiB")
         # Opened for each image, as a file of its own would be. So workers share no position, and keep no shard open.
         try:
