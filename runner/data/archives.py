@@ -12,6 +12,8 @@ from functools import partial
 from pathlib import Path, PureWindowsPath
 from typing import IO, cast
 
+from chardetng_py import detect
+
 from runner.data.cache import cache_path, digest, stamp
 from runner.errors import UserError, first_line
 from runner.utils.files import locked, replacing
@@ -78,7 +80,8 @@ def _members(archive: Path) -> Iterator[tuple[str, int, Callable[[], IO[bytes]]]
         with zipfile.ZipFile(archive) as packed:
             # Names without the flag for UTF-8 are in the encoding of the computer that packed them.
             names = b"\n".join(it.filename.encode("cp437") for it in packed.infolist() if not it.flag_bits & 0x800)
-        with zipfile.ZipFile(archive, metadata_encoding=encoding_of(names)) as packed:
+        encoding = detect(names, allow_utf8=True)  # which does not know cp437, the format's own, and calls it cp125x
+        with zipfile.ZipFile(archive, metadata_encoding="cp437" if "125" in encoding else encoding) as packed:
             for entry in packed.infolist():
                 if not entry.filename.endswith(("/", "\\")):
                     yield entry.filename, entry.file_size, partial(packed.open, entry)
@@ -92,10 +95,6 @@ def _members(archive: Path) -> Iterator[tuple[str, int, Callable[[], IO[bytes]]]
         stream.seek(max(stream.tell(), tar.offset))
         if stream.read(2**24).strip(b"\0"):
             raise ValueError(f"it breaks off at byte {tar.offset:,}")
-
-
-def encoding_of(content: bytes) -> str:
-    return "utf-8"
 
 
 def fetch(site: str, md5_by_name: Mapping[str, str], folder: Path, allowed: bool) -> None:

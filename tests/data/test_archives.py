@@ -86,3 +86,11 @@ def test_an_archive_cut_short_is_refused(tmp_path, name, content):
     for size in range(0, len(content), 37):
         with pytest.raises(UserError, match="Replace it with a complete copy"):
             opened(write(tmp_path / name, content[:size]))
+
+
+@pytest.mark.parametrize(("encoding", "name"), [("utf-8", "café"), ("cp437", "café"), ("gbk", "向日葵和玫瑰")])
+def test_names_in_a_zip_that_does_not_state_their_encoding(tmp_path, encoding, name):
+    stand_in = "x" * len(name.encode(encoding))
+    content = zipped({path.replace("/b/", f"/{stand_in}/"): image for path, image in TREE.items()})
+    path = write(tmp_path / "a.zip", content.replace(stand_in.encode(), name.encode(encoding)))
+    assert opened(path).info.classes == ("a", name)

@@ -335,3 +335,20 @@ def test_a_slip_in_the_split_column_is_refused_and_not_read_as_no_split(tmp_path
     write(tmp_path / "metadata.csv", table.encode())
     with pytest.raises(UserError, match="line 3: column 3 divides the images"):
         opened(tmp_path)
+
+
+@pytest.mark.parametrize("folder", ["", "train/"])
+@pytest.mark.parametrize(
+    ("encoding", "classes"),
+    [
+        ("cp1251", ["берёза", "сосна", "черёмуха"]),
+        ("gbk", ["玫瑰", "向日葵", "郁金香"]),
+        ("shift_jis", ["りんご", "バナナ", "みかん"]),
+        ("cp1250", ["żółw", "łoś", "jeż"]),
+    ],
+)
+def test_a_table_in_a_national_encoding_gives_the_right_names(tmp_path, notices, encoding, classes, folder):
+    table = tabled(tmp_path, classes * 4, form=folder + "{n}.png,{cell}") / "train.csv"
+    table.write_bytes(table.read_bytes().decode().encode(encoding))
+    assert class_of_each(opened(tmp_path)) == classes * 4
+    assert any("If its names look wrong" in line for line in notices)

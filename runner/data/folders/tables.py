@@ -1,15 +1,19 @@
 """Label files, however an editor or a spreadsheet saved them: their text, their rows and the images that those name."""
 
 import csv
+import json
+import logging
 import re
 import unicodedata
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from charset_normalizer import from_bytes
+from chardetng_py import detect
 
 from runner.errors import UserError, suggest
+
+log = logging.getLogger(__name__)
 
 WNID = re.compile(r"n\d{8}", re.IGNORECASE | re.ASCII)
 CLASS_HEADING = re.compile(r"(label|class|category|target|species|breed|diagnosis)(e?s)?([ _]?(name|id))?")
@@ -19,7 +23,6 @@ _NO_DELIMITER = "\x1f"  # for a list with a name on each line
 _WHOLE = re.compile(r"\+?(\d{1,18})(?:[.,]0+)?", re.ASCII)
 _SCIENTIFIC = re.compile(r"\d([.,]\d+)?e\+\d\d", re.IGNORECASE | re.ASCII)  # as numpy.savetxt writes
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,.' ]\d{3})+", re.ASCII)
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be", "cp1252"]
 
 Rows = dict[int, list[str]]  # the cells of each, by the line on which it starts
 
@@ -88,10 +91,14 @@ def read_lines(source: Path, content: bytes | None = None) -> list[str]:
     content = read_bytes(source) if content is None else content
     if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
         raise UserError(f"{source} is a workbook or an archive, not text. Save or unpack it as CSV.")
-    readings = from_bytes(content, cp_isolation=_ENCODINGS, threshold=1)
-    if not readings:
-        raise UserError(f"{source} is not text in UTF-8, UTF-16, UTF-32 or Windows-1252. Save it as CSV in UTF-8.")
-    text = str(min(readings, key=lambda reading: reading.encoding != "utf_8"))
+    if (encoding := json.detect_encoding(content)) == "utf-8":  # no byte-order mark declares it
+        encoding = detect(content, allow_utf8=True)
+    try:
+        text = content.decode(encoding)
+    except UnicodeDecodeError:
+        raise UserError(f"{source} is not text in {encoding} throughout. Save it as CSV in UTF-8.") from None
+    if not encoding.lower().startswith("utf") and source.is_file():
+        log.info("Reading %s as %s. If its names look wrong, save it in UTF-8.", source, encoding)
     return re.split(r"\r*\n|\r", re.sub("[\ufeff\u200b\0\x1a]", "", text))
 
 
