@@ -29,7 +29,13 @@ def test_two_classes_train_with_batchnorm_and_every_sample_counts(run_cli, tmp_p
     assert list(run.checkpoint()["state_dict"].values())[-1].shape == (2,)
 
 
-@pytest.mark.parametrize("name", ["my photos (1)", "données [v2]", "数据集", "a,b=c", "it's {*}", "100% $x"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "données [v2] (1)",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("数据集", "a,b=c", "it's {*}", "100% $x")),
+    ],
+)
 def test_awkward_paths(run_cli, tmp_path, monkeypatch, name):
     monkeypatch.setenv("HOME", str(tmp_path))
     tidy(tmp_path / name)

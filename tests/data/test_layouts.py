@@ -93,6 +93,7 @@ def test_roboflow_has_a_one_hot_table_in_each_split(tmp_path):
         (rows("{n}.jpg,{name}").replace("4.jpg,corn", "4.jpg,corn."), "line 5: only this row .* others have 'corn'"),
         (rows("{n}.jpg,{label}").replace("4.jpg,1", "4.jpg,about 1"), "line 5: only this row .* others have numbers"),
         (rows("{n}.jpg,{label}").replace(",1", ",#DIV/0!"), "line 2: the image has no class"),
+        (rows("{n},{name}").replace("4,corn", '4,"corn'), "line 5: the class .* has a control character"),
         (rows("{n}.jpg,{n}.5"), "measurements"),
         (rows("{n}.jpg,bean"), "only the class bean"),
         (rows("{n}.jpg"), "labels none of the images"),
@@ -225,6 +226,7 @@ def test_images_beside_masks_are_not_two_classes(tmp_path):
     assert opened(tmp_path, labels_from="folders").info.classes == ("annotations", "images")
 
 
+@pytest.mark.slow
 def test_a_run_prints_its_classes_and_its_table_follows_the_root(run_cli, tmp_path):
     root = write_all(pictures(tmp_path / "first", "images/{n}.jpg"), lists("{n}.jpg,{name}", "mine.csv", "val.csv"))
     run = completed(run_cli(*SMALL, f"dataset.root={root}", f"dataset.train_labels={root / 'mine.csv'}", "epochs=1"))
@@ -252,11 +254,13 @@ def numbered(tmp_path_factory):
     return root
 
 
+@pytest.mark.slow
 def test_numbered_folders_are_the_outputs_of_weights_without_names(run_cli, tmp_path, numbered):
     run = completed(run_cli(*always(tmp_path / "2.pth", 2), "mode=eval", f"dataset.root={numbered}"))
     assert (run.summary["val_samples"], run.summary["val_acc1"]) == (1010, pytest.approx(100 * 11 / 1010))
 
 
+@pytest.mark.slow
 def test_training_keeps_the_meaning_of_the_weights_outputs(numbered):
     data = opened(numbered / "format-val", imagenet_head=True)
     assert data.info.classes[:4] == ("0", "1", "2", "3")
@@ -289,6 +293,12 @@ def test_a_column_divides_the_images_and_is_never_their_class(tmp_path, form, he
     data = opened(tmp_path, train_labels=str(write(tmp_path / "metadata.csv", f"{heading}\n{''.join(lines)}".encode())))
     assert data.info.classes == NAMES
     assert (len(checked_labels(epoch(data))), len(checked_labels(held_out(data)))) == (9, scored)
+
+
+def test_a_split_column_in_other_words_is_not_passed_over_in_silence(tmp_path, notices):
+    table = "file,label,split\n" + rows("{n}.jpg,{name},{side}")
+    opened(write(pictures(tmp_path, "images/{n}.jpg") / "metadata.csv", table).parent)
+    assert any("column 3 (split) does not divide the images" in line for line in notices)
 
 
 def test_a_split_column_alone_gives_no_classes(tmp_path):

@@ -117,6 +117,7 @@ def test_no_chain_of_runs_and_changed_files_hides_a_trained_image(tmp_path, noti
             trained |= numbers_in(epoch(data))
 
 
+@pytest.mark.slow
 def test_weights_keep_their_split_under_another_seed(run_cli):
     # Without a learning rate the weights stand, so equal losses mean equal samples.
     still = ("epochs=1", "amp=O0", "optimizer.lr=0", "batch_size=16")
@@ -134,6 +135,7 @@ def test_validating_on_what_the_weights_trained_on_is_said_and_counted(run_cli):
     assert child.summary["val_trained_on"] == 16
 
 
+@pytest.mark.slow
 def test_an_added_or_swapped_image_moves_no_other(run_cli, tmp_path):
     root = add(tmp_path / "noise", range(60))
     run = completed(run_cli(*SMALL, f"dataset.root={root}", "epochs=1", "batch_size=16"))
@@ -188,6 +190,7 @@ def test_a_teacher_gives_its_split_or_is_counted(tmp_path):
     assert both.info.trained_on == {"val": len(numbers_in(held_out(own)) & numbers_in(epoch(teacher)))}
 
 
+@pytest.mark.slow
 def test_a_released_run_keeps_its_split_and_pixels_or_hears_that_the_data_changed(run_cli, tmp_path):
     root = add(tmp_path / "photos", range(40))
     for path in root.rglob("*.png"):
@@ -240,6 +243,7 @@ def test_format_1_weights_whose_history_cannot_be_known_say_so(tmp_path, caplog,
     assert warning in caplog.text if warning else "may count training" not in caplog.text
 
 
+@pytest.mark.slow
 def test_a_sweep_does_not_recommend_a_run_that_was_validated_on_its_training_samples(run_cli):
     data = ("model=mlp_bn", "dataset=synthetic", "dataset.image_size=8", "dataset.train_samples=128", "workers=0")
     seen = completed(run_cli(*data, "epochs=3")).folder

@@ -121,6 +121,8 @@ def _split_column(table: Table, columns: Columns) -> int | None:
                         "Make it train, val or test, or remove the row."
                     )
             return at
+        if is_headed:
+            table.notices.append(f"column {_titled(table, [at])} does not divide the images, since no row says train.")
     return None
 
 
@@ -153,6 +155,8 @@ def _classes_in(table: Table, cells: list[str]) -> tuple[tuple[str, ...], list[s
     for line, cell in by_line.items():
         if _MISSING.fullmatch(cell):
             raise UserError(f"{table.source}, line {line}: the image has no class. Give it one, or remove the row.")
+        if re.search("[\n\x1b]", cell):
+            raise UserError(f"{table.source}, line {line}: the class {cell[:40]!r} has a control character. Remove it.")
     if None not in map(whole_number, distinct := set(cells)):
         cells = list(map(spelling, cells))
     elif all(re.fullmatch(r"[-+]?\d+([.,]\d+)?", cell) for cell in distinct) and len(distinct) > len(cells) / 2:
