@@ -1,10 +1,12 @@
 """Downloading a dataset's published files, and reading archives."""
 
+import atexit
 import hashlib
 import http.client
 import logging
 import shutil
 import tarfile
+import tempfile
 import urllib.request
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
@@ -12,9 +14,7 @@ from functools import partial
 from pathlib import Path, PureWindowsPath
 from typing import IO, cast
 
-from chardetng_py import detect
-
-from runner.data.cache import cache_path, digest, stamp
+from runner.data.cache import UNWRITABLE, cache_path, digest, stamp
 from runner.errors import UserError, first_line
 from runner.utils.files import locked, replacing
 
@@ -33,19 +33,20 @@ def stem_of(name: str) -> str:
 def unpacked(archive: Path) -> Path:
     """A folder in the cache with the archive's files. It is made once, and again if the archive changes."""
     home = cache_path("unpacked", archive)
-    current, unfinished, name = (
-        home / digest([stamp(archive)])[:8],
-        home / "unfinished",
-        stem_of(archive.name) or "data",
-    )
-    home.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        home.parent.mkdir(parents=True, exist_ok=True)
+        home.with_suffix(".lock").touch()
+    except OSError as error:
+        log.warning(UNWRITABLE, error)
+        home = Path(tempfile.mkdtemp(prefix="runner-")) / "unpacked"
+        atexit.register(shutil.rmtree, home.parent, ignore_errors=True)
+    current, unfinished = home / digest([stamp(archive)])[:8], home / "unfinished"
     with locked(home.with_suffix(".lock")):
         if not current.is_dir():
             log.info("Unpacking %s into %s; later starts reuse it.", archive, current)
             shutil.rmtree(home, ignore_errors=True)
             try:
-                (unfinished / name).mkdir(parents=True)
-                _unpack(archive, unfinished / name)
+                _unpack(archive, unfinished / (stem_of(archive.name) or "data"))
                 unfinished.rename(current)
             except (UserError, MemoryError):
                 raise
@@ -60,6 +61,7 @@ def unpacked(archive: Path) -> Path:
 
 def _unpack(archive: Path, folder: Path) -> None:
     """Writes plain files only, and so no link that a later name could lead through."""
+    folder.mkdir(parents=True)
     room, total = shutil.disk_usage(folder).free, 0
     for count, (name, size, open_member) in enumerate(_members(archive), start=1):
         path = PureWindowsPath(name.lstrip("/"))  # which knows both separators
@@ -77,6 +79,8 @@ def _unpack(archive: Path, folder: Path) -> None:
 def _members(archive: Path) -> Iterator[tuple[str, int, Callable[[], IO[bytes]]]]:
     """Each file's name, its size and a way to open it. A link inside a tar gives the file that it points to."""
     if archive.suffix.lower() == ".zip":
+        from chardetng_py import detect
+
         with zipfile.ZipFile(archive) as packed:
             # Names without the flag for UTF-8 are in the encoding of the computer that packed them.
             names = b"\n".join(it.filename.encode("cp437") for it in packed.infolist() if not it.flag_bits & 0x800)

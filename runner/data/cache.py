@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 Entry = dict[str, Any]  # arrays, and values that JSON can hold
 _FORMAT = 3
-_UNWRITABLE = "Cannot write the data cache (%s), so starts stay slow. Set RUNNER_CACHE_DIR to another folder."
+UNWRITABLE = "Cannot write the data cache (%s), so starts stay slow. Set RUNNER_CACHE_DIR to another folder."
 
 
 def cache_path(purpose: str, source: Path) -> Path:
@@ -45,7 +45,7 @@ def cached(
             path.parent.mkdir(parents=True, exist_ok=True)
             stack.enter_context(locked(path.with_suffix(".lock")))
         except (OSError, NotImplementedError) as error:
-            log.warning(_UNWRITABLE, error)
+            log.warning(UNWRITABLE, error)
             return build()
         if not (entry := load()):
             _save(entry := build() | {"version": current}, path)
@@ -75,7 +75,7 @@ def _save(entry: Entry, path: Path) -> None:
         with replacing(path) as partial:
             save_file(arrays | {"json": np.frombuffer(others.encode(), np.uint8)}, partial)
     except (OSError, SafetensorError) as error:
-        log.warning(_UNWRITABLE, error)
+        log.warning(UNWRITABLE, error)
 
 
 def _load(path: Path) -> Entry:

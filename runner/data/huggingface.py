@@ -84,8 +84,8 @@ def read_huggingface(options: HuggingFaceOptions, request: DataRequest) -> Corpu
     folder = options.local if options.local and options.local.is_dir() and has_images(options.local) else None
     if folder and _is_plain(folder, options):
         shared = {field.name: getattr(options, field.name) for field in fields(DatasetOptions)}
-        as_folder = FolderOptions(**shared | {"kind": "folder", "labels_from": "auto"})
-        return read_folders(folder, replace(request, options=as_folder))
+        shared.update(kind="folder", labels_from="auto")
+        return read_folders(folder, replace(request, options=FolderOptions(**shared)))
     splits = _load(options.name, options)
     if folder and (files := len(FolderListing(folder, {}))) > (rows := sum(map(len, splits.values()))):
         log.warning(

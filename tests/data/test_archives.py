@@ -94,3 +94,9 @@ def test_names_in_a_zip_that_does_not_state_their_encoding(tmp_path, encoding, n
     content = zipped({path.replace("/b/", f"/{stand_in}/"): image for path, image in TREE.items()})
     path = write(tmp_path / "a.zip", content.replace(stand_in.encode(), name.encode(encoding)))
     assert opened(path).info.classes == ("a", name)
+
+
+def test_an_unwritable_cache_is_only_a_warning(tmp_path, monkeypatch, notices):
+    monkeypatch.setenv("RUNNER_CACHE_DIR", str(write(tmp_path / "file", "") / "cache"))
+    assert opened(write(tmp_path / "a.tgz", archive(TREE))).info.classes == ("a", "b")
+    assert any("Set RUNNER_CACHE_DIR" in line for line in notices)

@@ -166,7 +166,7 @@ def test_three_decimals_are_not_thousands_however_many_classes_there_are(tmp_pat
         (rows("{image},{label}\n").replace(",2", ",2.000"), r"line 1: 2\.000 could be 2 or 2000"),
         ("1,000\n2\n3\n1\n", "line 1: 1,000 could be 1 or 1000"),
         (rows("{image},{label}\n").replace(",1", ",n/a"), "line 3: 'n/a' is not a class number"),
-        (bytes(range(255)), "not text in UTF-8.*Save it as CSV"),
+        (bytes(range(255)), "not text in .*Save it as CSV"),
         ("1\n2\n3\n1\n", "Put the devkit's meta.mat beside it"),
         (f"{WNIDS[0]}\n" * 3, "has 3 labels, but the images' numbers run to 4"),
         (b"PK\3\4", "workbook"),

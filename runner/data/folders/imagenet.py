@@ -117,7 +117,7 @@ def read_labels(
 def _completed(labels: np.ndarray, files: Sequence[str], classes: Sequence[str], source: Path) -> np.ndarray:
     """An image without a row may have been sorted into its class folder already."""
     labels, names = labels.copy(), Names(enumerate(classes))
-    for row in np.flatnonzero(labels < 0):
+    for row in np.flatnonzero(labels < 0).tolist():
         label = names.find(files[row].rpartition("/")[0].partition("/")[0])
         labels[row] = -1 if label is None else label
     if len(missing := np.flatnonzero(labels < 0)):

@@ -215,7 +215,7 @@ def arrange(
             left_out.setdefault(reason, []).append(path)
         else:
             kept.append(at)
-    paths, listed, numbers = [paths[at] for at in kept], _distinct_names(listed), []
+    paths, listed, numbers = [paths[at] for at in kept], _distinct_names(listed), list[int]()
     if labels is None:
         folders = [path.partition("/")[0] if "/" in path else None for path in paths]
         names = {folder: folder for folder in sorted(filter(None, set(folders)))}

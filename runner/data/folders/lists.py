@@ -124,12 +124,16 @@ def from_lists(root: Path, request: DataRequest) -> tuple[Labelled, Labelled | N
         table = find_text([listing.root, listing.root.parent], TABLES)
     if table is not None:
         return by_table(listing.check(), table, val_list, options, may_split=val_list is None)
-    if len(listing.classes) < 2 or (val_list is None and (trains := _numbered_split(listing)) is None):
+    if len(listing.classes) < 2:
         return None
-    _, labels, classes = by_folder(listing.check(), own_classes(listing, request))
-    held = (
-        _read_list(listing, val_list, classes, options) if val_list else TableLabels(np.where(trains, -1, labels), ())
-    )
+    _, labels, classes = by_folder(listing, own_classes(listing, request))
+    if val_list is not None:
+        held = _read_list(listing.check(), val_list, classes, options)
+    elif (trains := _numbered_split(listing)) is not None:
+        held = TableLabels(np.where(trains, -1, labels), classes)
+        listing.check()
+    else:
+        return None
     warn_of_unused(listing, np.maximum(labels, held.labels), "outside the class folders", held.strays)
     if (labels := np.where(held.labels < 0, labels, -1)).max() < 0:
         raise UserError(f"{val_list} lists every image, which leaves none to train on. Set dataset.train_labels=FILE.")

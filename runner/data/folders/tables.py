@@ -9,8 +9,6 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from chardetng_py import detect
-
 from runner.errors import UserError, suggest
 
 log = logging.getLogger(__name__)
@@ -91,7 +89,10 @@ def read_lines(source: Path, content: bytes | None = None) -> list[str]:
     content = read_bytes(source) if content is None else content
     if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
         raise UserError(f"{source} is a workbook or an archive, not text. Save or unpack it as CSV.")
-    if (encoding := json.detect_encoding(content)) == "utf-8":  # no byte-order mark declares it
+    encoding = json.detect_encoding(content)  # which a byte-order mark declares
+    if encoding == "utf-8" and not content.isascii():
+        from chardetng_py import detect
+
         encoding = detect(content, allow_utf8=True)
     try:
         text = content.decode(encoding)
@@ -146,7 +147,7 @@ def match_table(lines: list[str], files: Sequence[str], source: Path, bare_names
     find_file, tables, most = _file_finder(files), [], 0
     for delimiter in _DELIMITERS + (_NO_DELIMITER,) * bare_names:
         rows = _rows(lines, delimiter, source)
-        first_rows, found = list(rows.values())[:50], []
+        first_rows, found = list(rows.values())[:50], list[Table]()
         for at in range(max(map(len, first_rows), default=0)):
             # Past the first few, only a column that starts with an image: a one-hot table may have thousands.
             if at < 8 or any(len(cell := _cell(row, at)) > 3 and find_file(cell) is not None for row in first_rows):
