@@ -61,7 +61,7 @@ def input_spec(run: Run) -> InputSpec:
     pixels = "seen" if dataset.kind in _WITHOUT_FILES and not own_class else dataset.pixels
     levels = {key: data[key] for key in LEVELS if key in data}
     levels["white_level"] = dataset.white_level or data.get("white_level") or _FULL_16_BITS
-    reading = pixels, levels if pixels == "seen" else {}, source.image_size, dataset.reader_version
+    reading: tuple[Any, ...] = pixels, levels if pixels == "seen" else {}, source.image_size, dataset.reader_version
     sizing = {key: data[key] for key in ("resize", "crop_mode", "interpolation") if key in data}
     options = DatasetOptions("custom", mean=tuple(data["mean"]), std=tuple(data["std"]), **sizing)
     return InputSpec(source, info, Preprocessing(shape, options, *reading))

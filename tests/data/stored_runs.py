@@ -17,7 +17,13 @@ from PIL import Image
 ARCHIVE = Path(__file__).with_suffix(".tar.xz")
 MODEL = ("model=convnet", "model.width=4", "model.blocks=1", "workers=0", "device=cpu", "amp=O0")
 TRAINING = ("dataset.image_size=8", "batch_size=8", "epochs=1", "scheduler=constant")
-CASES = ["letters", "codes", "grades", "unsplit", "birds", "phones", "chalk", "signed", "pages", "shards", "guessed"]
+TABLES = {
+    "letters": "ABab",
+    "codes": ["0101", "0102", "101", "0102"],
+    "russian": ["ель", "дуб"] * 2,
+    "quotes": ["oak", '"yew', "oak", "yew"],
+}
+CASES = [*TABLES, "grades", "unsplit", "birds", "phones", "chalk", "signed", "pages", "shards", "guessed"]
 
 
 def data_of(case, folder):
@@ -29,7 +35,7 @@ def outcome(run, case, folder, step):
     weights, out = f"weights={folder / 'runs' / case / 'checkpoint.pth.tar'}", folder / "out" / case / step
     if step == "predict":
         run(["mode=predict", weights, f"inputs={folder / 'inputs'}", "amp=O0", "workers=0"], out)
-        rows = csv.DictReader((out / "predictions.csv").read_text().splitlines())
+        rows = csv.DictReader((out / "predictions.csv").read_text("utf-8").splitlines())
         return {f"{row['path']} {row['label']}": float(row["probability"]) for row in rows}
     if step == "eval":
         run(["mode=eval", weights, data_of(case, folder), "amp=O0", "workers=0"], out)
@@ -48,10 +54,10 @@ def write_data(root):
     for n in range(24):
         noise = np.random.default_rng(n).integers(0, 256, (4, 4, 3), np.uint8)
         photo, split, name = Image.fromarray(noise), ("train", "train", "val")[n % 3], "ab"[n % 2]
-        for case, classes in (("letters", "ABab"), ("codes", ["0101", "0102", "101", "0102"])):
+        for case, cells in TABLES.items():
             put(f"{case}/train/{n}.png", photo)
-            with (root / case / "train.csv").open("a") as table:
-                table.write(f"{n}.png,{classes[n % 4]}\n")
+            with (root / case / "train.csv").open("a", encoding="cp1251") as table:
+                table.write(f"{n}.png,{cells[n % 4]}\n")
         put(f"grades/{split}/{(1, 2, 10, 11)[n % 4]}/{n}.png", photo)
         put(f"unsplit/{name}/{n}.png", photo)
         put(f"unsplit/{name}/{n} (1).png", photo)

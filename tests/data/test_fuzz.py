@@ -7,12 +7,11 @@ import zlib
 import pytest
 
 from runner.data.decoding import opened
-from runner.data.folders.imagenet import read_labels
 from runner.data.resizing import Resizer
 from runner.errors import UserError
 from tests.data import kit
 from tests.data.test_archives import zipped
-from tests.data.test_labels import DEVKIT, IDS, SAVED, SOLUTION
+from tests.data.test_labels import DEVKIT, IDS, SAVED, SOLUTION, read_labels
 
 ROUNDS = int(os.environ.get("RUNNER_FUZZ_ROUNDS", "200"))
 PIECES = [b"\0", b"\xff" * 4, b"\x7f\xff\xff\xff", b"\0" * 4, b'"', b",", b"\n", b"\r", b" ", b"9" * 30, "²".encode()]
@@ -90,6 +89,7 @@ CASES = {
 }
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("rounds", [25, pytest.param(ROUNDS, marks=pytest.mark.slow)])
 def test_damaged_files_are_read_or_refused(tmp_path, monkeypatch, case, rounds):

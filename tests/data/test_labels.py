@@ -5,7 +5,8 @@ import shutil
 import pytest
 import torch
 
-from runner.data.folders.imagenet import read_labels
+from runner.data.folders import imagenet as sources
+from runner.data.options import DatasetOptions
 from runner.errors import UserError
 from tests.data.kit import META_MAT, WNIDS, Touch, archive, checked_labels, class_folders, flat, held_out, load, write
 
@@ -35,6 +36,10 @@ def imagenet(root, files, base=""):
     for name, content in files.items():
         write(root / name, content)
     return root
+
+
+def read_labels(source, files, classes):
+    return sources.read_labels(source, files, classes, DatasetOptions())
 
 
 def labels_of(root, **options):

@@ -16,6 +16,7 @@ from runner.data.decoding import EXTENSIONS
 from runner.data.folders.columns import read_table
 from runner.data.folders.matlab import read_synsets
 from runner.data.folders.tables import WNID, Names, read_bytes, read_lines, single_column, unknown_class
+from runner.data.options import DatasetOptions
 from runner.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -89,7 +90,7 @@ def find_labels(places: Sequence[Path], split: str, general_tables: bool) -> Pat
 
 
 def read_labels(
-    source: Path, files: Sequence[str], classes: Sequence[str], column: str | int | None = None
+    source: Path, files: Sequence[str], classes: Sequence[str], options: DatasetOptions
 ) -> tuple[np.ndarray, tuple[str, ...]]:
     """The label of each of `files`, and the classes. Given none, they are the source's WordNet ids, sorted."""
     if not source.exists():
@@ -102,9 +103,9 @@ def read_labels(
     elif source.suffix == ".bin":
         wnids = _in_file_order(listed := _from_torchvision(source), names, source)
     else:
-        lines = read_lines(source)
+        lines = read_lines(source, reader_version=options.reader_version)
         named = tuple(classes) or _sorted_ids(WNID.findall("\n".join(lines)))
-        if found := read_table(lines, files, named, source, column, is_list=False):
+        if found := read_table(lines, files, named, source, options.label_column, is_list=False):
             return _completed(found.labels, files, named, source), named
         wnids = _in_file_order(listed := _from_list(lines, source, files[0]), names, source)
     classes = tuple(classes) or _sorted_ids(listed)

@@ -126,7 +126,7 @@ def from_lists(root: Path, request: DataRequest) -> tuple[Labelled, Labelled | N
         return by_table(listing.check(), table, val_list, options, may_split=val_list is None)
     if len(listing.classes) < 2:
         return None
-    _, labels, classes = by_folder(listing, own_classes(listing, request))
+    _, labels, classes, _ = by_folder(listing, own_classes(listing, request))
     if val_list is not None:
         held = _read_list(listing.check(), val_list, classes, options)
     elif (trains := _numbered_split(listing)) is not None:
@@ -201,7 +201,8 @@ def _numbered_split(listing: Listing) -> np.ndarray | None:
 def _read_list(listing: Listing, source: Path, classes: Sequence[str], options: DatasetOptions) -> TableLabels:
     if not source.is_file():
         raise UserError(f"The label file {source} does not exist. Check dataset.train_labels and dataset.val_labels.")
-    found = read_table(read_lines(source), list(listing.paths), tuple(classes), source, options.label_column, True)
+    lines = read_lines(source, reader_version=options.reader_version)
+    found = read_table(lines, list(listing.paths), tuple(classes), source, options.label_column, is_list=True)
     if found is None:
         raise UserError(
             f"{source} labels none of the images in {listing.root}. It needs a row for each: {listing.name(0)}, then "

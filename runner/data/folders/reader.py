@@ -159,7 +159,7 @@ def _label_held_out(
         return Labelled(listing, numbers[labels], tuple(classes or own))
     if options.val_labels is not None:
         source = Path(options.val_labels).expanduser()
-        return Labelled(listing, *imagenet.read_labels(source, list(listing.paths), classes, options.label_column))
+        return Labelled(listing, *imagenet.read_labels(source, list(listing.paths), classes, options))
     found = lists.by_folder(listing, classes)
     if not (loose := np.flatnonzero(found.labels < 0).tolist()):
         return found
@@ -170,7 +170,7 @@ def _label_held_out(
     # A row for train/1.jpg says nothing of test/1.jpg.
     if table and not (tabled and table.samefile(tabled[0]) and {*names} & {*tabled[1].paths}):
         try:
-            found.labels[loose], classes = imagenet.read_labels(table, names, classes, options.label_column)
+            found.labels[loose], classes = imagenet.read_labels(table, names, classes, options)
         except UserError as error:
             if not (may_lack and (tabled or table.name.lower() in imagenet.GENERAL_TABLES)):
                 raise

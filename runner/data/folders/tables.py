@@ -21,6 +21,7 @@ _NO_DELIMITER = "\x1f"  # for a list with a name on each line
 _WHOLE = re.compile(r"\+?(\d{1,18})(?:[.,]0+)?", re.ASCII)
 _SCIENTIFIC = re.compile(r"\d([.,]\d+)?e\+\d\d", re.IGNORECASE | re.ASCII)  # as numpy.savetxt writes
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,.' ]\d{3})+", re.ASCII)
+_OPEN_QUOTE = re.compile(r'(^|[,;\t|]) *"[^"]*$')
 
 Rows = dict[int, list[str]]  # the cells of each, by the line on which it starts
 
@@ -84,7 +85,7 @@ def read_bytes(path: Path) -> bytes:
     return path.read_bytes()
 
 
-def read_lines(source: Path, content: bytes | None = None) -> list[str]:
+def read_lines(source: Path, content: bytes | None = None, reader_version: int = 2) -> list[str]:
     """Given its `content`, `source` is only the file's name."""
     content = read_bytes(source) if content is None else content
     if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
@@ -94,13 +95,18 @@ def read_lines(source: Path, content: bytes | None = None) -> list[str]:
         from chardetng_py import detect
 
         encoding = detect(content, allow_utf8=True)
+        if reader_version == 1 and encoding.lower() != "utf-8":
+            encoding = "cp1252"
     try:
         text = content.decode(encoding)
     except UnicodeDecodeError:
         raise UserError(f"{source} is not text in {encoding} throughout. Save it as CSV in UTF-8.") from None
     if not encoding.lower().startswith("utf") and source.is_file():
         log.info("Reading %s as %s. If its names look wrong, save it in UTF-8.", source, encoding)
-    return re.split(r"\r*\n|\r", re.sub("[\ufeff\u200b\0\x1a]", "", text))
+    lines = re.split(r"\r*\n|\r", re.sub("[\ufeff\u200b\0\x1a]", "", text))
+    if reader_version == 1:  # a quoted cell ends with its line
+        return [line + '"' if line.count('"') % 2 and _OPEN_QUOTE.search(line) else line for line in lines]
+    return lines
 
 
 def single_column(lines: list[str], source: Path, pattern: re.Pattern[str] | None = None) -> list[str]:

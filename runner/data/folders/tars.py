@@ -58,7 +58,8 @@ class TarListing(Listing):
         self._files, self._stamps, options = list(map(str, tars)), list(map(stamp, tars)), request.options
         # The names of the class numbers, a line for each, as beside CLIP Benchmark's shards.
         names = next((path for place in places if (path := place / "classnames.txt").is_file()), None)
-        listed = [line.strip() for line in read_lines(names) if line.strip()] if names else []
+        lines = read_lines(names, reader_version=options.reader_version) if names else []
+        listed = [line.strip() for line in lines if line.strip()]
         settings = options.label_column, options.kind, options.reader_version, unread_formats(options)
         version = [tar.name for tar in tars], self._stamps, listed, settings
         super().__init__(
