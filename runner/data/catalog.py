@@ -66,7 +66,7 @@ def stored_description(info: DataInfo, options: DatasetOptions) -> dict[str, Any
         return {"input_shape": [], "sample": info.sample, **found}
     channels, height, _ = info.input_shape
     scaling = {key: np.broadcast_to(getattr(options, key), channels).tolist() for key in ("mean", "std")}
-    resizing = {"resize": options.resize_for(height), "interpolation": options.interpolation}
+    resizing: dict[str, Any] = {"resize": options.resize_for(height), "interpolation": options.interpolation}
     resizing |= {"crop_mode": options.crop_mode} if options.crop_mode != "center" else {}
     return {"input_shape": list(info.input_shape), **resizing, **scaling, **found}
 
