@@ -51,7 +51,8 @@ def class_numbers(found: Sequence[str], classes: Sequence[str], where: Path) -> 
 def own_classes(listing: Listing, request: DataRequest) -> tuple[str, ...]:
     """Weights without class names are taken to follow torchvision, which sorts numbers as text."""
     names = listing.listed or listing.classes
-    return tuple(names) if listing.has_labels or request.imagenet_head is not None else sort_classes(names)
+    as_text = request.imagenet_head is not None or request.options.reader_version == 1
+    return tuple(names) if listing.has_labels or as_text else sort_classes(names)
 
 
 def by_file_name(listing: Listing) -> TableLabels:
