@@ -65,8 +65,8 @@ def stored_description(info: DataInfo, options: DatasetOptions) -> dict[str, Any
     if not info.input_shape:
         return {"input_shape": [], "sample": info.sample, **found}
     channels, height, _ = info.input_shape
-    scaling = {key: np.broadcast_to(getattr(options, key), channels).tolist() for key in ("mean", "std")}
     resizing: dict[str, Any] = {"resize": options.resize_for(height), "interpolation": options.interpolation}
+    scaling = {key: options.by_channel(key, channels) for key in ("mean", "std")}
     resizing |= {"crop_mode": options.crop_mode} if options.crop_mode != "center" else {}
     return {"input_shape": list(info.input_shape), **resizing, **scaling, **found}
 
@@ -249,11 +249,7 @@ def _input_shape(options: DatasetOptions, images: Images) -> tuple[int, int, int
         raise UserError(f"dataset.channels is {channels}, but the dataset's images have {images.channels}.")
     if options.augment.trivial_augment and not colour:
         raise UserError("dataset.augment.trivial_augment needs 8-bit images with 1 or 3 channels.")
-    for key, values in (("mean", options.mean), ("std", options.std)):
-        if np.size(values) not in (1, channels):
-            raise UserError(
-                f"dataset.{key} has {np.size(values)} values for images with {channels} channel(s). "
-                f"Give one value, or one for each channel."
-            )
+    for key in ("mean", "std"):
+        options.by_channel(key, channels)
     options.check_resize(height)
     return channels, height, width

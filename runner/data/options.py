@@ -129,6 +129,16 @@ class DatasetOptions:
             return max(self.resize, image_size) if self.crop_mode == "center" else self.resize
         return image_size * 8 // 7 if self.augment.crop == "resized" else image_size
 
+    def by_channel(self, key: str, channels: int) -> list[float]:
+        """`mean` or `std`, with a value for each."""
+        values = list(given) if isinstance(given := getattr(self, key), tuple | list) else [given]
+        if len(values) not in (1, channels):
+            raise UserError(
+                f"dataset.{key} has {len(values)} values for images with {channels} channel(s). "
+                "Give one value, or one for each channel."
+            )
+        return values * (channels // len(values))
+
     def paths(self) -> dict[str, str]:
         """The path-valued fields that are set."""
         names = ("root", "train_labels", "val_labels")

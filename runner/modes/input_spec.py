@@ -5,15 +5,12 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
-import numpy as np
-
 from runner.data.catalog import describe, stored_description
 from runner.data.decoding import LEVELS
 from runner.data.folders.imagenet import imagenet_ids
 from runner.data.options import DatasetOptions
 from runner.data.source import DataInfo
 from runner.data.unlabelled import Preprocessing
-from runner.errors import UserError
 from runner.run.models import starting_weights
 from runner.run.rank import Run
 from runner.run.request import Request
@@ -90,18 +87,9 @@ def _as_commanded(source: WeightsFile, request: Request, keys: list[str]) -> Wei
         data["resize"], keys = dataset.resize_for(height), [*keys, "resize"]
     for key in keys:
         if key in ("mean", "std"):
-            data[key] = _for_each_channel(key, getattr(dataset, key), channels)
+            data[key] = dataset.by_channel(key, channels)
         elif key in ("crop_mode", "interpolation", "white_level"):
             data[key] = getattr(dataset, key)
     if (section := config.get("dataset", {})).get("kind") == dataset.kind:
         config = config | {"dataset": section | {key: request.values["dataset"].get(key) for key in keys}}
     return replace(source, data=data, config=config)
-
-
-def _for_each_channel(key: str, given: Any, channels: int) -> list[float]:
-    if np.size(given) not in (1, channels):
-        raise UserError(
-            f"dataset.{key} has {np.size(given)} values for images with {channels} channel(s). "
-            "Give one value, or one for each channel."
-        )
-    return np.broadcast_to(given, channels).tolist()

@@ -97,16 +97,12 @@ def _adaptive_average(input: Tensor, output_size: Any) -> Tensor:
 
 def write_checked(model: nn.Module, graph: Signature, path: Path, opset: int, notes: Notes | None = None) -> float:
     """Writes a graph to `logits` that takes any batch size. Returns its largest difference from the model."""
-    was_training = model.training
     wrapped = _Positional(model, graph).eval()
-    try:
-        _write(wrapped, graph.named(graph.probe(_TRACED_SAMPLES)), path, opset)
-        finish(path, notes or Notes({}, {}))
-        # Other batch sizes than the traced one show whether that size was baked in.
-        run = open_runtime(path)
-        return max(_compare(wrapped, graph, samples, run) for samples in (_TRACED_SAMPLES, 3, 1))
-    finally:
-        model.train(was_training)
+    _write(wrapped, graph.named(graph.probe(_TRACED_SAMPLES)), path, opset)
+    finish(path, notes or Notes({}, {}))
+    # Other batch sizes than the traced one show whether that size was baked in.
+    run = open_runtime(path)
+    return max(_compare(wrapped, graph, samples, run) for samples in (_TRACED_SAMPLES, 3, 1))
 
 
 def finish(path: Path, notes: Notes) -> None:
@@ -175,8 +171,7 @@ def _write(model: nn.Module, inputs: dict[str, Tensor], path: Path, opset: int) 
     dynamo = opset >= _FIRST_DYNAMO_OPSET
     try:
         # With gradients on, attention avoids its fused inference kernel, which has no ONNX form.
-        with warnings.catch_warnings(), torch.enable_grad():
-            warnings.simplefilter("ignore")
+        with warnings.catch_warnings(action="ignore"), torch.enable_grad():
             torch.onnx.export(
                 model,
                 tuple(inputs.values()),

@@ -50,7 +50,6 @@ def write_checked(model: nn.Module, graph: Signature, path: Path, source: Weight
     }
     record["format_version"] = FORMAT_VERSION
     record["dtypes"] = {name: str(value.dtype).removeprefix("torch.") for name, value in model.state_dict().items()}
-    was_training = model.training
     try:
         wrapped = _Logits(model, graph).eval()
         with warnings.catch_warnings(action="ignore"), path.open("wb") as file:
@@ -64,8 +63,6 @@ def write_checked(model: nn.Module, graph: Signature, path: Path, source: Weight
         raise UserError(
             f"torch.export cannot write this model for any batch size: {first_line(error)}. {_CURE}"
         ) from error
-    finally:
-        model.train(was_training)
     difference = max(difference for difference, _ in checks)
     if not all(agrees for _, agrees in checks):
         raise UserError(f"The torch.export program's logits differ by {difference:.2g}, so it was not kept. {_CURE}")

@@ -26,7 +26,7 @@ TIMM = {
 
 def request(folder, settings):
     """As the command line would, without the time that Hydra takes."""
-    settings = {"workers": 0, "device": "cpu", "amp": "O0", "batch_size": 2, **settings}
+    settings = {"workers": 0, "device": "cpu", "amp": "O0", "batch_size": 4, **settings}
     values = default_values(Config) | {it: option_values(it, settings.get(it, default_option(it))) for it in GROUPS}
     for key in settings.keys() - GROUPS.keys():
         group, _, name = key.rpartition(".")

@@ -13,6 +13,7 @@ from runner.optim.muon import orthogonal_names
 from runner.weights.fit import head_of, load_weights, with_head_for
 from runner.weights.read import WeightsFile
 from tests.hardware.runs import ANY_MODEL, completed, interrupted, stopping_at
+from tests.modes.photos import quick_first
 
 TWO_HEADS = {
     "deit_tiny_distilled_patch16_224": ({"depth": 1, "img_size": 32}, ["head", "head_dist"]),
@@ -98,7 +99,9 @@ class Net(nn.Linear):
 """
 
 
-@pytest.mark.parametrize(("name", "ending", "words"), [("a", "", "gives [10]"), ("b", ".flatten(1)", "fails (Dim")])
+@pytest.mark.parametrize(
+    ("name", "ending", "words"), quick_first(("a", "", "gives [10]"), ("b", ".flatten(1)", "fails (Dim"))
+)
 def test_a_bare_squeeze_is_refused_before_a_batch_of_one_and_only_then(run_cli, tmp_path, name, ending, words):
     (tmp_path / "model").mkdir()
     (tmp_path / f"squeezing_{name}.py").write_text(SQUEEZING.format(ending))

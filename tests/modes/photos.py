@@ -4,6 +4,7 @@ import csv
 import zipfile
 
 import numpy as np
+import pytest
 from PIL import ExifTags, Image
 
 from tests.hardware.runs import completed
@@ -46,3 +47,8 @@ def all_bytes(path):
         return path.read_bytes()
     with zipfile.ZipFile(path) as archive:
         return path.read_bytes() + b"".join(map(archive.read, archive.namelist()))
+
+
+def quick_first(first, *rest):
+    """Cases for `parametrize`, of which only the first is among the quick tests."""
+    return [first, *(pytest.param(*(it if isinstance(it, tuple) else [it]), marks=pytest.mark.slow) for it in rest)]

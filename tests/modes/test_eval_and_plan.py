@@ -4,6 +4,7 @@ import torch
 from tests.support import TINY, assert_same_tensors
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sparse", ["width", "depth", "compound"])
 def test_any_stage_scores_what_was_logged_with_no_other_argument(run_cli, sparse):
     run = run_cli(*TINY, f"sparse={sparse}", "dataset.image_size=24", "sparse.epochs_each_stage=[1,1,1]")
@@ -14,6 +15,7 @@ def test_any_stage_scores_what_was_logged_with_no_other_argument(run_cli, sparse
         assert scored["val_loss"] == pytest.approx(float(row["val_loss"]), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_bare_state_dict_scores_with_the_model_named(run_cli, tmp_path):
     run = run_cli(*TINY, "epochs=1")
     weights = {f"module.{name}": tensor for name, tensor in run.checkpoint()["state_dict"].items()}
@@ -29,6 +31,7 @@ def test_training_starts_from_weights_and_their_model(run_cli):
     assert_same_tensors(*({name: each.checkpoint()["state_dict"][name] for name in names} for each in (first, run)))
 
 
+@pytest.mark.slow
 def test_training_cannot_start_from_a_small_stage(run_cli):
     first = run_cli(*TINY, "sparse=width")
     assert "resume=" in run_cli(f"weights={first.folder / 'stage_0.pth.tar'}").output

@@ -51,6 +51,7 @@ def loss_and_accuracy(rows):
     return pytest.approx([np.mean(losses), 100 * np.mean(right)], abs=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("training", "file", "scoring"),
     [
@@ -75,6 +76,7 @@ def test_the_answers_are_those_that_eval_scores_with_the_data_gone(run_cli, phot
     assert {row[f"label{at}"] for row in rows_of(run) for at in ("", "_2", "_3")} == {"007", "'=cmd", "a,é"}
 
 
+@pytest.mark.slow
 def test_two_ranks_write_the_same_rows_though_one_has_none_of_the_last_batch(run_cli, photos):
     weights = train_on(run_cli, photos).folder
     one, two = (
@@ -110,6 +112,7 @@ def test_one_images_answer_is_printed(run_cli, weights, photos):
     assert [row["path"] for row in rows_of(run)] == ["1.jpg"]
 
 
+@pytest.mark.slow
 def test_a_tie_goes_to_the_first_class_as_in_scoring_and_nan_is_no_answer(run_cli, photos, tmp_path):
     tied = completed(
         predict(run_cli, constant_model(tmp_path / "tied", [0.0] * 5), photos, *MLP, "dataset.num_classes=5")
@@ -147,6 +150,7 @@ def test_a_full_disk_leaves_no_half_row(tmp_path, monkeypatch):
     assert file.path.read_bytes() == b"path,label,error\r\n"
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar_and_a_log_gets_lines(run_cli, weights, photos, monkeypatch):
     monkeypatch.setattr(mode, "SECONDS_BETWEEN_LINES", 0)
     assert "10/18 images" in completed(predict(run_cli, weights, photos, *MLP, "batch_size=10")).output
@@ -161,6 +165,7 @@ def test_another_tasks_tensor_becomes_columns():
     assert answer_cells(torch.tensor([[0.5, -2.0]]), ()) == [{"prediction": "0.5", "prediction_2": "-2"}]
 
 
+@pytest.mark.slow
 def test_what_cannot_be_labelled_is_refused(run_cli, weights, photos, tmp_path):
     (tmp_path / "empty").mkdir()
     (tmp_path / "text.jpg").write_text("no image")

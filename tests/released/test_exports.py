@@ -37,7 +37,10 @@ def test_an_export_scores_the_same(run_cli, stored, version, name):
     assert_scores(run_cli, stored / "exports" / name, RUNS[version][name.partition("/")[0]])
 
 
-@each({2: ["exports/unsplit", "runs/unsplit/checkpoint.pth.tar"]}, quick={2: ["exports/unsplit"]})
+@each(
+    {2: ["exports/unsplit", "exports/unsplit/model.onnx", "runs/unsplit/checkpoint.pth.tar"]},
+    quick={2: ["exports/unsplit"]},
+)
 def test_photos_get_the_same_labels(run_cli, stored, name):
     run = completed(run_cli("mode=predict", f"weights={stored / name}", "inputs=photos/split/val", *CPU))
     assert predictions_of(run.folder) == {

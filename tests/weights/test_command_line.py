@@ -8,6 +8,7 @@ import torch
 
 from runner.models.small import BatchNormMlp
 from runner.training.live import LiveStage
+from tests.modes.photos import quick_first
 from tests.support import TINY, assert_same_tensors
 
 MLP = (*(word for word in TINY if not word.startswith("model.")), "model=mlp_bn", "dataset.image_size=4", "epochs=1")
@@ -36,7 +37,7 @@ SOURCES = {
 }
 
 
-@pytest.mark.parametrize("source", SOURCES)
+@pytest.mark.parametrize("source", quick_first(*SOURCES))
 def test_another_tools_file_evaluates_and_starts_a_run_with_a_new_head(run_cli, tmp_path, monkeypatch, source):
     tensors = BatchNormMlp((3, 4, 4), 10).state_dict()
     # Whatever the image, class 3 gets a logit of ln 9 and the other nine get 0.
@@ -60,6 +61,7 @@ def test_another_tools_file_evaluates_and_starts_a_run_with_a_new_head(run_cli, 
     assert_same_tensors({name: starts[0][name] for name in body}, {name: tensors[name] for name in body})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "words"),
     [

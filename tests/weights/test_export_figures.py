@@ -98,6 +98,7 @@ def test_every_file_is_listed_with_its_size_and_the_score_of_its_own_runtime(run
     assert "on 1 CPU thread. Scored on 20 validation images" in run.output
 
 
+@pytest.mark.slow
 def test_a_part_of_the_split_is_scored_on_request_or_for_a_costly_model(run_cli, monkeypatch):
     trained = completed(run_cli(*TINY, "model.blocks=1", "dataset.val_samples=600", "epochs=1"))
     weights = (f"weights={trained.folder}", "export.formats=[safetensors]", *QUIET)
@@ -111,6 +112,7 @@ def test_a_part_of_the_split_is_scored_on_request_or_for_a_costly_model(run_cli,
         assert run.summary["val_samples"] == count
 
 
+@pytest.mark.slow
 def test_int8_is_calibrated_on_training_images_as_evaluation_frames_them(run_cli, photos):
     trained = train_on(run_cli, photos)
     run = completed(run_cli("mode=export", f"weights={trained.folder}", INT8, *QUIET))
@@ -147,6 +149,7 @@ def test_the_int8_file_itself_is_scored_and_a_loss_beyond_noise_is_warned_of(run
     assert "from 80.00% to 20.00%. That is a large loss" in run.output
 
 
+@pytest.mark.slow
 def test_images_that_were_trained_on_are_owned_up_to_and_a_broken_one_spoils_only_the_score(run_cli, photos):
     command = ("mode=export", f"weights={train_on(run_cli, photos).folder}", "export.formats=[safetensors]", *QUIET)
     shutil.copy(photos / "train" / "a" / "0.png", photos / "val" / "a" / "copy.png")
@@ -157,6 +160,7 @@ def test_images_that_were_trained_on_are_owned_up_to_and_a_broken_one_spoils_onl
     assert "broken.png" in run.output and rows(run)["safetensors"]["val_acc1"] is None
 
 
+@pytest.mark.slow
 def test_without_data_nothing_is_downloaded_or_scored_and_int8_is_refused(run_cli, tmp_path, monkeypatch):
     monkeypatch.setattr(archives, "_download", lambda *_: pytest.fail("it began a download"))
     torch.save(BatchNormMlp((1, 28, 28), 10).state_dict(), tmp_path / "weights")
@@ -171,6 +175,7 @@ def test_without_data_nothing_is_downloaded_or_scored_and_int8_is_refused(run_cl
     assert not (tmp_path / "none").exists()
 
 
+@pytest.mark.slow
 def test_dictionaries_go_in_by_keyword_and_are_scored_by_the_tasks_headline(run_cli):
     trained = completed(run_cli(*SUMS, "optimizer.lr=0"))
     command = (*PROJECT, "task=regression", "model=adder", "mode=export", f"weights={trained.folder}", *QUIET)
@@ -184,6 +189,7 @@ def test_dictionaries_go_in_by_keyword_and_are_scored_by_the_tasks_headline(run_
         assert refused.code == 1 and words in refused.output and not written(refused)
 
 
+@pytest.mark.slow
 def test_a_transformer_on_tokens_survives_int8(run_cli, tmp_path):
     (tmp_path / "text.txt").write_text("the quick brown fox jumps over the lazy dog. " * 19)
     language = ("--config-dir", ROOT / "examples" / "language_model", "recipe=bytes", "model.width=16", *QUIET)
@@ -234,6 +240,7 @@ def test_int8_needs_a_recent_opset_and_samples(tmp_path):
         export(nn.Linear(2, 2), tmp_path, "onnx_int8", torch.zeros(3, 2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format_", ["onnx", "onnx_int8", "torch_export"])
 def test_a_graph_names_no_file_on_this_machine(tmp_path, format_):
     images = torch.randn(3, 1, 8, 8)
@@ -243,6 +250,7 @@ def test_a_graph_names_no_file_on_this_machine(tmp_path, format_):
         assert text.encode() not in content
 
 
+@pytest.mark.slow
 def test_the_program_runs_with_only_torch_at_any_batch_size(tmp_path):
     model, batches = ConvNet(3, 2, width=4, blocks=1), [torch.randn(count, 3, 8, 8) for count in (1, 7)]
     export(model, tmp_path, "torch_export", torch.zeros(3, 3, 8, 8))

@@ -72,7 +72,7 @@ def test_a_users_class_is_never_imported_for_a_file(stored, monkeypatch):
     monkeypatch.syspath_prepend(FORMAT_1.parent / "project")
     monkeypatch.delitem(sys.modules, "released_plugins", raising=False)
     with pytest.raises(UserError, match=r"released_plugins\.\w+, .* load_model\(path, model=MODEL\)"):
-        runner.load_model(stored / "runs" / "own_classes")
+        runner.load_model(stored / "runs" / "own_classes" / "checkpoint.pth.tar")
     assert "released_plugins" not in sys.modules
 
 

@@ -13,7 +13,7 @@ import runner
 from runner.models.small import BatchNormMlp
 from runner.weights.metadata import without_paths
 from tests.hardware.runs import completed
-from tests.modes.photos import CLASSES, QUIET, all_bytes, predict, rows_of, train_on, write_photos
+from tests.modes.photos import CLASSES, QUIET, all_bytes, predict, quick_first, rows_of, train_on, write_photos
 from tests.support import ROOT, assert_same_tensors
 from tests.test_docs import fenced
 
@@ -36,7 +36,7 @@ def export(run_cli, weights, formats, *more):
 
 @pytest.mark.parametrize(
     ("training", "file", "exporting", "differences"),
-    [
+    quick_first(
         ((), "", (), {}),
         (
             ("sparse=resolution", "sparse.image_sizes=[9,14]", "epochs=2", "dataset.image_size=[14,21]"),
@@ -52,7 +52,7 @@ def export(run_cli, weights, formats, *more):
             | {"pixels": "stored", "white_level": None},
         ),
         (("dataset.crop_mode=squash",), "", (), {"crop_mode": "squash"}),
-    ],
+    ),
     ids=["usual", "wide stage", "grey and overridden", "squashed"],
 )
 def test_the_manuals_program_gives_predicts_answers(run_cli, photos, training, file, exporting, differences):
@@ -72,6 +72,7 @@ def test_the_manuals_program_gives_predicts_answers(run_cli, photos, training, f
     assert list(map(float, shares)) == pytest.approx([float(row["probability"]) for row in rows], abs=5e-6)
 
 
+@pytest.mark.slow
 def test_no_file_holds_a_path_and_a_moved_one_asks_for_the_data(run_cli, photos, tmp_path):
     first = train_on(run_cli, photos).folder
     taught = (f"weights={first}", "task=distillation", f"task.teacher={first}", "--config-dir", tmp_path)
@@ -110,6 +111,7 @@ def test_paths_go_from_any_key_and_names_stay():
     }
 
 
+@pytest.mark.slow
 def test_another_tools_file_needs_nothing_named_once_it_is_exported(run_cli, photos, tmp_path):
     torch.save(BatchNormMlp((3, 14, 14), 3).state_dict(), tmp_path / "weights")
     named = ("model=mlp_bn", "dataset=folder", f"dataset.root={photos}", "dataset.image_size=14")
