@@ -60,6 +60,8 @@ def register_defaults() -> None:
     store = ConfigStore.instance()
     # Beneath any option lie the keys that its whole group shares, so that each can be overridden.
     shared = {group: default_values(field_types(Config)[group]) for group in ("dataset", "amp", "device")}
+    for key in ("labels_from", "split_by", "pixels"):  # each kind of dataset has its own
+        del shared["dataset"][key]
     shared |= {"optimizer": {"param_groups": []}, "scheduler": {"follows": "auto"}}
     store.store("run", default_values(Config) | shared, group="settings", package="_global_")
     for group, table in GROUPS.items():

@@ -30,7 +30,8 @@ def report_findings(
     counts, title = confusion.numpy(), "test" if data.info.val_is_test else "validation"
     report_classes(folder, classes, counts, title)
     pictures = {folder / CONFUSION_FILE: partial(draw_confusion, classes=classes, confusion=counts, split=title)}
-    if isinstance(data, Batches):
+    is_right = bool((confusion[:, 0] == confusion[:, 1]).all())
+    if isinstance(data, Batches) and (is_right or len(scores["val"].mistakes)):  # a task need not give answers
         tables = {"train": in_training} | {split: each.mistakes for split, each in scores.items()}
         mistakes = [it for split, table in tables.items() if table is not None for it in _named(data, split, table)]
         write_mistakes(folder, mistakes)
@@ -40,11 +41,12 @@ def report_findings(
 
 def _named(data: Batches, split: str, table: Tensor) -> list[Mistake]:
     classes, mistakes = data.info.classes, []
+    title = "test" if split == "val" and data.info.val_is_test else split
     for *numbers, probability, _ in table[:MOST_LISTED].tolist():
         index, label, prediction = map(int, numbers)
         pixels = partial(data.thumbnail, split, index, _THUMBNAIL_SIDE)
         mistakes.append(
-            Mistake(data.name(split, index), split, classes[label], classes[prediction], probability, pixels)
+            Mistake(data.name(split, index), title, classes[label], classes[prediction], probability, pixels)
         )
     return mistakes
 

@@ -2,9 +2,7 @@
 
 import logging
 from contextlib import ExitStack, closing
-from dataclasses import replace
 
-from runner.config.load import load_config
 from runner.data.catalog import stored_description
 from runner.data.source import Data
 from runner.errors import UserError, first_line
@@ -19,22 +17,20 @@ from runner.run.build import build_logger, build_schedule
 from runner.run.folder import record_config, record_going_back
 from runner.run.models import starting_weights
 from runner.run.rank import Run
-from runner.run.request import Request
+from runner.run.validation import needs_validation, with_validation_split
 from runner.training.checkpoint import CheckpointWriter, RunIdentity, read_checkpoint
 from runner.training.evaluation import Scores
 from runner.training.forecast import try_largest_stage
 from runner.training.loop import Trainer
 from runner.training.mistakes import persistent
 from runner.training.results import outline, results, score_result
-from runner.training.resume import resume_run, settle_folder
+from runner.training.resume import restore_best, resume_run, settle_folder
 from runner.training.start import start_run
 from runner.training.state import Progress, deciding_figure
 from runner.training.timeline import warn_of_waste
 from runner.weights import LATEST
 
 log = logging.getLogger(__name__)
-
-_HELD_OUT = 0.1
 
 
 def train(run: Run) -> None:
@@ -50,12 +46,11 @@ def train(run: Run) -> None:
         )
     with ExitStack() as stack:
         data = stack.enter_context(closing(run.open_data("resume" if earlier else "train", earlier or source, teacher)))
-        if not earlier and data.info.val_is_test and _needs_validation(request):
+        if data.info.val_is_test and needs_validation(request, earlier):
             data.close()
-            run = _holding_out(run)
-            request, config = run.request, run.config
-            data = stack.enter_context(closing(run.open_data("train", source, teacher)))
-        info = data.info
+            run, data = with_validation_split(run, source, teacher)
+            stack.callback(data.close)
+        request, config, info = run.request, run.config, data.info
         parts = build_components(run, info, data, source, earlier.base_architecture if earlier else None)
         if earlier is None or state is None:
             stages, state = start_run(parts, data, source)
@@ -96,6 +91,8 @@ def train(run: Run) -> None:
             so_far = list(progress.history), progress.step, progress.train_seconds
             plan = outline(parts, spans)
             reporter.start(RunInfo(request.folder, request.values, summary["hparams"], metrics, plan, *so_far))
+        if request.checkpoint:
+            restore_best(run.ranks, request.folder, request.checkpoint, progress)
         figures: Figures = {}
         scores: dict[str, Scores] = {}
         try:
@@ -112,21 +109,6 @@ def train(run: Run) -> None:
             summary["peak_memory_bytes"] = run.device.peak_memory()
             if reporter:
                 _report_end(run, reporter, data, scores, progress)
-
-
-def _needs_validation(request: Request) -> bool:
-    """Weights from another run have trained on all that could be held out, so comparing alone is no reason to."""
-    chooses = request.config.asks_to_choose or (request.is_compared and request.config.weights is None)
-    return chooses and "dataset.val_fraction" not in request.named
-
-
-def _holding_out(run: Run) -> Run:
-    log.info("Test data must not choose, so this run validates on training data: dataset.val_fraction=%g", _HELD_OUT)
-    request = run.request
-    values = request.values | {"dataset": request.values["dataset"] | {"val_fraction": _HELD_OUT}}
-    if run.ranks.is_main:
-        record_config(request.folder, values, request.overrides, keeps_first=True)
-    return replace(run, request=replace(request, config=load_config(values), values=values))
 
 
 def _record_resume(run: Run) -> None:

@@ -77,7 +77,7 @@ class Classification(Task):
         return torch.stack([batch.targets, outputs.argmax(1)], dim=1)
 
     def answers(self, outputs: Tensor) -> tuple[Tensor, Tensor] | None:
-        return outputs.detach().softmax(1).max(1)
+        return outputs.detach().softmax(1).max(1) if isinstance(outputs, Tensor) else None  # a subclass's may not be
 
     def predict(self, outputs: Tensor) -> Ranking:
         labels = outputs.topk(min(_RANKED, outputs.shape[1])).indices

@@ -9,6 +9,7 @@ from typing import Any
 
 from runner.data.source import Data
 from runner.errors import UserError
+from runner.hardware.ranks import Ranks
 from runner.reporting.results import METRICS_FILE
 from runner.reporting.summary import SUMMARY_FILE
 from runner.sparse.stages import RunFacts, Stage, Strategy
@@ -17,7 +18,7 @@ from runner.training.checkpoint import CheckpointWriter, RunIdentity, read_check
 from runner.training.components import Components
 from runner.training.freezing import refuse_frozen_growth
 from runner.training.state import Progress, RunState
-from runner.utils.files import has_same_content, share_file
+from runner.utils.files import copy_file, has_same_content, share_file
 from runner.weights import BEST, LATEST, stage_file
 
 log = logging.getLogger(__name__)
@@ -121,6 +122,18 @@ def settle_folder(parts: Components, writer: CheckpointWriter, source: Path, sta
     )
     for path in stale - set(written):
         path.unlink()
+
+
+def restore_best(ranks: Ranks, folder: Path, source: Path, progress: Progress) -> None:
+    """A run that goes on in another folder brings its best model along. If that is lost, it chooses anew."""
+    if not progress.best_row:
+        return
+    if ranks.is_main and not (folder / BEST).exists():
+        theirs = _progress_in(source.with_name(BEST))
+        if theirs and theirs.epoch == progress.best_row["epoch"] and _leads_to(theirs, progress):
+            copy_file(source.with_name(BEST), folder / BEST)
+    if not ranks.broadcast((folder / BEST).exists()):
+        progress.best, progress.best_row, progress.stale_epochs = None, {}, 0
 
 
 def _progress_in(path: Path) -> Progress | None:

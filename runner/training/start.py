@@ -4,13 +4,12 @@ import logging
 import time
 from dataclasses import replace
 
-import torch
 from torch import nn
 
 from runner.data.source import Data
 from runner.errors import UserError
 from runner.reporting.figures import Figures
-from runner.sparse.stages import ModelState, Stage, Tensors, enter_stage
+from runner.sparse.stages import ModelState, Stage, Strategy, enter_stage
 from runner.training.calibration import plan_stages, score_weights
 from runner.training.components import Components
 from runner.training.evaluation import prefixed
@@ -30,16 +29,15 @@ def start_run(parts: Components, data: Data, source: WeightsFile | None) -> tupl
     changes_shape = bool(start.architecture or (source and stages[0].is_sketch))
     is_scored = changes_shape or (is_whole and config.weights is not None and not config.start_epoch)
     before = _score(parts, data, stages[0], start) if is_scored else {}
-    weights = {name: tensor.clone() for name, tensor in start.weights.items()} if before else {}
     began = time.perf_counter()
     state = RunState(enter_stage(parts.strategy, stages, 0, start), Progress(start=before))
     progress, headline = state.progress, parts.task.metrics[0]
     if changes_shape:
         progress.tally.figures = {f"{headline.key}_before_change": before[headline.key]}
         progress.tally.seconds = time.perf_counter() - began
-    elif before and _may_be_best(parts, stages, weights, state.model):
-        # The moving average starts as a copy of the weights.
-        progress.choose(before | {"epoch": 0, "stage": 0, f"ema_{headline.key}": before[headline.key]}, headline)
+    elif before and _may_be_best(parts):
+        averaged = None if config.ema.decay is None else before[headline.key]  # the average starts as a copy
+        progress.choose(before | {"epoch": 0, "stage": 0, f"ema_{headline.key}": averaged}, headline)
     if config.start_epoch:
         _skip_epochs(parts, state, stages)
         is_sgd = config.optimizer.kind.endswith("sgd") and "optimizer" not in config.user_classes
@@ -56,11 +54,9 @@ def _score(parts: Components, data: Data, first: Stage, start: ModelState) -> Fi
     return prefixed("val", scores.figures) | size
 
 
-def _may_be_best(parts: Components, stages: list[Stage], weights: Tensors, first: ModelState) -> bool:
+def _may_be_best(parts: Components) -> bool:
     """Whether the starting weights are such a model as the run is to end with, and were scored fairly."""
-    is_fair = parts.may_choose and "val" not in parts.info.trained_on
-    is_wanted = len(stages) == 1 and parts.strategy.is_target(0, 0)
-    return is_fair and is_wanted and all(torch.equal(it, first.weights[name]) for name, it in weights.items())
+    return type(parts.strategy) is Strategy and parts.may_choose and "val" not in parts.info.trained_on
 
 
 def _starting_state(parts: Components, source: WeightsFile | None) -> tuple[ModelState, bool]:

@@ -189,8 +189,9 @@ def _our_file(
         if not is_mask or name not in tensors or mask.shape != tensors[name].shape:
             raise UserError(f"{path} is damaged: the mask of {name} does not fit the weights.")
     classes, progress = content.get("classes"), content.get("progress")
-    if ema and isinstance(progress, dict) and str(progress.get("best_by")).startswith("ema_"):
-        tensors = ema  # it was the run's objective, so it is the run's model
+    is_by_ema = isinstance(progress, dict) and str(progress.get("best_by")).startswith("ema_")
+    if ema and is_by_ema and content["format_version"] >= 3:  # earlier runs were scored, and taught, as raw weights
+        tensors = ema
     return WeightsFile(
         tensors,
         masks,

@@ -43,6 +43,15 @@ def test_everything_describes_the_chosen_model(run_cli, first_epoch_wins, object
     assert_same_tensors(safetensors.torch.load_file(exported.folder / "model.safetensors"), best[part])
 
 
+def test_a_run_that_goes_on_elsewhere_takes_its_best_model_along_or_chooses_anew(run_cli, first_epoch_wins, tmp_path):
+    first = completed(run_cli(*TINY, "epochs=2"))
+    moved = completed(run_cli(f"resume={first.folder}", "epochs=3", folder=tmp_path / "moved"))
+    assert (moved.summary["best_epoch"], moved.summary["val_loss"]) == (1, first.summary["val_loss"])
+    (first.folder / "model_best.pth.tar").unlink()
+    anew = completed(run_cli(f"resume={first.folder}", "epochs=3"))
+    assert (anew.summary["best_epoch"], anew.summary["val_loss"]) == (3, float(anew.metrics[-1]["val_loss"]))
+
+
 def test_a_run_that_only_does_harm_keeps_its_starting_weights(run_cli):
     first = completed(run_cli(*TINY, "epochs=6"))
     harm = ("optimizer.lr=5", "scheduler=constant", "epochs=2", "batch_size=16", "device=cpu", "amp=O0")

@@ -45,3 +45,11 @@ def test_a_sweep_chooses_on_training_images_unless_only_its_seed_varies(run_cli,
 def test_a_sweep_on_test_scores_names_no_winner(run_cli, only_test):
     sweep = run_cli("-m", *only_test, "epochs=1", "optimizer.lr=0.1,0.2", "dataset.val_fraction=0")
     assert "these are test scores" in sweep.output and "Best:" not in sweep.output and "First row" not in sweep.output
+
+
+def test_a_model_that_has_seen_every_training_image_leaves_nothing_to_choose_by(run_cli, only_test):
+    folder = completed(run_cli(*only_test, "epochs=1")).folder
+    for command in (f"weights={folder}", f"resume={folder}"):
+        refused = run_cli(command, "epochs=3", "early_stopping.patience=1")
+        assert refused.code == 1 and "test data must not choose" in refused.output
+    assert {line.split(",")[1] for line in (folder / "mistakes.csv").read_text().splitlines()[1:]} <= {"train", "test"}
