@@ -23,7 +23,7 @@ _THUMBNAIL_SIDE = 192
 def report_findings(
     request: Request, data: Data, scores: Mapping[str, Scores], in_training: Tensor | None = None
 ) -> list[Path]:
-    """`scores` are by split, and `in_training` is a table of mistakes. Returns the pictures that it drew."""
+    """`scores` are by split, and `in_training` is a table of mistakes. Returns the pictures for the loggers."""
     folder, classes, confusion = request.folder, data.info.classes, scores["val"].confusion
     if confusion is None or not classes:
         return []
@@ -36,7 +36,8 @@ def report_findings(
         mistakes = [it for split, table in tables.items() if table is not None for it in _named(data, split, table)]
         write_mistakes(folder, mistakes)
         pictures[folder / MISTAKES_PICTURE] = partial(draw_mistakes, mistakes=mistakes)
-    return _draw(pictures) if request.draws_pictures else []
+    drawn = _draw(pictures) if request.draws_pictures else []
+    return [path for path in drawn if path.name != MISTAKES_PICTURE]  # a tracker must not upload the user's images
 
 
 def _named(data: Batches, split: str, table: Tensor) -> list[Mistake]:

@@ -20,8 +20,9 @@ def test_a_logger_gets_the_config_the_figures_and_the_pictures_across_a_resume(r
     assert [tuple(entry[:2]) for entry in noted] == [
         *[("start", 0), ("loss", 3), ("loss", 4), ("row", 4), ("loss", 5), ("finish", "interrupted")],
         *[("start", 5), ("loss", 6), ("loss", 8), ("row", 8), ("picture", "confusion.png")],
-        *[("picture", "mistakes.png"), ("picture", "curves.png"), ("finish", "completed")],
+        *[("picture", "curves.png"), ("finish", "completed")],
     ]
+    assert (run.folder / "mistakes.png").exists()  # and it stays on this machine
     assert noted[0][2] == 2 and noted[-2][2] is True
     rows = [
         {key: "" if value is None else str(value) for key, value in it[2].items()} for it in noted if it[0] == "row"
