@@ -1,5 +1,7 @@
 """The classifiers of torchvision and timm, fitted to the dataset. Nothing here needs a network."""
 
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torchvision
@@ -63,7 +65,14 @@ def timm_model(
         ) from error
     if is_vit and any(side % model.patch_embed.feat_ratio() for side in input_shape[1:]):
         model.patch_embed.strict_img_size = True  # only then may pixels be left over beyond the last patch
+    if is_vit and getattr(model, "rope", None) is not None:
+        model.rope.get_embed = partial(_for_plain_numbers, model.rope.get_embed)
     return model
+
+
+def _for_plain_numbers(get_embed: Callable[..., Any], shape: Sequence[Any]) -> Any:
+    """The tracing ONNX exporter writes a wrong graph if EVA's rotary embedding is computed from traced sizes."""
+    return get_embed(shape=[int(side) for side in shape])
 
 
 def timm_name(name: str) -> str:

@@ -63,7 +63,7 @@ class Membership(NamedTuple):
 
 def group_parameters(model: nn.Module, options: OptimizerOptions) -> dict[str, Membership]:
     rules, groups = [*enumerate(options.param_groups, start=1), (0, ParamGroup("*"))], {}
-    exempt = () if options.decay_tokens else getattr(model, "no_weight_decay", tuple)()
+    exempt: Any = () if options.decay_tokens else getattr(model, "no_weight_decay", tuple)()
     for prefix, module in model.named_modules():
         for name, _ in module.named_parameters(prefix, recurse=False):
             is_norm, is_bias = isinstance(module, _NORMS), name.endswith("bias")

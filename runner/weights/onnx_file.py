@@ -73,7 +73,7 @@ class _SpeltOut(TorchFunctionMode):
     """Computes in simple steps what the tracing exporter has no operator for."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        simpler = {torch.rms_norm: _rms_norm, F.rms_norm: _rms_norm, F.adaptive_avg_pool2d: _adaptive_average}
+        simpler: Any = {torch.rms_norm: _rms_norm, F.rms_norm: _rms_norm, F.adaptive_avg_pool2d: _adaptive_average}
         return simpler.get(function, function)(*args, **kwargs or {})
 
 
@@ -88,7 +88,7 @@ def _adaptive_average(input: Tensor, output_size: Any) -> Tensor:
     sides = [int(side) for side in input.shape[-2:]]
     counts = [int(count or side) for count, side in zip(np.broadcast_to(output_size, 2), sides, strict=True)]
     if not np.mod(sides, counts).any():
-        return F.adaptive_avg_pool2d(input, counts)
+        return F.adaptive_avg_pool2d(input, (counts[0], counts[1]))
     for axis, side, count in zip((-2, -1), sides, counts, strict=True):
         windows = [(at * side // count, math.ceil((at + 1) * side / count)) for at in range(count)]
         input = torch.stack([input.narrow(axis, start, end - start).mean(axis) for start, end in windows], axis)
