@@ -137,6 +137,11 @@ class Strategy:
     # Whether `weights=` with channels removed grow back to the plain model, and do not keep their shape.
     regrows = False
 
+    @property
+    def keeps_masks(self) -> bool:
+        """Whether the runner holds the masks of pruned `weights=`, for a strategy that has none of its own."""
+        return type(self) is Strategy
+
     def plan(self, facts: RunFacts) -> list[Stage]:
         """The stages. Raises UserError for a schedule or a model that cannot work."""
         return [Stage("dense", facts.total_steps, facts.batch_size)]
@@ -150,11 +155,12 @@ class Strategy:
 
     def begin(self, state: ModelState) -> ModelState:
         """The state of stage 0, from the plain model's starting weights."""
-        if any(not mask.all() for mask in state.masks.values()):
-            log.warning(
-                "The starting weights are pruned, and this run lets the zeros grow back. "
-                "Add sparse=prune with their sparsity to hold them."
-            )
+        is_pruned = any(not mask.all() for mask in state.masks.values())
+        if is_pruned and self.keeps_masks:
+            log.info("The starting weights are pruned, and stay so. sparse=prune sparse.sparsity=0 would lift that.")
+            return state
+        if is_pruned:
+            log.warning("The starting weights are pruned, and this run lets the zeros grow back.")
         state.masks = {}
         return state
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from runner.data.source import Batch, Feed
 from runner.hardware.capture import Capture
 from runner.optim.ema import MovingAverage
-from runner.sparse.pruning.masks import count_masked_zeros
+from runner.sparse.pruning.masks import HoldMasks, count_masked_zeros
 from runner.sparse.stages import LiveWeights, Stage
 from runner.training.components import Components
 from runner.training.engine import Engine
@@ -66,6 +66,7 @@ class LiveStage:
         averages, capability = self.ema.tensors if self.ema else None, parts.device.multiplies_integers
         live = LiveWeights(engine.parameters, averages, engine.weights, engine.moments, capability)
         self.hook = parts.strategy.attach(saved, state.progress.stage, live)
+        self._inherited = HoldMasks(saved.masks if parts.strategy.keeps_masks else {}, live)
         engine.publish()
         self.feed = self._feed(stage.batch_size, None if stage.is_cropped else stage.image_size)
         # A micro-batch of each rank is what is known to fit in memory.
@@ -80,10 +81,12 @@ class LiveStage:
         loss, self.answers = engine.replayed(self._passes, batch, parts.task) if is_whole else self._passes(batch)
         # What follows depends on the step or the rate, and so is never replayed.
         with torch.no_grad():
+            self._inherited.before_step(stage_step)
             self.hook.before_step(stage_step)
         engine.step(lr_factor * self._stage.lr_scale, partial(self.hook.with_gradients, stage_step))
         with torch.no_grad():
             self.hook.after_step(stage_step)
+            self._inherited.after_step(stage_step)
             engine.publish()
         return loss
 

@@ -77,7 +77,8 @@ def _starting_state(parts: Components, source: WeightsFile | None) -> tuple[Mode
     replaced = load_weights(model, source.tensors, replace_head=True)
     refuse_frozen_head(replaced, parts.config.frozen)
     log.info("Starting from the weights in %s", path)
-    masks = {name: mask for name, mask in source.masks.items() if name not in replaced}
+    kept = dict(model.named_parameters()).keys() - replaced
+    masks = {name: mask for name, mask in source.masks.items() if name in kept}
     return ModelState(model.state_dict(), masks=masks), not (untrained or replaced)
 
 

@@ -126,3 +126,20 @@ def test_a_score_on_few_samples_comes_with_its_interval():
     # Wilson's interval for 18 of 21 is 65.4 to 95.0, and for 9,000 of 10,000 it is 89.4 to 90.6.
     assert score_with_interval(ACCURACY, 100 * 18 / 21, 21) == "85.71% (likely between 65 and 95)"
     assert score_with_interval(ACCURACY, 90, 10_000) == "90.00%"
+
+
+@pytest.mark.parametrize(
+    "then", [(), ("sparse=channels",), ("sparse=resolution", "sparse.image_sizes=[4,8]"), ("amp=O2", "optimizer=adamw")]
+)
+@pytest.mark.slow_after(2)
+def test_pruned_weights_stay_as_sparse_unless_asked(run_cli, then):
+    pruned = completed(run_cli(*TINY, "epochs=1", "sparse=prune", "sparse.sparsity=0.8", "sparse.end_epoch=0.5"))
+    more = (f"weights={pruned.folder}", "epochs=2", "batch_size=16", "device=cpu", "amp=O0")
+    run = completed(run_cli(*more, *then))
+    weights, masks = (run.checkpoint()[key] for key in ("state_dict", "masks"))
+    assert masks.keys() == pruned.checkpoint()["masks"].keys() and run.summary["sparsity"] > 0.6
+    assert all(torch.equal(weights[name] != 0, mask) for name, mask in masks.items())
+    if not then:
+        assert run.summary["sparsity"] == pruned.summary["sparsity"]
+        dense = completed(run_cli(*more, "sparse=prune", "sparse.sparsity=0"))
+        assert (dense.checkpoint()["state_dict"]["head.weight"] != 0).all()

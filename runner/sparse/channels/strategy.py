@@ -28,6 +28,8 @@ _SETS_SHOWN = 16
 
 
 class ChannelPruning(Strategy):
+    keeps_masks = True
+
     def __init__(self, options: ChannelsOptions) -> None:
         self._options = options
 

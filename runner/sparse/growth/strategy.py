@@ -31,6 +31,10 @@ class Growth(Strategy):
         self._options = options
         self.regrows = options.kind != "resolution" or stage_sizes(options, options.stage_count or 2)[0] != Size()
 
+    @property
+    def keeps_masks(self) -> bool:
+        return not self.regrows
+
     def plan(self, facts: RunFacts) -> list[Stage]:
         options, self._facts = self._options, facts
         model = facts.build_model(facts.seed)
@@ -72,7 +76,7 @@ class Growth(Strategy):
             shapes = {name: list(tensor.shape) for name, tensor in weights.items()}
             return self.enter(ModelState(weights, memory={_FILE_SHAPES: shapes}), 0)
         self._refuse_to_cut_a_trained_model(weights)
-        return ModelState(self._plan.shrink(weights, self._sizes[0]))
+        return ModelState(self._plan.shrink(weights, self._sizes[0]), masks=state.masks)
 
     def enter(self, state: ModelState, index: int) -> ModelState:
         plan, before, after = self._plan, self._earlier_sizes(state, index)[-1], self._sizes[index]

@@ -84,6 +84,8 @@ class Prune(Strategy):
         return [Stage("prune", facts.total_steps, facts.batch_size)]
 
     def begin(self, state: ModelState) -> ModelState:
+        if not self.options.final_sparsity:  # the way to ask for pruned weights to train densely
+            state.masks = {}
         masks = self.layers.masks_of(state)
         start = 1 - sum(survivors(masks[name]) for name in self.layers.shapes) / self.layers.size(self.layers.shapes)
         target = self.options.final_sparsity
