@@ -58,7 +58,9 @@ def new_request(values: Values, overrides: list[str], folder: Path) -> Request:
         values = inherited
         keeps_images = values["mode"] not in ("train", "plan") or not names_data
     elif values["model"].get("pretrained") and values["mode"] in ("predict", "export") and not names_data:
-        values["dataset"] = values["dataset"] | option_values("dataset", "imagenet")  # whose classes the head has
+        # The head has ImageNet's classes, and the images will be a user's own photos.
+        given = {key: value for key, value in values["dataset"].items() if f"dataset.{key}" in named}
+        values["dataset"] = option_values("dataset", "imagenet") | {"pixels": "seen"} | given
     config = load_config(values)
     if config.is_pretrained and not keeps_images:
         values = _with_published_preprocessing(values, config, named)

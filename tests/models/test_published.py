@@ -82,5 +82,6 @@ def test_published_weights_name_what_they_see_and_export_their_crop_mode(run_cli
     run = completed(run_cli("mode=predict", *model, f"inputs={photos / 'high' / '0.bmp'}"))
     assert "0.bmp: n02102040 English springer (60.0%), then n01440764 tench (20.0%)" in run.output
     assert [rows_of(run)[0][key] for key in ("label", "name", "name_2")] == ["n02102040", "English springer", "tench"]
-    export = completed(run_cli("mode=export", *model, "export.formats=[safetensors]"))
-    assert json.loads((export.folder / "model.json").read_text())["crop_mode"] == "squash"
+    export = completed(run_cli("mode=export", *model, "export.formats=[safetensors]", "dataset.image_size=32"))
+    about = json.loads((export.folder / "model.json").read_text())
+    assert (about["crop_mode"], about["image_size"], about["pixels"]) == ("squash", 32, "seen")
