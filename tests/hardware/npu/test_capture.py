@@ -8,7 +8,7 @@ from runner.check import steps
 from runner.hardware.devices import NpuDevice
 from tests.check.test_checks import result_of, session_on
 from tests.hardware.runs import OWN_PROJECT, completed, interrupted, stopping_at, trained_state
-from tests.support import TINY
+from tests.support import ROOT, TINY
 
 slow = pytest.mark.slow
 # An epoch has six whole batches and a short one. A stage's first four steps are ordinary ones.
@@ -106,6 +106,13 @@ def test_with_a_teacher(replays_of, run_cli):
 
 
 @slow
+def test_with_a_users_transformer_task_and_dataset(replays_of):
+    own = ("--config-dir", ROOT / "examples/language_model", "recipe=bytes", f"dataset.root={ROOT / 'README.md'}")
+    trial = ("epochs=1", "batch_size=2", "limit_train_batches=6", "limit_val_batches=1", "workers=0", "device=npu")
+    assert replays_of(*own, *trial)[0] == 4
+
+
+@slow
 def test_overflows_are_skipped_in_replays_and_prove_nothing_before_them(replays_of, monkeypatch):
     monkeypatch.setattr("runner.hardware.scaling.INITIAL_SCALE", 2.0**20)
     monkeypatch.setattr("runner.hardware.scaling.CLEAN_STEPS_TO_DOUBLE", 2)
@@ -113,6 +120,7 @@ def test_overflows_are_skipped_in_replays_and_prove_nothing_before_them(replays_
     assert "Replaying the forward and backward passes, within 0 of" in output
 
 
+@slow
 def test_a_stopped_run_goes_on_exactly(chip, run_cli):
     settings = (*OWN_MODEL, "optimizer=muon", "model.how=buffer_in_place")
     with stopping_at(6):
@@ -179,7 +187,9 @@ def stale(graph):
     graph._launches = []
 
 
-@pytest.mark.parametrize(("fault", "reason"), [(stale, "a replay differs"), (failing, "failed (Cannot run aclop")])
+@pytest.mark.parametrize(
+    ("fault", "reason"), [(stale, "a replay differs"), pytest.param(failing, "failed (Cannot run aclop", marks=slow)]
+)
 def test_a_faulty_graph_is_found_out_and_leaves_no_trace(replays_of, proven, monkeypatch, fault, reason):
     stale.replay = torch.npu.NPUGraph.replay
     monkeypatch.setattr(torch.npu.NPUGraph, "replay", fault)

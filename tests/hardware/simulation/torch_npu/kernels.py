@@ -205,13 +205,16 @@ def _linear_backward(inputs, gradient, weight, wanted):
     return tuple(each if is_wanted else None for each, is_wanted in zip(gradients, wanted, strict=True))
 
 
-def _matmul_backward(gradient, left, right, wanted):
-    gradient, left, right = map(_to_host, (gradient, left, right))
+def _matmul_gradients(gradient, left, right):
     rows, columns = left if left.dim() > 1 else left[None], right if right.dim() > 1 else right[:, None]
     gradient = gradient.reshape((rows @ columns).shape)
     gradients = (gradient @ columns.mT).sum_to_size(rows.shape), (rows.mT @ gradient).sum_to_size(columns.shape)
-    parts = zip(gradients, (left, right), wanted, strict=True)
-    return tuple(_to_device(each.reshape(of.shape)) if is_wanted else None for each, of, is_wanted in parts)
+    return gradients[0].reshape(left.shape), gradients[1].reshape(right.shape)
+
+
+def _matmul_backward(gradient, left, right, wanted):
+    gradients = _launch(_matmul_gradients, list(map(_to_host, (gradient, left, right))), {})
+    return tuple(_to_device(each) if is_wanted else None for each, is_wanted in zip(gradients, wanted, strict=True))
 
 
 def install(backend_module):
