@@ -38,7 +38,7 @@ class Capture:
         *,
         has_user_code: bool = False,
     ) -> None:
-        """`has_user_code` between steps, which may change the model or keep a gradient that a replay overwrites."""
+        """A user's code between steps may change the model, or keep a gradient that a replay would overwrite."""
         self._is_required, self._has_user_code = setting is True, has_user_code
         self._card = device if isinstance(device, Card) and device.can_replay else None
         self._recordings: dict[str, _Recording] = {}
@@ -65,7 +65,8 @@ class Capture:
             with self._card.aside():  # this call chooses kernels, and makes whatever is made on first use
                 return function(inputs)
         if recording.is_trusted:
-            return recording.replay() if recording.take(inputs) else function(inputs)
+            recording.is_in_doubt = not recording.take(inputs)  # other shapes may make the model replace a cache
+            return function(inputs) if recording.is_in_doubt else recording.replay()
         with self._card.aside():
             result, problem = recording.trial(function, inputs, reads)
         if problem:
@@ -142,9 +143,9 @@ class _Recording:
         if not self.take(inputs):
             return function(inputs), "its inputs differ in shape"
         self._state, draws = PythonState(reads), _host_generators()
-        before = _Values(self._card, self._state.tensors)
+        before, spare = _Values(self._card, self._state.tensors), tree_map_only(Tensor, torch.clone, inputs)
         with _Watch() as watch:
-            result = function(inputs)
+            result = function(spare)
         earlier, self._operations = self._operations, watch.operations
         if watch.problem:
             return result, watch.problem
@@ -152,11 +153,11 @@ class _Recording:
             return result, "it draws random numbers on the host"
         if self.is_outdated(reads):
             return result, "it changes a Python value or replaces a tensor that it keeps, such as a counter or a cache"
-        if earlier is None:
-            return result, None
-        if earlier != watch.operations:
+        if earlier is not None and earlier != watch.operations:
             return result, "its operations, or the numbers in them, differ from step to step"
-        return result, self._compare(function, result, before)
+        before.restore()
+        result = function(inputs)  # again, since torch takes other paths when it is watched, which round otherwise
+        return result, None if earlier is None else self._compare(function, result, before)
 
     def _compare(self, function: Callable[[Any], Any], result: Any, before: "_Values") -> str | None:
         after = _Values(self._card, before.tensors)

@@ -60,6 +60,7 @@ class LiveStage:
             still_norms=freeze(model, config.frozen),
             capture=_capture(parts),
         )
+        self.answers: list[tuple[Tensor, Tensor] | None] = []  # the task's, for each micro-batch of the latest step
         self.ema = None
         if config.ema.decay is not None:
             self.ema = MovingAverage(config.ema, saved.ema or saved.weights, engine.state_tensors)
@@ -96,8 +97,7 @@ class LiveStage:
         A replay may stand in for it, so it must leave nothing behind but gradients.
         """
         engine, parts = self.engine, self._parts
-        micro_batches, losses = self._micro_batches(batch), []
-        answers: list[tuple[Tensor, Tensor] | None] = []
+        micro_batches, losses, answers = self._micro_batches(batch), [], []
         for micro in micro_batches:
             with engine.micro_batch(last=micro is micro_batches[-1]):
                 outputs = engine.forward(micro.inputs)

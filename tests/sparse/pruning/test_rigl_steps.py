@@ -35,7 +35,7 @@ class Bench:
 
     @property
     def moments(self):
-        return [value for value in self.optimizer.state[self.weight].values() if value.dim()]
+        return [value for value in self.optimizer.state[self.weight].values() if torch.is_tensor(value) and value.dim()]
 
     @property
     def mask(self):

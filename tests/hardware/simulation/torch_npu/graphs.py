@@ -25,7 +25,8 @@ class NPUGraph:
     def add(self, kernel, args, kwargs):
         """Runs the kernel too, to learn the shapes of its results. `undo` takes that back."""
         for tensor in _tensors((args, kwargs)):
-            if (storage := tensor.untyped_storage()).data_ptr() not in self._earlier:
+            # An empty one is an out= argument, which the kernel may resize.
+            if tensor.numel() and (storage := tensor.untyped_storage()).data_ptr() not in self._earlier:
                 self._earlier[storage.data_ptr()] = storage, storage.clone()
         result = kernel(*args, **kwargs)
         for tensor in _tensors(result):
