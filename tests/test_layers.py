@@ -37,7 +37,9 @@ PRIVATE = {
     ],
     "hardware/base": [f"torch.cpu._is_{kind}_supported" for kind in ("avx512_bf16", "amx_tile", "amx_fp16")],
     "hardware/ascend": ["torch._C", "torch._C._dispatch_has_kernel_for_dispatch_key"],
-    "hardware/python_state": ["torch.Tensor._version", "torch.Tensor._backward_hooks"],
+    "hardware/python_state": [
+        f"torch.Tensor.{it}" for it in ("_version", "_backward_hooks", "_post_accumulate_grad_hooks")
+    ],
     "hardware/ranks": ["torch.distributed.ProcessGroup._get_backend"],
     "hardware/scaling": ["torch._amp_foreach_non_finite_check_and_unscale_"],
     "hardware/cpu_convolutions": ["torch.nn.Conv2d._conv_forward"],

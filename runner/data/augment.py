@@ -61,15 +61,13 @@ def first_draws(seeds: np.ndarray, count: int) -> np.ndarray:
     return ((bits ^ bits >> 18) & 0xFFFFFF).T / 2**24
 
 
-def random_region(
-    size: Size, min_area: float, shape: float = 1, draws: list[float] | None = None
-) -> tuple[int, int, int, int]:
+def random_region(size: Size, min_area: float, shape: float = 1) -> tuple[int, int, int, int]:
     """Top, left, height and width, distributed as RandomResizedCrop's, whose tensor calls cost a tenth of an image.
 
     `shape` is the width over the height that the regions vary about.
     """
     height, width = size
-    down, across, *tries = draws or torch.rand(_REGION_DRAWS).tolist()
+    down, across, *tries = torch.rand(_REGION_DRAWS).tolist()
     for part, stretch in zip(tries[::2], tries[1::2], strict=True):
         area, aspect = height * width * (min_area + part * (1 - min_area)), shape * _WIDEST ** (2 * stretch - 1)
         rows, columns = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
@@ -78,6 +76,19 @@ def random_region(
     rows, columns = min(height, round(width * _WIDEST / shape)), min(width, round(height * _WIDEST * shape))
     rows, columns = max(1, rows), max(1, columns)
     return (height - rows) // 2, (width - columns) // 2, rows, columns
+
+
+def random_regions(sizes: np.ndarray, min_area: float, shape: float, draws: np.ndarray) -> np.ndarray:
+    """As `random_region`, for many images at once from their draws. Each of the four rows has a column for each."""
+    height, width = sizes.T[:, :, None]
+    area = height * width * (min_area + draws[:, 2::2] * (1 - min_area))
+    aspect = shape * _WIDEST ** (2 * draws[:, 3::2] - 1)
+    tries = np.sqrt([area / aspect, area * aspect]).round()
+    fits = ((tries > 0) & (tries <= [height, width])).all(0)
+    centred = np.minimum(sizes.T, np.round([width[:, 0] * _WIDEST / shape, height[:, 0] * _WIDEST * shape])).clip(1)
+    extent = np.where(fits.any(1), tries[:, np.arange(len(sizes)), fits.argmax(1)], centred)
+    corner = np.where(fits.any(1), draws[:, :2].T * (sizes.T - extent + 1), (sizes.T - extent) // 2)
+    return np.concatenate([corner, extent]).astype(np.int64)
 
 
 class SampleAugment:
@@ -110,9 +121,10 @@ class SampleAugment:
     def regions(self, shapes: np.ndarray, indices: np.ndarray, seeds: np.ndarray) -> np.ndarray:
         """The resized crops and flips that these images get under these seeds, for `DeviceImages.take_resized`."""
         areas, draws = shapes[:, 0] * shapes[:, 1], first_draws(seeds, _REGION_DRAWS + 1)
-        images = zip(shapes[indices, :2].tolist(), draws[:, :-1].tolist(), strict=True)
-        found = [random_region(size, self._options.min_area, self._shape, own) for size, own in images]
-        (top, left, height, width), stride = np.array(found).T, shapes[indices, 1]
+        top, left, height, width = random_regions(
+            shapes[indices, :2], self._options.min_area, self._shape, draws[:, :-1]
+        )
+        stride = shapes[indices, 1]
         first = (areas.cumsum() - areas)[indices] + top * stride + left
         return np.column_stack([first, stride, height, width, (draws[:, -1] < 0.5) & self._options.flip])
 

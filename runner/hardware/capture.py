@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 _T = TypeVar("_T")
 
 _COMPARISONS = 2  # the second shows that a replay takes new inputs
+_MOST_TRIALS = 40  # a dynamic loss scale has stopped overflowing by then
 _TOLERANCE = 0.02  # a card's kernels need not repeat, least of all in bfloat16
 
 
@@ -114,6 +115,7 @@ class _Recording:
         self._state: PythonState | None = None  # it also keeps alive the tensors that the graph points to
         self._operations: list[Any] | None = None
         self._launch: Callable[[], None] | None = None
+        self._trials = 0
         self.errors: list[float] = []
         self.is_in_doubt = False
 
@@ -142,11 +144,16 @@ class _Recording:
         """The ordinary call's result, which the run goes on from, and any reason not to replay it."""
         if not self.take(inputs):
             return function(inputs), "its inputs differ in shape"
+        self._trials += 1
+        if self._trials > _MOST_TRIALS:
+            return function(inputs), "its results or buffers are not finite, so a replay cannot be checked"
         self._state, draws = PythonState(reads), _host_generators()
         before, spare = _Values(self._card, self._state.tensors), tree_map_only(Tensor, torch.clone, inputs)
         with _Watch() as watch:
             result = function(spare)
         earlier, self._operations = self._operations, watch.operations
+        if self._launch is None:
+            self._borrowed = watch.borrowed  # a cache could otherwise free a tensor that the graph points to
         if watch.problem:
             return result, watch.problem
         if draws != _host_generators():
@@ -212,6 +219,8 @@ class _Watch(TorchDispatchMode):
         super().__init__()
         self.operations: list[Any] = []
         self.problem: str | None = None
+        self.borrowed: list[Tensor] = []  # read, but made before
+        self._addresses: set[int] = set()
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = operator(*args, **kwargs or {}), operator.overloadpacket.__name__
@@ -219,6 +228,9 @@ class _Watch(TorchDispatchMode):
         given, made = _tensors((args, kwargs)), _tensors(result)
         if all(tensor.is_cpu for tensor in given + made):
             return result
+        dense = [[it for it in tensors if it.layout == torch.strided] for tensors in (given, made)]
+        self.borrowed += [tensor for tensor in dense[0] if tensor.data_ptr() not in self._addresses]
+        self._addresses.update(tensor.data_ptr() for tensors in dense for tensor in tensors)
         waits = torch.Tag.data_dependent_output in operator.tags or torch.Tag.dynamic_output_shape in operator.tags
         if name in ("index", "index_put", "index_put_"):  # only a mask has to be counted first
             waits = any(tensor.dtype == torch.bool for tensor in _tensors(args[1]))

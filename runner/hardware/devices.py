@@ -80,7 +80,8 @@ class Card(Accelerator):
 
     def __init__(self, options: DeviceOptions | None = None, **placement: int) -> None:
         super().__init__(options, **placement)
-        self._copy_stream = self.api.Stream()
+        # Two, since a stream reuses the memory that it has freed, and an upload waits for no other stream.
+        self._copy_stream, self._recording_stream = self.api.Stream(), self.api.Stream()
         for owner, name in self._tf32_switches() if self.options.tf32 is not None else ():
             try:
                 self._undo.callback(setattr, owner, name, getattr(owner, name))
@@ -112,16 +113,18 @@ class Card(Accelerator):
     def aside(self) -> Iterator[None]:
         """Work cannot be recorded on the default stream, and must be warmed up on the one that records it."""
         computing = self.api.current_stream()
-        self._copy_stream.wait_stream(computing)
-        with self.api.stream(self._copy_stream):
-            yield
-        computing.wait_stream(self._copy_stream)
+        self._recording_stream.wait_stream(computing)
+        try:
+            with self.api.stream(self._recording_stream):
+                yield
+        finally:
+            computing.wait_stream(self._recording_stream)
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[Callable[[], None]]:
         """Records the block's kernels instead of running them. Yields what launches them afterwards."""
         graph = getattr(self.api, self.graph_class)()
-        with self.api.graph(graph, stream=self._copy_stream, capture_error_mode="thread_local"):
+        with self.api.graph(graph, stream=self._recording_stream, capture_error_mode="thread_local"):
             yield graph.replay
 
     @property

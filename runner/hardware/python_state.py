@@ -37,11 +37,7 @@ class PythonState(pickle.Pickler):
         if isinstance(value, Tensor):
             if not value.is_cpu:
                 self.tensors.append(value)
-            if value.layout != torch.strided:
-                return id(value)
-            if value.is_cpu:
-                return value.tolist() if value.numel() <= _FEW_VALUES else (value.data_ptr(), value._version)
-            return value.data_ptr(), tuple(value.shape), value.requires_grad, value._backward_hooks
+            return _place_or_values(value), vars(value), value._backward_hooks, value._post_accumulate_grad_hooks
         if isinstance(value, nn.Module):  # its many empty tables of hooks would take most of the time
             attributes = vars(value).items()
             return type(value), {name: it for name, it in attributes if type(it) is not OrderedDict or it}
@@ -58,6 +54,14 @@ class PythonState(pickle.Pickler):
         except Exception:  # such as a generator or a lock
             return gc.get_referents(value)
         return parts if isinstance(parts, str) else (parts[:3], [list(items or ()) for items in parts[3:5]])
+
+
+def _place_or_values(tensor: Tensor) -> Any:
+    if tensor.layout != torch.strided:
+        return id(tensor)
+    if tensor.is_cpu:
+        return tensor.tolist() if tensor.numel() <= _FEW_VALUES else (tensor.data_ptr(), tensor._version)
+    return tensor.data_ptr(), tuple(tensor.shape), tensor.requires_grad
 
 
 def _is_own(module: str | None) -> bool:

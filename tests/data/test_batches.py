@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torchvision.transforms import RandomResizedCrop, v2
 
-from runner.data.augment import random_region, seeded
+from runner.data.augment import first_draws, random_region, random_regions, seeded
 from runner.data.sampling import derive, hold_out, share
 from runner.data.source import Feed
 from runner.errors import UserError
@@ -230,3 +230,13 @@ def test_two_epochs_show_both_sides_of_every_image():
     data = synthetic(augment={"flip": True})
     first, second = (images[labels.argsort()] for images, labels in (epoch(data, 4), epoch(data, 5)))
     assert torch.equal(first, second.flip(3))
+
+
+@pytest.mark.parametrize(("min_area", "shape"), [(0.08, 1), (0.9, 4)])
+def test_regions_drawn_together_are_those_drawn_alone(min_area, shape):
+    random = np.random.default_rng(0)
+    sizes, seeds = random.integers(1, random.choice([4, 40, 600], (300, 2))), random.integers(2**31, size=300)
+    together = random_regions(sizes, min_area, shape, first_draws(seeds, 22))
+    for size, seed, region in zip(sizes.tolist(), seeds.tolist(), together.T.tolist(), strict=True):
+        with seeded(seed):
+            assert random_region(size, min_area, shape) == tuple(region)

@@ -1,10 +1,15 @@
 """Replayed runs equal ordinary ones bit for bit, on a graph that freezes numbers as a real one does."""
 
+import gc
+import weakref
+from contextlib import closing, nullcontext
+
 import pytest
 import torch
 
 from benchmarks import operations
 from runner.check import steps
+from runner.hardware.capture import Capture
 from runner.hardware.devices import NpuDevice
 from tests.check.test_checks import result_of, session_on
 from tests.hardware.runs import OWN_PROJECT, completed, interrupted, stopping_at, trained_state
@@ -142,10 +147,38 @@ def test_a_model_that_evaluation_changes_is_recorded_again(replays_of):
     assert replays_of(*OWN_MODEL, "model.how=each_epoch")[0] == 2 * 4
 
 
+@slow
+def test_results_that_stay_infinite_end_the_trial(chip, run_cli, monkeypatch):
+    monkeypatch.setattr("runner.hardware.capture._MOST_TRIALS", 3)
+    run = run_cli(*OWN_MODEL, "model.how=not_finite", "capture=true")
+    assert run.code == 1 and "a replay cannot be checked" in run.output
+
+
+def test_a_recording_keeps_what_it_reads_from_a_cache(chip):
+    cache = [torch.ones(2).to("npu")]
+    device, alive = NpuDevice(), weakref.ref(cache[0])
+    with closing(device):
+        capture = Capture(True, device)
+        for _ in range(4):
+            capture.run("a product", lambda inputs: inputs * cache[0], torch.ones(2).to("npu"), reads=())
+        capture._recordings["a product"]._launch = None  # the simulated graph holds its arguments, unlike a real one
+        cache.clear()
+        gc.collect()
+        assert alive() is not None
+
+
+def test_uploads_and_recordings_never_share_a_stream(chip, monkeypatch):
+    used = []
+    monkeypatch.setattr(torch.npu, "stream", lambda stream: used.append(stream) or nullcontext())
+    with closing(NpuDevice()) as device, device.aside():
+        device.upload(torch.ones(1))
+    assert len(set(used)) == 2
+
+
 REASONS = {
     **dict.fromkeys(("attribute", "class_attribute", "global_variable", "closure"), "changes a Python value"),
     **dict.fromkeys(("generator", "host_tensor", "replaced_buffer", "own_generator"), "changes a Python value"),
-    "late_import": "changes a Python value",
+    **dict.fromkeys(("late_import", "tensor_attribute", "gradient_hook"), "changes a Python value"),
     **dict.fromkeys(("python_random", "torch_random"), "draws random numbers on the host"),
     **dict.fromkeys(("item", "mask"), "the host needs a value from the card"),
     "upload": "moves a tensor between the host and the card",

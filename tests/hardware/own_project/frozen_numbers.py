@@ -67,6 +67,21 @@ class Scaled(nn.Module):
         odd_parts.calls = getattr(odd_parts, "calls", 0) + 1
         return 1 + (odd_parts.calls > LATE)
 
+    def tensor_attribute(self, images):
+        weight = self.body[1].weight
+        weight.calls = getattr(weight, "calls", 0) + 1
+        return 1 + (weight.calls > LATE)
+
+    def gradient_hook(self, images):
+        if not self.calls:
+            self.calls, steps = 1, []
+            self.body[1].weight.register_post_accumulate_grad_hook(lambda _: steps.append(1))
+        return 1
+
+    def not_finite(self, images):
+        self.count.fill_(torch.nan)
+        return 1
+
     def closure(self, images):
         return 1 + (self.counter() > LATE)
 
