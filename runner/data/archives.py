@@ -5,6 +5,7 @@ import hashlib
 import http.client
 import logging
 import shutil
+import stat
 import tarfile
 import tempfile
 import urllib.request
@@ -24,6 +25,8 @@ _TIMEOUT_SECONDS = 10
 _MAX_UNPACKED_BYTES, _MAX_UNPACKED_FILES = 2**40, 20_000_000
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
 ARCHIVE_SUFFIXES = (*TAR_SUFFIXES, ".zip")
+_LATIN = ("windows-1250", "windows-1252", "windows-1254", "windows-1257", "windows-1258")
+_LINK = "{} has the link {}, which cannot be followed to a file. Pack it again with tar -h, or with zip without -y."
 
 
 def stem_of(name: str) -> str:
@@ -51,9 +54,8 @@ def unpacked(archive: Path) -> Path:
             except (UserError, MemoryError):
                 raise
             except Exception as error:  # each kind of compression has errors of its own
-                raise UserError(
-                    f"Cannot read {archive}: {first_line(error)}. Replace it with a complete copy."
-                ) from None
+                cure = "Replace it with a complete copy, or unpack it yourself"
+                raise UserError(f"Cannot read {archive}: {first_line(error)}. {cure}.") from None
             finally:
                 shutil.rmtree(unfinished, ignore_errors=True)
     return next(current.iterdir())
@@ -83,17 +85,28 @@ def _members(archive: Path) -> Iterator[tuple[str, int, Callable[[], IO[bytes]]]
 
         with zipfile.ZipFile(archive) as packed:
             # Names without the flag for UTF-8 are in the encoding of the computer that packed them.
-            names = b"\n".join(it.filename.encode("cp437") for it in packed.infolist() if not it.flag_bits & 0x800)
-        encoding = detect(names, allow_utf8=True)  # which does not know cp437, the format's own, and calls it cp125x
-        with zipfile.ZipFile(archive, metadata_encoding="cp437" if "125" in encoding else encoding) as packed:
+            names = b"\n".join(it.orig_filename.encode("cp437") for it in packed.infolist() if not it.flag_bits & 0x800)
+        # The detector does not know the Latin code page of DOS, which zips use, and takes it for one of Windows'.
+        encoding = "cp850" if (detected := detect(names, allow_utf8=True)) in _LATIN else detected
+        if encoding.lower() != "utf-8":
+            log.warning("Reading the names in %s as %s. If they look wrong, unpack it yourself.", archive, encoding)
+        with zipfile.ZipFile(archive, metadata_encoding=encoding) as packed:
             for entry in packed.infolist():
+                if stat.S_ISLNK(entry.external_attr >> 16):
+                    raise UserError(_LINK.format(archive, entry.filename))
                 if not entry.filename.endswith(("/", "\\")):
                     yield entry.filename, entry.file_size, partial(packed.open, entry)
         return
     with tarfile.open(archive, encoding="utf-8") as tar:
         for member in tar:
-            if file := tar.extractfile(member):
+            try:
+                file = tar.extractfile(member)
+            except (KeyError, RecursionError):  # a link to nothing, or a circle of links
+                file = None
+            if file:
                 yield member.name, file.raw.size, lambda file=file: file  # type: ignore[attr-defined,misc]
+            elif member.issym() or member.islnk():
+                raise UserError(_LINK.format(archive, member.name))
         # tarfile takes a damaged header for the end. Reading on shows that, and checks the compression's checksum.
         stream = cast(IO[bytes], tar.fileobj)
         stream.seek(max(stream.tell(), tar.offset))

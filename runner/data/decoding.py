@@ -20,8 +20,9 @@ from runner.errors import UserError, install_command
 LEVELS = ("white_level", "black_level", "background")  # the settings of `as_seen`, which checkpoints record
 _MAX_PIXELS, _MAX_JPEG_PIXELS = 80_000_000, 256_000_000
 _COMMON = (".jpeg", ".jpg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
-_HEIC = (".heic", ".heif")
-_UNSUPPORTED = (".jxl", ".jp2", ".dng", ".cr2", ".nef", ".arw", ".dcm", ".exr")
+_HEIC = (".heic", ".heif", ".hif")
+_RAW = (".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2", ".pef")
+_UNSUPPORTED = (*_RAW, ".jxl", ".jp2", ".dcm", ".exr", ".psd", ".tga", ".pbm", ".pnm", ".mpo")
 EXTENSIONS = (*_COMMON, ".avif", *_HEIC, *_UNSUPPORTED)  # of all that count as images, read or not
 _NEEDS_HEIC = f"HEIC needs the heic extra. {install_command('heic')}"
 _NEEDS_CONVERTING = "the format is not supported; convert it to JPEG or PNG"

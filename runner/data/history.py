@@ -95,11 +95,17 @@ class History:
         """Whether these are the recorded files, perhaps with changes, and not others that share some names."""
         if not pool.is_named or self.digest == pool.digest():
             return True
-        held, trained = among(pool.keys, self.held), among(pool.keys, self.trained)
-        same = among(pool.fingerprints[trained], self.trained) if pool.fingerprints is not None else None
-        if self.has_fingerprints and same is not None and 2 * same.sum() <= len(same):
+        if self.differs_in_content(pool):
             return False
+        held, trained = among(pool.keys, self.held), among(pool.keys, self.trained)
         return bool(held.any() and (2 * held.sum() >= len(self.held) or 2 * (held | trained).sum() >= len(held)))
+
+    def differs_in_content(self, pool: SampleKeys) -> bool:
+        """Whether most files that have a trained one's name are not that file."""
+        if not self.has_fingerprints or pool.fingerprints is None:
+            return False
+        same = among(pool.fingerprints[among(pool.keys, self.trained)], self.trained)
+        return bool(2 * same.sum() <= len(same))
 
     def record(self) -> dict[str, Any]:
         """Plain values, since an export keeps them as JSON."""

@@ -130,6 +130,11 @@ class ValidationSplit:
             return self._redrawn(pool, record) if pool is not None and is_alike else None
         history = History.read(record)
         self._is_other = self._purpose == "score" and pool is not None and not history.is_about(pool)
+        if pool is not None and self._purpose == "score" and not self._is_other and history.differs_in_content(pool):
+            log.warning(
+                "These files have the names of the model's own, but other content. They are taken for edited copies, "
+                "and keep their sides. If they are new images, put their class folders in a folder named test."
+            )
         matters = (self._draws or self._purpose == "resume") and not self._is_other
         if pool is not None and is_alike and matters and history.digest != pool.digest():
             if pool.is_named:

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 from PIL import Image
 
+from runner.data.archives import ARCHIVE_SUFFIXES, unpacked
 from runner.data.batches import Batches
 from runner.data.decoding import UnreadableImageError, as_seen, eight_bit, opened
 from runner.data.folders.listing import FolderListing, list_folder
@@ -50,24 +51,24 @@ class Preprocessing:
 
 
 class InputFiles:
-    """One file, or a folder's images at any depth."""
+    """One file, or the images of a folder or an archive at any depth."""
 
     def __init__(self, inputs: Path) -> None:
-        self.is_single, self._inputs = not inputs.is_dir(), inputs
+        is_archive = inputs.is_file() and inputs.name.lower().endswith(ARCHIVE_SUFFIXES)
+        self.is_single, self._inputs = not (inputs.is_dir() or is_archive), inputs
         self.root = inputs.parent if self.is_single else inputs
         try:
             if not inputs.exists():
                 nearby = [name for names in list_folder(self.root) for name in names] if self.root.is_dir() else []
                 hint = suggest(inputs.name, nearby) or "Give an image, or a folder of them."
                 raise UserError(f"inputs={inputs} does not exist. {hint}")
-            self._listing = None if self.is_single else FolderListing(inputs, unread={})
+            self._listing = None if self.is_single else FolderListing(unpacked(inputs) if is_archive else inputs, {})
         except OSError as error:
-            raise UserError(
-                f"Cannot read {error.filename}: {error.strerror}. Give inputs= that you may read."
-            ) from None
-        if self._listing is not None and len(self._listing) == 0:
-            raise UserError(f"inputs={inputs} has no images at any depth, such as JPEG or PNG files.")
+            reason = f"{error.filename}: {error.strerror}"
+            raise UserError(f"Cannot read {reason}. Give inputs= that you may read.") from None
         if self._listing is not None:
+            if len(self._listing) == 0:
+                raise UserError(f"inputs={inputs} has no images at any depth, such as JPEG or PNG files.")
             self._listing.check()
 
     def __len__(self) -> int:

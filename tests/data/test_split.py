@@ -180,6 +180,24 @@ def test_other_images_are_all_scored_and_only_true_copies_raise_an_alarm(tmp_pat
     assert (info.val_samples, info.trained_on) == (33, {"val": 1})
 
 
+def test_scoring_other_images_under_the_very_same_names_is_not_silent(tmp_path, notices):
+    model = model_of(opened(add(tmp_path / "own", range(40))))
+    for path in add(tmp_path / "other", range(40)).rglob("*.png"):
+        write(path, encoded(Image.new("RGB", (8, 8), (0, int(path.stem), 9))))
+    assert scored(tmp_path / "own", model).info.val_samples == 4
+    assert not any("other content" in line for line in notices)
+    assert scored(tmp_path / "other", model).info.val_samples == 4
+    assert any("other content" in line and "a folder named test" in line for line in notices)
+    assert scored((tmp_path / "other").rename(tmp_path / "test"), model).info.val_samples == 40
+
+
+def test_scoring_counts_the_images_that_it_passes_over(tmp_path, notices):
+    for split, numbers in {"train": range(8), "val": range(8, 12), "test": range(12, 18)}.items():
+        add(tmp_path / split, numbers)
+    opened(tmp_path, train=False, classes=tuple("abcd"))
+    assert any(line.endswith(f"are not used: 6 in {tmp_path / 'test'}.") for line in notices)
+
+
 def test_a_teacher_gives_its_split_or_is_counted(tmp_path):
     root = add(tmp_path, range(80))
     teacher, own = (opened(root, seed=seed, val_fraction=0.5) for seed in (1, 2))

@@ -227,6 +227,8 @@ def test_links_are_followed_inside_the_tar(tmp_path):
         ({"train.tar": shard(names=['{"label": [1, 2]}'] * 3, extension="json")}, "several classes"),
         ({"train.tar": shard(names="{{{", extension="json")}, r"0\.json is not valid JSON"),
         ({"train.tar": tar({"k.rgb.png": "", "k.depth.png": "", "k.cls": "0"})}, "k.depth.png for one label"),
+        ({"train.tar": tar({"k.a.png": "", "k.b.png": "", "k.json": RECORDS[0]})}, "k.b.png for one label"),
+        ({"all.tar": tar({f"seg_{split}/a/0.png": flat(0) for split in ("train", "test")})}, "both training and held"),
         ({"val-0.tar": NAMED}, "no images to train on"),
         ({"x-train-0.tar": NAMED, "y-train-0.tar": NAMED}, "more than one set of train tars: x-train-0.tar, y-"),
         ({"all.tar": tar({f"x/{split}/a/0.png": flat(0) for split in ("train", "val")})}, "both training and held"),
@@ -256,6 +258,7 @@ INFO = json.dumps({"splits": {"train": {"filenames": ["train-0.tar", "train-1.ta
         ({"train.tar": NAMED, "extra.tar": NAMED}, "Ignoring 1 tar file(s)"),
         ({"train.tar": shard(names=["a", "b", "-1"])}, "Ignoring 2 image(s) without a class"),
         ({"train.tar": tar(TREE | {"a/1.dng": ""})}, "the format is not supported"),
+        ({"train.tar": tar(TREE | {"a/1.CR3": "", "b/1.psd": ""})}, "Ignoring 2 image(s)"),
         ({"train.tar": NAMED, "test.tar": shard(names=["-1"] * 3)}, "have no labels and are not used"),
     ],
 )

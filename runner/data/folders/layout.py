@@ -43,6 +43,17 @@ class Layout:
     def has_splits(self) -> bool:
         return self.train is not None or self.held_out is not None
 
+    def refuse_class_as_split(self) -> None:
+        """A lone `train` among several folders like it may be the vehicle, and `training_shoes` needs only one."""
+        split, *more = filter(None, (self.train, self.held_out))
+        folders = [self.base / name for name in list_folder(self.base).folders]
+        alike = [it.name for it in folders if not more and not roles_in(it) and _has_folders(it) and has_images(it)]
+        if len(alike) > bool(role_of(split)):
+            raise UserError(
+                f"{split} could be a split, or a class beside {', '.join(alike[:3])}. If it is a split, set "
+                f"dataset.root={split}. If it is a class, move the class folders into a new folder named train."
+            )
+
     def locations(self, root: Path, request: DataRequest) -> tuple[Location | None, Location | None]:
         """Of the training and the held-out folder."""
 

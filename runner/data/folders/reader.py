@@ -14,7 +14,7 @@ from runner.data.folders.layout import Layout, Location, find_layout, role_of, r
 from runner.data.folders.listing import FolderListing, Listing, has_images, list_folder, warn_of_broken_links
 from runner.data.folders.lists import Labelled
 from runner.data.folders.shards import find_tars
-from runner.data.folders.tars import MixedSplitsError
+from runner.data.folders.tars import needs_unpacking
 from runner.data.images import Corpus, DataRequest
 from runner.errors import UserError, suggest
 
@@ -30,12 +30,14 @@ def read_folders(root: Path, request: DataRequest) -> Corpus:
     if not root.exists():
         hint = suggest(root.name, list_folder(root.parent).folders) if root.parent.is_dir() else ""
         raise UserError(f"dataset.root: the folder {root} does not exist. {hint}".rstrip())
-    if not root.name.lower().endswith(ARCHIVE_SUFFIXES):
+    if not root.name.lower().endswith(ARCHIVE_SUFFIXES) or root.suffix.lower() == ".zst":
         raise UserError(f"dataset.root is the file {root}. Name a folder, or a .zip, .tar or .tar.gz archive.")
-    if root.suffix.lower() == ".tar":
-        with suppress(MixedSplitsError):  # a tar of one split is read in place
-            return _read_root(root, request)
-    return _read_root(unpacked(root), request)
+    if root.suffix.lower() == ".tar" and (request.options.reader_version == 1 or not needs_unpacking(root)):
+        return _read_root(root, request)
+    corpus = _read_root(folder := unpacked(root), request)
+    for images in filter(None, (corpus.train, corpus.held_out)):  # named by the archive, which outlasts the cache
+        images.name = lambda at, name=images.name: name(at).replace(str(folder), str(root), 1)  # type: ignore
+    return corpus
 
 
 def _read_root(root: Path, request: DataRequest) -> Corpus:
@@ -44,6 +46,8 @@ def _read_root(root: Path, request: DataRequest) -> Corpus:
     splits: Splits | None = None
     if layout.has_splits:
         warn_of_broken_links(layout.base, list_folder(layout.base).broken_links)
+        if request.is_new and request.options.labels_from == "auto" and not (train or held_out):
+            layout.refuse_class_as_split()
     elif not (train or held_out or (splits := lists.from_lists(root, request))):
         if (zips := list_folder(root, (".zip",)).files) and not has_images(root):
             raise UserError(f"{root} holds no images. Unpack the archives in it, or set dataset.root={root / zips[0]}")
@@ -55,9 +59,8 @@ def _read_root(root: Path, request: DataRequest) -> Corpus:
         if train is None and request.need_train:
             raise UserError(f"{layout.base} has no images to train on: no train folder, and no tar named for training.")
         splits = label_splits(train, held_out, request)
-    if request.need_train:
-        used = [part.listing.root for part in splits if part and isinstance(part.listing, FolderListing)]
-        _announce_others(root, used)
+    used = [part.listing.root for part in splits if part and isinstance(part.listing, FolderListing)]
+    _announce_others(root, used, None if request.need_train else layout.train)
     return corpus_of(splits, request)
 
 
@@ -217,13 +220,13 @@ def _refuse_parts_as_classes(listing: Listing) -> None:
         )
 
 
-def _announce_others(root: Path, used: list[Path]) -> None:
+def _announce_others(root: Path, used: list[Path], unneeded: Path | None) -> None:
     """Counts the images that lie beside the folders in use, such as a test folder beside val."""
     parents = {parent for folder in used for parent in folder.parents if parent.is_relative_to(root)}
     for parent in sorted(parents):
         found = list_folder(parent)
         counts = {str(parent): len(found.files)}
-        for folder in {parent / name for name in found.folders} - parents - {*used}:
+        for folder in {parent / name for name in found.folders}.difference(parents, used, [unneeded]):
             with suppress(OSError):
                 counts[str(folder)] = len(FolderListing(folder, {}))
         if others := ", ".join(f"{count:,} in {name}" for name, count in sorted(counts.items()) if count):

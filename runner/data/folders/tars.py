@@ -18,7 +18,7 @@ from runner.data.archives import TAR_SUFFIXES, stem_of
 from runner.data.cache import Entry, cached, stamp
 from runner.data.decoding import EXTENSIONS, UnreadableImageError, unread_formats
 from runner.data.folders.imagenet import imagenet_ids
-from runner.data.folders.layout import is_filler, role_of
+from runner.data.folders.layout import is_filler, role_of, roles_in
 from runner.data.folders.listing import Listing, Texts, arrange, is_litter
 from runner.data.folders.tables import WNID, read_lines
 from runner.data.images import DataRequest
@@ -36,7 +36,6 @@ _MOST_PADDING = 2**21  # after the last member; tar's largest usual record is 1 
 _LONGEST_NOTE, _LARGEST_IMAGE = 2**24, 2**28
 _IMAGENET_NAME = re.compile(r"\b(n\d{8}_\d+|ILSVRC2012_val_\d{8})\.jpe?g$")
 _AFTER_KEY = re.compile(r"\.[^/]*$")
-_PLAIN = re.compile(rb"\s*([!-~]+(?: [!-~]+)*)\s*")
 
 
 class Member(NamedTuple):
@@ -45,10 +44,6 @@ class Member(NamedTuple):
     offset: int
     size: int
     label: str | None = None  # None without a file for it
-
-
-class MixedSplitsError(UserError):
-    pass
 
 
 class TarListing(Listing):
@@ -85,6 +80,25 @@ class TarListing(Listing):
             raise UserError(f"Cannot read {self._files[tar]}: {error.strerror}. Restore it, and resume.") from None
 
 
+def needs_unpacking(tar: Path) -> bool:
+    """Whether it has splits, tables or linked folders, which reading in place would take for classes or pass over."""
+
+    def look() -> Entry:
+        with tar.open("rb") as file:
+            members = [it for it in _opened(file, tar)[1] if not any(map(is_litter, it[0].split("/")))]
+        images = [name for name, _ in members if name.lower().endswith(EXTENSIONS)]
+        if 2 * sum(name.lower().endswith(_NOTES) for name, _ in members) >= len(images):  # a shard, or a tar of tars
+            return {"needs": False}
+        shared = posixpath.commonpath(images)
+        tops = {name.removeprefix(shared).lstrip("/").rpartition("/")[0].partition("/")[0] for name in images}
+        others = [(Path(name), it) for name, it in members if not name.lower().endswith(EXTENSIONS)]
+        named = [*map(Path, tops), *(path for path, _ in others if path.suffix == ".txt")]
+        is_more = any(path.suffix.lower() in (".csv", ".tsv") or it.issym() for path, it in others)
+        return {"needs": is_more or any(map(roles_in, named))}
+
+    return bool(cached("whole", tar, stamp(tar), look)["needs"])
+
+
 def series_of(tar: Path) -> str:
     """What the names of a set of shards have in common."""
     return SHARD_NUMBER.sub("", stem_of(tar.name))
@@ -112,7 +126,8 @@ def _scan(tars: list[Path], listed: list[str], request: DataRequest) -> Entry:
         paths = [_under(stems[tar], path) for tar, path in zip(tar_of.tolist(), paths, strict=True)]
     if options.kind == "imagenet" and not listed and set(labels) == set(map(str, range(1000))):
         listed = list(imagenet_ids())
-    entry = arrange(_unwrapped(paths, where), labels if has_labels else None, listed, where, unread_formats(options))
+    paths = _unwrapped(paths, where, options.reader_version > 1 and not has_labels)
+    entry = arrange(paths, labels if has_labels else None, listed, where, unread_formats(options))
     images = [images[at] for at in entry["order"].tolist()]
     return entry | {
         "tars": tar_of[entry["order"]],
@@ -122,15 +137,14 @@ def _scan(tars: list[Path], listed: list[str], request: DataRequest) -> Entry:
     }
 
 
-def _unwrapped(paths: list[str], where: Path) -> list[str]:
+def _unwrapped(paths: list[str], where: Path, any_word: bool) -> list[str]:
     """Without the folders that hold everything, as `tar cf train.tar data/train` stores them."""
     while True:
         tops = {path.partition("/")[0] if "/" in path else "" for path in paths}
         roles = {role_of(Path(top)) for top in tops}
-        if "train" in roles and roles & {"val", "test"}:
-            raise MixedSplitsError(
-                f"{where} holds both training and held-out folders. Unpack it, or make a tar for each of them."
-            )
+        nested = {path.partition("/")[0] for path in paths if any_word and path.count("/") > 1}  # as seg_train/CLASS
+        if "train" in (named := roles.union(*(roles_in(Path(top)) for top in nested))) and named & {"val", "test"}:
+            raise UserError(f"{where} holds both training and held-out folders. Set dataset.root to the tar itself.")
         if len(tops) != 1 or not (top := tops.pop()):
             return paths
         if not (any(roles) or is_filler(Path(top)) or all(path.count("/") > 1 for path in paths)):
@@ -179,7 +193,7 @@ def _opened(file: IO[bytes], tar: Path) -> tuple[tarfile.TarFile, list[tuple[str
         if start.startswith(magic):
             raise UserError(
                 f"{tar} is compressed, so its images cannot be read in shuffled order. Make it a plain .tar with "
-                f"{program}, or unpack it."
+                f"{program}, or unpack it. If it is the whole dataset, set dataset.root to it."
             )
     try:
         archive = tarfile.TarFile(fileobj=file, encoding="utf-8")
@@ -222,7 +236,7 @@ def _labelled(images: list[Member], notes: dict[str, deque[bytes]], tar: Path, o
         notes = {_AFTER_KEY.sub("", name) + name[name.rindex(".") :]: queue for name, queue in notes.items()}
         firsts: dict[str, str] = {}
         for key, image in zip(keys, images, strict=True):
-            if (first := firsts.setdefault(key, image.name)) != image.name and f"{key}.cls" in notes:
+            if (first := firsts.setdefault(key, image.name)) != image.name and any(key + it in notes for it in _NOTES):
                 raise UserError(f"{tar} has {first} and {image.name} for one label. Keep one image in each sample.")
     return [_with_label(image, key, notes, tar, field) for image, key in zip(images, keys, strict=True)]
 
@@ -238,8 +252,9 @@ def _with_label(image: Member, key: str, notes: dict[str, deque[bytes]], tar: Pa
     if field is not None and fields and field not in fields:
         raise UserError(f"dataset.label_column={field} is no field of {tar / key}.json. {suggest(field, fields)}")
     if text is not None and field is None:
-        # Nearly all are plain ASCII, and a million are too many to examine for their encoding.
-        label = plain[1].decode() if (plain := _PLAIN.fullmatch(text)) else _label_in(text, tar / f"{key}.cls")
+        label, *more = [line.strip() for line in read_lines(tar / f"{key}.cls", text) if line.strip()] or [""]
+        if more:
+            raise UserError(f"{tar / key}.cls has {len(more) + 1} lines, but an image needs one class. Keep only that.")
     elif isinstance(value := fields.get(field or "label"), list | dict):
         raise UserError(f"{tar / key}.json gives several classes, but an image needs one. Set dataset.label_column.")
     else:
@@ -252,10 +267,3 @@ def _original_path(image: Member, recorded: object) -> str:
     if isinstance(recorded, str) and recorded.lower().endswith(EXTENSIONS):
         return recorded.replace("\\", "/")
     return _IMAGENET_NAME.sub(r"\1.JPEG", image.path)
-
-
-def _label_in(text: bytes, source: Path) -> str:
-    lines = [line.strip() for line in read_lines(source, text) if line.strip()]
-    if len(lines) > 1:
-        raise UserError(f"{source} has {len(lines)} lines, but an image needs one class. Keep only that.")
-    return "".join(lines)
