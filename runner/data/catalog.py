@@ -142,9 +142,8 @@ def open_data(
     shape = _input_shape(options, splits["val"].images)
     _announce_classes(corpus.classes, splits)
     info = DataInfo(shape, corpus.classes, sizes[0], sizes[1], sizes[2], corpus.is_test and "test" not in splits)
-    info = replace(
-        info, levels=corpus.levels, split=validation.record, trained_on=validation.count_trained_on(corpus.held_out)
-    )
+    trained_on = validation.count_trained_on(corpus.held_out)
+    info = replace(info, levels=corpus.levels, split=validation.record, trained_on=trained_on)
     return Batches(info, splits, options, seed, workers)
 
 

@@ -48,10 +48,8 @@ CIFAR100 = Edition("cifar-100", 100, ("train",), "test", ("meta", "fine_label_na
 
 
 def read_cifar(edition: Edition, root: Path, request: DataRequest) -> Corpus:
-    homes, ends = (
-        [root, root / request.options.kind, root / edition.name],
-        ("batches-py", "batches-bin", "python", "binary"),
-    )
+    homes = [root, root / request.options.kind, root / edition.name]
+    ends = ("batches-py", "batches-bin", "python", "binary")
     folders = [place for home in homes for place in (*(home / f"{edition.name}-{end}" for end in ends), home)]
     if corpus := _from_batches(edition, folders, request.need_train):
         return corpus
@@ -61,24 +59,18 @@ def read_cifar(edition: Edition, root: Path, request: DataRequest) -> Corpus:
         for home in reversed(homes):
             if home.is_dir() and find_layout(home).has_splits:
                 corpus = read_folders(home, replace(request, imagenet_head=None))
-                if len(corpus.classes) != edition.classes:
-                    log.warning(
-                        "%s has %d classes; %s has %d.", home, len(corpus.classes), edition.name, edition.classes
-                    )
+                if (count := len(corpus.classes)) != edition.classes:
+                    log.warning("%s has %d classes; %s has %d.", home, count, edition.name, edition.classes)
                 return corpus
-        _refuse_incomplete(edition, folders)
+        for folder, binary in product(folders, (False, True)):
+            needed = edition.files(binary, train=True)
+            if len(missing := [name for name in needed if not (folder / name).is_file()]) < len(needed):
+                raise UserError(f"{folder} lacks {', '.join(missing)}. Unpack the dataset's archive again.")
         fetch(edition.site, {names[0]: edition.md5}, root, request.options.download)
     inside = unpacked(archive or root / names[0])
     if corpus := _from_batches(edition, [inside, *inside.rglob("*/")], request.need_train):
         return corpus
     raise UserError(f"{archive} lacks some of {edition.name}'s files. Replace it with a complete copy.")
-
-
-def _refuse_incomplete(edition: Edition, folders: list[Path]) -> None:
-    for folder, binary in product(folders, (False, True)):
-        names = edition.files(binary, train=True)
-        if len(missing := [name for name in names if not (folder / name).is_file()]) < len(names):
-            raise UserError(f"{folder} lacks {', '.join(missing)}. Unpack the dataset's archive again.")
 
 
 def _from_batches(edition: Edition, folders: list[Path], need_train: bool) -> Corpus | None:

@@ -95,10 +95,9 @@ class History:
         """Whether these are the recorded files, perhaps with changes, and not others that share some names."""
         if not pool.is_named or self.digest == pool.digest():
             return True
-        if self.differs_in_content(pool):
-            return False
         held, trained = among(pool.keys, self.held), among(pool.keys, self.trained)
-        return bool(held.any() and (2 * held.sum() >= len(self.held) or 2 * (held | trained).sum() >= len(held)))
+        shares_names = 2 * held.sum() >= len(self.held) or 2 * (held | trained).sum() >= len(held)
+        return bool(held.any() and shares_names and not self.differs_in_content(pool))
 
     def differs_in_content(self, pool: SampleKeys) -> bool:
         """Whether most files that have a trained one's name are not that file."""

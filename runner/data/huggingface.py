@@ -2,8 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
@@ -88,9 +87,7 @@ def read_huggingface(options: HuggingFaceOptions, request: DataRequest) -> Corpu
         return read_folders(folder, replace(request, options=FolderOptions(**shared)))
     splits = _load(options.name, options)
     if folder and (files := len(FolderListing(folder, {}))) > (rows := sum(map(len, splits.values()))):
-        log.warning(
-            "The datasets library takes only %d of the %d images in %s. Try dataset=folder.", rows, files, folder
-        )
+        log.warning("The library takes only %d of the %d images in %s. Try dataset=folder.", rows, files, folder)
 
     def listing(split: str) -> RowListing:
         return RowListing(splits[split], Path(f"{options.name} [{split}]"), options)
@@ -142,16 +139,16 @@ def _load(name: str, options: HuggingFaceOptions) -> dict[str, Any]:
     except ImportError as error:
         cure = " Run: pip install 'pyarrow<26'" if "pyarrow requires NumPy" in str(error) else ""
         raise UserError(f"The datasets library is installed, but does not load: {error}.{cure}") from error
+    # The library has no argument for it, and reads its environment variable only once.
+    was_offline = datasets.config.HF_HUB_OFFLINE
+    datasets.config.HF_HUB_OFFLINE = was_offline or local is not None or not options.download
     try:
-        with _offline(datasets.config, local is not None or not options.download):
-            if local is None:
-                loaded = datasets.load_dataset(name, options.subset)
-            elif local.is_file():
-                loaded = datasets.load_dataset("parquet", data_files=str(local))
-            elif is_saved:
-                loaded = datasets.load_from_disk(str(local), keep_in_memory=False)
-            else:
-                loaded = datasets.load_dataset(str(local), options.subset)
+        if local is not None and local.is_file():
+            loaded = datasets.load_dataset("parquet", data_files=str(local))
+        elif is_saved:
+            loaded = datasets.load_from_disk(str(local), keep_in_memory=False)
+        else:
+            loaded = datasets.load_dataset(str(local or name), options.subset)
     except Exception as error:  # from the network, the disk, or the reader of any format
         reason = " ".join(str(error.__cause__ or error).split())[:400].rstrip(".") or type(error).__name__
         if local is not None:
@@ -161,17 +158,9 @@ def _load(name: str, options: HuggingFaceOptions) -> dict[str, Any]:
         else:
             cure = "No folder has that name, it is not in the library's cache, and dataset.download is false."
         raise UserError(f"Cannot load the dataset {name} ({reason}). {cure}") from None
-    return {str(split): rows for split, rows in loaded.items()} if isinstance(loaded, dict) else {"train": loaded}
-
-
-@contextmanager
-def _offline(config: Any, wanted: bool) -> Iterator[None]:
-    """The library has no argument for it, and reads its environment variable only once."""
-    before, config.HF_HUB_OFFLINE = config.HF_HUB_OFFLINE, config.HF_HUB_OFFLINE or wanted
-    try:
-        yield
     finally:
-        config.HF_HUB_OFFLINE = before
+        datasets.config.HF_HUB_OFFLINE = was_offline
+    return {str(split): rows for split, rows in loaded.items()} if isinstance(loaded, dict) else {"train": loaded}
 
 
 def _splits_for(roles: Sequence[str], key: str, chosen: str | None, taken: str | None, splits: list[str]) -> list[str]:
@@ -204,9 +193,8 @@ def _label_column(dataset: Any, where: Path, options: HuggingFaceOptions) -> str
 
     features = dataset.features
     typed = [name for name, feature in features.items() if isinstance(feature, ClassLabel)]
-    plain = [
-        name for name, it in features.items() if isinstance(it, Value) and re.search("int|string|bool|null", it.dtype)
-    ]
+    dtypes = {name: feature.dtype for name, feature in features.items() if isinstance(feature, Value)}
+    plain = [name for name, dtype in dtypes.items() if re.search("int|string|bool|null", dtype)]
     if typed and options.reader_version > 1:
         typed += [name for name in plain if name.casefold() in ("label", "labels")]
     column = _column(dataset, where, "label_column", options.label_column, typed, _LABEL_COLUMNS)

@@ -46,9 +46,8 @@ def read_mnist(edition: Edition, root: Path, need_train: bool, download: bool) -
         import torchvision  # it takes seconds to load, so it only says where the files are published
 
         published = getattr(torchvision.datasets, edition.folder)
-        fetch(
-            published.mirrors[0], {name: md5 for name, md5 in published.resources if name in missing}, folder, download
-        )
+        checksums = {name: md5 for name, md5 in published.resources if name in missing}
+        fetch(published.mirrors[0], checksums, folder, download)
 
     held_out = _read_split(folder, *_TEST)
     for other in (MNIST, FASHION_MNIST):
@@ -79,8 +78,14 @@ def read_idx(path: Path, dimensions: int) -> np.ndarray:
     try:
         with path.open("rb") as raw:
             file = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
-            shape = _shape(file.read(4 + 4 * dimensions), dimensions, path)
-            size = math.prod(shape)
+            header = file.read(4 + 4 * dimensions)
+            if len(header) < 4 + 4 * dimensions or header[:4] != bytes([0, 0, _UNSIGNED_BYTE, dimensions]):
+                kind = "labels" if dimensions == 1 else "images"
+                raise UserError(f"{path} is not an IDX file of 8-bit {kind}. Replace it with a complete copy.")
+            shape = struct.unpack(f">{dimensions}I", header[4:])
+            if not 0 < (size := math.prod(shape)) <= _MAX_BYTES:
+                declared = " x ".join(f"{side:,}" for side in shape)
+                raise UserError(f"{path} declares {declared} bytes; an IDX file must hold between 1 byte and 2 GiB.")
             # Memory follows what the file holds, not what its header claims.
             content = bytearray()
             while len(content) <= size and (chunk := file.read(min(_CHUNK, size + 1 - len(content)))):
@@ -91,14 +96,3 @@ def read_idx(path: Path, dimensions: int) -> np.ndarray:
         found = f"is cut short at {len(content):,}" if len(content) < size else "holds more"
         raise UserError(f"{path} declares {size:,} bytes of data but {found}. Replace it with a complete copy.")
     return np.frombuffer(content, np.uint8).reshape(shape)
-
-
-def _shape(header: bytes, dimensions: int, path: Path) -> tuple[int, ...]:
-    if len(header) < 4 + 4 * dimensions or header[:4] != bytes([0, 0, _UNSIGNED_BYTE, dimensions]):
-        content = "labels" if dimensions == 1 else "images"
-        raise UserError(f"{path} is not an IDX file of 8-bit {content}. Replace it with a complete copy.")
-    shape = struct.unpack(f">{dimensions}I", header[4:])
-    if not 0 < math.prod(shape) <= _MAX_BYTES:
-        declared = " x ".join(f"{side:,}" for side in shape)
-        raise UserError(f"{path} declares {declared} bytes; an IDX file must hold between 1 byte and 2 GiB.")
-    return shape

@@ -10,8 +10,9 @@ import tempfile
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass
+from operator import methodcaller
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -68,7 +69,7 @@ class RenderPool:
         size = slots * largest * math.prod(renderer.shape) * np.dtype(renderer.images.dtype).itemsize
         source = next(at for at, images in enumerate(self._sources) if images is renderer.images)
         with _shared_file(size) as (path, ring):
-            opening = _Open(stream, path, source, renderer.transform, renderer.shape, renderer.seed)
+            opening = methodcaller("open", stream, path, source, renderer.transform, renderer.shape, renderer.seed)
             for ticket in [pool.submit(worker, opening) for worker in workers]:
                 pool.result(ticket)
         rows, pending = renderer.rows_in(ring), deque[tuple[int, list[Ticket]]]()
@@ -81,7 +82,7 @@ class RenderPool:
         try:
             for number, (indices, positions) in enumerate(jobs):
                 first, shares = number % slots * largest, (share(len(indices), it, len(workers)) for it in workers)
-                parts = (_Part(stream, (indices[own], positions[own]), first + own.start) for own in shares)
+                parts = (methodcaller("render", stream, indices[it], positions[it], first + it.start) for it in shares)
                 pending.append((first, list(map(pool.submit, workers, parts))))
                 if len(pending) > AHEAD:
                     yield oldest()
@@ -89,45 +90,33 @@ class RenderPool:
                 yield oldest()
         finally:
             for worker in workers if pool.is_running else ():
-                pool.submit(worker, stream)
+                pool.submit(worker, methodcaller("forget", stream))
 
     def close(self) -> None:
         self._pool.close()
 
 
-class _Open(NamedTuple):
-    stream: int
-    path: Path
-    source: int
-    transform: Callable[[Picture], np.ndarray]
-    shape: tuple[int, int, int]
-    seed: int
-
-
-class _Part(NamedTuple):
-    stream: int
-    job: Job
-    first_row: int
-
-
 class _RenderWorker:
-    """A worker's side. It is told to open a stream, to render a part, or, by its number, to forget a stream."""
+    """A worker's side. Each job calls one of its methods."""
 
     def __init__(self, sources: list[Images]) -> None:
         self._sources = sources
         self._streams: dict[int, tuple[Renderer, np.ndarray]] = {}
 
-    def __call__(self, order: _Open | _Part | int) -> np.ndarray | None:
-        if isinstance(order, _Part):
-            renderer, rows = self._streams[order.stream]
-            return renderer.render(order.job, rows[order.first_row :])
-        if isinstance(order, _Open):
-            renderer = Renderer(self._sources[order.source], order.transform, order.shape, order.seed)
-            with order.path.open("r+b") as file:
-                self._streams[order.stream] = renderer, renderer.rows_in(mmap.mmap(file.fileno(), 0))
-        else:
-            self._streams.pop(order, None)
-        return None
+    def __call__(self, call: methodcaller) -> np.ndarray | None:
+        return call(self)
+
+    def open(self, stream: int, path: Path, source: int, *settings: Any) -> None:
+        renderer = Renderer(self._sources[source], *settings)
+        with path.open("r+b") as file:
+            self._streams[stream] = renderer, renderer.rows_in(mmap.mmap(file.fileno(), 0))
+
+    def render(self, stream: int, indices: np.ndarray, positions: np.ndarray, first_row: int) -> np.ndarray:
+        renderer, rows = self._streams[stream]
+        return renderer.render((indices, positions), rows[first_row:])
+
+    def forget(self, stream: int) -> None:
+        self._streams.pop(stream, None)
 
 
 @contextlib.contextmanager

@@ -10,8 +10,6 @@ import os
 import pickle
 import signal
 import sys
-import threading
-import time
 import traceback
 import weakref
 from collections import deque
@@ -26,6 +24,7 @@ import torch
 
 from runner.errors import UserError
 from runner.utils.machine import usable_cores
+from runner.utils.processes import exit_with_parent
 from runner.utils.signals import STOP_SIGNALS
 
 Result = TypeVar("Result")
@@ -133,7 +132,7 @@ def _serve(work: Callable[[Any], Any], pipe: Connection, parent: int) -> None:
     # Ctrl-C and job schedulers signal the whole process group. The main process saves, then ends its workers.
     for stop in STOP_SIGNALS:
         signal.signal(stop, signal.SIG_IGN)
-    threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
+    exit_with_parent(parent)
     torch.set_num_threads(1)
     if hasattr(os, "sched_setaffinity"):
         with contextlib.suppress(OSError):  # the job has since lost those cores
@@ -148,9 +147,3 @@ def _serve(work: Callable[[Any], Any], pipe: Connection, parent: int) -> None:
             except Exception:
                 result = pickle.dumps(RuntimeError(f"A data worker failed:\n{traceback.format_exc()}"))
             pipe.send_bytes(result)
-
-
-def _exit_with(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.2)
-    os._exit(0)

@@ -34,7 +34,6 @@ _SOURCES = (
     "{}.csv",
     "{}.txt",
     "labels.csv",
-    "annotations",
 )
 # Names that may as well belong to a table of something else.
 GENERAL_TABLES = ("_classes.csv", "metadata.csv")
@@ -55,9 +54,7 @@ def as_outputs(found: tuple[str, ...], imagenet_head: bool, from_training: bool)
     count = 1000 if imagenet_head else len(found)
     if len(numbers) == len(found) and numbers != list(range(count)):
         if max(numbers) >= count or len(set(numbers)) < len(numbers):
-            log.warning(
-                "The classes are numbers, but not 0 to %d, so the outputs follow their names' order.", count - 1
-            )
+            log.warning("The classes are numbers, but not 0 to %d, so the outputs follow their order.", count - 1)
         elif from_training and not imagenet_head:
             log.warning(
                 "The outputs are taken to follow the training folders sorted as text (0, 1, 10, 2), as in torchvision. "
@@ -79,14 +76,12 @@ def find_labels(places: Sequence[Path], split: str, general_tables: bool) -> Pat
     for pattern in _SOURCES + GENERAL_TABLES * general_tables:
         wanted = pattern.format(split.lower())
         for entry in entries:
-            if (name := entry.name.lower()) == wanted == "annotations":
-                if (entry / "CLS-LOC/val").is_dir():
-                    return entry / "CLS-LOC/val"
-                continue
+            name = entry.name.lower()
             matches = name == wanted or (wanted[0] == "*" and fnmatchcase(name, wanted))
             if matches and ("devkit" not in name or _is_archive(entry) or _ground_truth_in(entry)):
                 return entry
-    return None
+    boxes = (entry / "CLS-LOC/val" for entry in entries if entry.name.lower() == "annotations")
+    return next(filter(Path.is_dir, boxes), None)
 
 
 def read_labels(
@@ -148,17 +143,15 @@ def _from_list(lines: list[str], source: Path, example: str) -> list[str]:
     if not (numbers := single_column(lines, source)):
         raise UserError(f"{source} labels none of the images. It needs a row for each: {example}, then its class.")
     if (meta := source.with_name("meta.mat")).is_file():
-        return _translated(numbers, read_synsets(read_bytes(meta), meta), source)
-    if (mapping := source.with_name("map_clsloc.txt")).is_file():
+        synsets = read_synsets(read_bytes(meta), meta)
+    elif (mapping := source.with_name("map_clsloc.txt")).is_file():
         rows = (re.search(r"(n\d{8})\W+(\d{1,9})\b", line) for line in read_lines(mapping))
-        return _translated(numbers, {int(row[2]): row[1] for row in rows if row}, source)
-    raise UserError(
-        f"{source} holds the devkit's class numbers, which are not in the folders' order. "
-        "Put the devkit's meta.mat beside it, or use LOC_val_solution.csv."
-    )
-
-
-def _translated(numbers: list[str], synsets: dict[int, str], source: Path) -> list[str]:
+        synsets = {int(row[2]): row[1] for row in rows if row}
+    else:
+        raise UserError(
+            f"{source} holds the devkit's class numbers, which are not in the folders' order. "
+            "Put the devkit's meta.mat beside it, or use LOC_val_solution.csv."
+        )
     if unknown := [number for number in numbers if int(number) not in synsets]:
         raise UserError(f"{source} holds the class number {unknown[0]}, which the devkit does not define.")
     return [synsets[int(number)] for number in numbers]

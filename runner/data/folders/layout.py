@@ -93,9 +93,7 @@ def is_filler(folder: Path) -> bool:
 
 def find_layout(root: Path) -> Layout:
     base = root
-    if list_folder(root, TAR_SUFFIXES).files and not has_images(
-        root
-    ):  # any val folder then holds labels, or nothing yet
+    if list_folder(root, TAR_SUFFIXES).files and not has_images(root):  # a val folder then holds no images
         return Layout(base)
     for _ in range(8):
         kaggle = [base.joinpath(*_KAGGLE[skipped:]) for skipped in range(3)]
@@ -104,8 +102,9 @@ def find_layout(root: Path) -> Layout:
         train, val, test = (_split_folder(folders, role) for role in _WORDS)
         held_out = val or test
         # Among other class folders, a lone `train` or `test` without folders inside is a class.
-        lone = (train is None) != (held_out is None) and len(folders) > 1
-        if lone and not _has_folders(train or held_out) and _are_classes(folders, train or held_out):
+        lone = None if train and held_out else train or held_out
+        others = (folder for folder in folders if folder != lone and not role_of(folder))
+        if lone and not _has_folders(lone) and any(list_folder(folder).files for folder in others):
             return Layout(base)
         if train or held_out:
             return Layout(base, train, held_out)
@@ -130,12 +129,8 @@ def _words(folder: Path) -> set[str]:
     return set(re.findall(r"[^\W\d_]+", folder.name.casefold()))
 
 
-def _has_folders(folder: Path | None) -> bool:
-    return folder is not None and bool(list_folder(folder).folders)
-
-
-def _are_classes(folders: list[Path], candidate: Path | None) -> bool:
-    return any(folder != candidate and not role_of(folder) and list_folder(folder).files for folder in folders)
+def _has_folders(folder: Path) -> bool:
+    return bool(list_folder(folder).folders)
 
 
 def _split_folder(folders: list[Path], role: str) -> Path | None:

@@ -65,9 +65,8 @@ def has_images(folder: Path) -> bool:
 
 def warn_of_broken_links(folder: Path, links: Sequence[str]) -> None:
     if links:
-        log.warning(
-            "Links in %s lead nowhere, and are left out: %s. Is a disk not mounted?", folder, ", ".join(links[:9])
-        )
+        shown = ", ".join(links[:9])
+        log.warning("Links in %s lead nowhere, and are left out: %s. Is a disk not mounted?", folder, shown)
 
 
 class Texts:

@@ -111,10 +111,8 @@ def from_lists(root: Path, request: DataRequest) -> tuple[Labelled, Labelled | N
     listing = FolderListing(images or root, unread_formats(options))
     if options.labels_from == "file_names":
         return by_table(listing.check(), None, None, options)
-    beside = list_folder(images.parent).folders if images else []
-    places = (
-        [images.parent, *(images.with_name(it) for it in beside if it.casefold() in _LIST_FOLDERS)] if images else []
-    )
+    places = [images.parent] if images else []
+    places += [place / it for place in places for it in list_folder(place).folders if it.casefold() in _LIST_FOLDERS]
     table, val_list = find_text(places, TRAIN_LISTS), find_text(places, VAL_LISTS + _TEST_LISTS)
     if options.train_labels is not None:
         table = Path(options.train_labels).expanduser()

@@ -219,9 +219,8 @@ def _matched(rows: Rows, at: int, find_file: Callable[[str], int | None], source
     ]
     headings = next((cells for cells in reversed(above) if sum(map(bool, cells)) > 1 or _cell(cells, at)), [])
     strays = [_cell(cells, at) for cells in others.values() if cells not in above and not cells[0].startswith("#")]
-    return Table(
-        source, at, list(files.values()), {line: rows[line] for line in files}, headings, [*filter(None, strays)]
-    )
+    matched = {line: rows[line] for line in files}
+    return Table(source, at, list(files.values()), matched, headings, [*filter(None, strays)])
 
 
 def _likelihood(table: Table) -> tuple[int, ...]:

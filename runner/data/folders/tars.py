@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 SHARD_NUMBER = re.compile(r"(\d+)(?:-of-(\d+))?$")
 _ANNOUNCED_BYTES = 2**26
-_COMPRESSIONS = {b"\x1f\x8b": "gunzip", b"BZh9": "bunzip2", b"\xfd7zXZ": "unxz", b"\x28\xb5\x2f\xfd": "unzstd"}
+_COMPRESSED = (b"\x1f\x8b", b"BZh9", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")  # how gzip, bzip2, xz and zstd begin
 _NOTES = (".cls", ".json")
 _MOST_PADDING = 2**21  # after the last member; tar's largest usual record is 1 MiB
 _LONGEST_NOTE, _LARGEST_IMAGE = 2**24, 2**28
@@ -187,14 +187,12 @@ def _images(file: IO[bytes], tar: Path, options: DatasetOptions, is_inner: bool)
 
 
 def _opened(file: IO[bytes], tar: Path) -> tuple[tarfile.TarFile, list[tuple[str, tarfile.TarInfo]]]:
-    start = file.read(8)
+    if file.read(8).startswith(_COMPRESSED):
+        raise UserError(
+            f"{tar} is compressed, so its images cannot be read in shuffled order. Make it a plain .tar with gunzip or "
+            "the like. If it is the whole dataset, set dataset.root to it."
+        )
     file.seek(0)
-    for magic, program in _COMPRESSIONS.items():
-        if start.startswith(magic):
-            raise UserError(
-                f"{tar} is compressed, so its images cannot be read in shuffled order. Make it a plain .tar with "
-                f"{program}, or unpack it. If it is the whole dataset, set dataset.root to it."
-            )
     try:
         archive = tarfile.TarFile(fileobj=file, encoding="utf-8")
         members = [(posixpath.normpath(member.name).lstrip("/"), member) for member in archive]
@@ -204,9 +202,7 @@ def _opened(file: IO[bytes], tar: Path) -> tuple[tarfile.TarFile, list[tuple[str
         if not tarfile.BLOCKSIZE <= len(rest) < _MOST_PADDING or rest.strip(b"\0"):
             raise ValueError(f"it breaks off at byte {archive.offset:,}")
     except (tarfile.TarError, ValueError, OverflowError) as error:
-        raise UserError(
-            f"{tar} is cut short, damaged or not a tar file ({error}). Download or copy it again."
-        ) from None
+        raise UserError(f"{tar} is cut short, damaged or not a tar file ({error}). Copy it again.") from None
     return archive, members
 
 
@@ -259,11 +255,9 @@ def _with_label(image: Member, key: str, notes: dict[str, deque[bytes]], tar: Pa
         raise UserError(f"{tar / key}.json gives several classes, but an image needs one. Set dataset.label_column.")
     else:
         label = None if value is None else str(value)
-    return image if label is None else image._replace(label=label, path=_original_path(image, fields.get("filename")))
-
-
-def _original_path(image: Member, recorded: object) -> str:
-    """Making shards renames the images, and an image's name decides its place in the order and in the split."""
-    if isinstance(recorded, str) and recorded.lower().endswith(EXTENSIONS):
-        return recorded.replace("\\", "/")
-    return _IMAGENET_NAME.sub(r"\1.JPEG", image.path)
+    if label is None:
+        return image
+    # Making shards renames the images, and an image's name decides its place in the order and in the split.
+    if isinstance(recorded := fields.get("filename"), str) and recorded.lower().endswith(EXTENSIONS):
+        return image._replace(label=label, path=recorded.replace("\\", "/"))
+    return image._replace(label=label, path=_IMAGENET_NAME.sub(r"\1.JPEG", image.path))
