@@ -194,9 +194,8 @@ def _relabelled(corpus: Corpus, classes: tuple[str, ...], train: bool) -> Corpus
         f"{name} as {classes[at]}" for name, at in zip(corpus.classes, mapping, strict=True) if name != classes[at]
     ]:
         log.info("Following the checkpoint's classes, counting %s.", ", ".join(respelt[:10]))
-    for images in (corpus.train, corpus.held_out):
-        if images is not None:
-            images.relabel(mapping)
+    for images in filter(None, (corpus.train, corpus.held_out)):
+        images.relabel(mapping)
     return replace(corpus, classes=classes)
 
 

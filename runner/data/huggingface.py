@@ -195,9 +195,9 @@ def _label_column(dataset: Any, where: Path, options: HuggingFaceOptions) -> str
     typed = [name for name, feature in features.items() if isinstance(feature, ClassLabel)]
     dtypes = {name: feature.dtype for name, feature in features.items() if isinstance(feature, Value)}
     plain = [name for name, dtype in dtypes.items() if re.search("int|string|bool|null", dtype)]
-    if typed and options.reader_version > 1:
-        typed += [name for name in plain if name.casefold() in ("label", "labels")]
-    column = _column(dataset, where, "label_column", options.label_column, typed, _LABEL_COLUMNS)
+    # `label` goes first whatever it holds, so that no other column is trained on in its place.
+    headed = [name for name in features if name.casefold() in ("label", "labels") and options.reader_version > 1]
+    column = _column(dataset, where, "label_column", options.label_column, headed or typed, _LABEL_COLUMNS)
     if column is None or column not in typed + plain:
         raise UserError(
             f"{where} has no single class for each image in {column or 'any of its columns'}. Set dataset.label_column "

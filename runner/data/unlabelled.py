@@ -64,7 +64,7 @@ class InputFiles:
                 raise UserError(f"inputs={inputs} does not exist. {hint}")
             self._listing = None if self.is_single else FolderListing(unpacked(inputs) if is_archive else inputs, {})
         except OSError as error:
-            raise UserError(f"Cannot read {error.filename}: {error.strerror}. Give readable inputs=.") from None
+            raise UserError(f"Cannot read {error.filename}: {error.strerror}. Check its permissions.") from None
         if self._listing is not None:
             if len(self._listing) == 0:
                 raise UserError(f"inputs={inputs} has no images at any depth, such as JPEG or PNG files.")

@@ -223,3 +223,12 @@ def test_a_pyarrow_too_new_for_numpy_gets_its_cure(run_cli, tmp_path, monkeypatc
     monkeypatch.delitem(sys.modules, "datasets", raising=False)
     run = run_cli("dataset=huggingface", f"dataset.name={tmp_path}")
     assert run.code == 1 and "pip install 'pyarrow<26'" in run.output
+
+
+@pytest.mark.parametrize("labels", [[0.5, 1.5] * 2, [[0, 1]] * 4], ids=["measurements", "lists"])
+def test_an_unusable_label_column_is_not_replaced_by_another(datasets, tmp_path, labels):
+    rows = datasets.Dataset.from_dict({"image": [flat(0)] * 4, "site": list("xxyy"), "label": labels})
+    rows.class_encode_column("site").to_parquet(tmp_path / "rows.parquet")
+    options = HuggingFaceOptions(name=str(tmp_path / "rows.parquet"), image_size=8)
+    with pytest.raises(UserError, match=r"no single class for each image in label\. Set dataset\.label_column"):
+        open_data(options, seed=0, workers=0)

@@ -90,7 +90,7 @@ def read_lines(source: Path, content: bytes | None = None, reader_version: int =
     content = read_bytes(source) if content is None else content
     if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
         raise UserError(f"{source} is a workbook or an archive, not text. Save or unpack it as CSV.")
-    encoding = json.detect_encoding(content)  # which a byte-order mark declares
+    encoding: str = json.detect_encoding(content)  # which a byte-order mark declares
     if encoding == "utf-8" and not content.isascii():
         from chardetng_py import detect
 

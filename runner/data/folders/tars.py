@@ -248,9 +248,10 @@ def _with_label(image: Member, key: str, notes: dict[str, deque[bytes]], tar: Pa
     if field is not None and fields and field not in fields:
         raise UserError(f"dataset.label_column={field} is no field of {tar / key}.json. {suggest(field, fields)}")
     if text is not None and field is None:
-        label, *more = [line.strip() for line in read_lines(tar / f"{key}.cls", text) if line.strip()] or [""]
-        if more:
-            raise UserError(f"{tar / key}.cls has {len(more) + 1} lines, but an image needs one class. Keep only that.")
+        lines = [line.strip() for line in read_lines(tar / f"{key}.cls", text) if line.strip()]
+        if len(lines) > 1:
+            raise UserError(f"{tar / key}.cls has {len(lines)} lines, but an image needs one class. Keep only that.")
+        label: str | None = "".join(lines)
     elif isinstance(value := fields.get(field or "label"), list | dict):
         raise UserError(f"{tar / key}.json gives several classes, but an image needs one. Set dataset.label_column.")
     else:
