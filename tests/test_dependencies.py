@@ -69,6 +69,7 @@ def test_no_module_imports_what_windows_lacks(importers):
     [(["--help"], 0, "dataset"), (["epochs=-1"], 1, "epochs"), (["-m", "seed=0,1", "--cfg", "job"], 1, "one run")],
     ids=["help", "refusal", "refused sweep"],
 )
+@pytest.mark.slow_after(1)
 def test_the_command_line_starts_without_posix(tmp_path, arguments, code, expected):
     command = [sys.executable, "-c", WITHOUT_POSIX, *arguments, f"hydra.run.dir={tmp_path}"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)

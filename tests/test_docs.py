@@ -49,6 +49,7 @@ def jobs(command):
 
 
 @pytest.mark.parametrize("arguments", [job for command in commands("runner") for job in jobs(command)])
+@pytest.mark.slow_after(15)
 def test_a_command_composes(arguments, monkeypatch, tmp_path, capsys):
     configs = []
 

@@ -140,7 +140,7 @@ def test_its_own_checkpoint_resumes_bit_for_bit_and_evaluates(script, tree, tmp_
     assert run.folder != unbroken.folder
     assert_same_tensors(torch.load(tmp_path / "checkpoint.pth.tar")["state_dict"], unbroken.checkpoint()["state_dict"])
     scored = completed(script(tree, "-e", "--resume", "checkpoint.pth.tar", *SMALL))
-    assert scored.summary["val_loss"] == pytest.approx(run.summary["val_loss"])
+    assert scored.summary["val_loss"] == pytest.approx(float(run.metrics[-1]["val_loss"]))
 
 
 def test_the_originals_checkpoint_scores_as_it_did_there(script, tree, tmp_path):

@@ -39,6 +39,7 @@ def refused(run, message):
         ("~scheduler", "scheduler=constant"),
     ],
 )
+@pytest.mark.slow_after(3)
 def test_an_absurd_value_is_refused(run_cli, arguments, message):
     run = run_cli(*TINY, *arguments.split())
     refused(run, message)

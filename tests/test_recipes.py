@@ -104,7 +104,7 @@ def test_a_recipe_runs_to_its_full_size_and_sparsity(run_briefly, recipe):
         ("prune_lenet", ("sparse=none",)),
     ],
 )
-@pytest.mark.slow_after(2)
+@pytest.mark.slow
 def test_a_recipe_runs_with_other_options(run_briefly, device, recipe, overrides):
     _, run = run_briefly(recipe, *overrides, f"device={device}")
     chosen = dict(override.split("=") for override in overrides if "." not in override)

@@ -4,6 +4,7 @@ import math
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -84,7 +85,7 @@ def random_regions(sizes: np.ndarray, min_area: float, shape: float, draws: np.n
     area = height * width * (min_area + draws[:, 2::2] * (1 - min_area))
     aspect = shape * _WIDEST ** (2 * draws[:, 3::2] - 1)
     tries = np.sqrt([area / aspect, area * aspect]).round()
-    fits = ((tries > 0) & (tries <= [height, width])).all(0)
+    fits: Any = ((tries > 0) & (tries <= [height, width])).all(0)
     centred = np.minimum(sizes.T, np.round([width[:, 0] * _WIDEST / shape, height[:, 0] * _WIDEST * shape])).clip(1)
     extent = np.where(fits.any(1), tries[:, np.arange(len(sizes)), fits.argmax(1)], centred)
     corner = np.where(fits.any(1), draws[:, :2].T * (sizes.T - extent + 1), (sizes.T - extent) // 2)

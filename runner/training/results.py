@@ -6,7 +6,7 @@ from typing import cast
 from runner.data.source import Data, HeldOut
 from runner.reporting.figures import Figures, Metric
 from runner.reporting.logger import StageOutline
-from runner.sparse.pruning.masks import count_zeros, overall_sparsity
+from runner.sparse.pruning.masks import count_masked_zeros, overall_sparsity
 from runner.sparse.stages import ModelState, Stage
 from runner.training.calibration import score_weights
 from runner.training.components import Components
@@ -34,7 +34,7 @@ def outline(parts: Components, spans: list[Span]) -> list[StageOutline]:
 def size_of(parts: Components, stage: Stage, model: ModelState) -> Figures:
     """`flops` are those of a forward pass for one sample, at the size that it is scored at."""
     cost = measure_cost(parts.model_of(model.architecture), parts.task, parts.info, stage.resized_to)
-    sparsity = overall_sparsity(count_zeros(model.weights, list(model.masks)))
+    sparsity = overall_sparsity(count_masked_zeros(model.weights, model.masks))
     return {"params": cost.params, "flops": cost.forward_flops, "sparsity": sparsity}
 
 

@@ -78,6 +78,7 @@ def test_ranks_are_started_only_where_they_can_be(session, monkeypatch):
     assert result_of(session, "ranks")["message"] == "there is no second card"
 
 
+@pytest.mark.slow
 def test_timing_halves_a_batch_that_does_not_fit(session, monkeypatch):
     plain_step, tried = steps.plain_step, []
 

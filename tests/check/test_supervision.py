@@ -44,6 +44,7 @@ def test_a_hang_fails_alone_and_shows_where_but_a_slow_check_passes(check, monke
     assert "It hung" in results["stuck"]["message"] and "in hangs" in results["stuck"]["output"]
 
 
+@pytest.mark.slow
 def test_a_death_keeps_its_last_words_and_ctrl_c_what_is_known(check):
     run, results = check(dies="aborts", next="passes", stopped="presses_ctrl_c", never="passes")
     assert (run.code, statuses(results)) == (130, "passed passed failed passed skipped skipped")

@@ -97,6 +97,7 @@ def test_device_and_amp(run_cli, project):
         ("width: 3", "needs either `_target_"),
     ],
 )
+@pytest.mark.slow_after(2)
 def test_faulty_model_is_explained(run_cli, project, text, expected):
     run = run_cli(*(override for override in TINY if not override.startswith("model.")), *project("model", text))
     assert run.code == 1

@@ -72,6 +72,7 @@ def test_each_kind_of_image_counts_once_with_its_colours(tmp_path, name, hold_mb
 
 @pytest.mark.parametrize("content", [b"", JPEG[:-400], b"<html>Not found</html>"], ids=["empty", "cut", "html"])
 @pytest.mark.parametrize(("hold_mb", "workers"), [(10, 0), (0, 0), (0, 2)])
+@pytest.mark.slow_after(3)
 def test_a_broken_image_is_named_or_skipped(tmp_path, notices, content, hold_mb, workers):
     broken = write(tidy(tmp_path) / "train/b/broken.jpg", content)
     with pytest.raises(UserError, match="skip_unreadable=true") as refusal:

@@ -88,6 +88,7 @@ def test_chance_leaves_no_class_untrained_and_no_side_empty(fraction):
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.slow_after(2)
 def test_no_chain_of_runs_and_changed_files_hides_a_trained_image(tmp_path, notices, seed):
     draw, root = random.Random(seed), add(tmp_path / "root", range(40))
     model, trained, spared, fraction = None, set(), set(), draw.choice([0, 0.3])

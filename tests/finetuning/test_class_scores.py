@@ -67,13 +67,12 @@ def test_training_and_scoring_show_each_class(run_cli, uneven):
 
 
 @pytest.mark.slow
-@pytest.mark.slow
 def test_every_control_holds_on_two_ranks(run_cli, uneven):
-    controls = ("task.class_weights=balanced", "freeze=[stem]", "objective=val_loss", "early_stopping.patience=1")
+    controls = ("task.class_weights=balanced", "freeze=[stem]", "objective=val_loss", "early_stopping.patience=8")
     run = completed(run_cli(*uneven, *controls, "epochs=40", "devices=2"))
-    assert_scored_as_scikit_learn(run, runner.load_model(run.folder / "checkpoint.pth.tar"), uneven)
+    assert_scored_as_scikit_learn(run, runner.load_model(run.folder), uneven)
     losses = [float(row["val_loss"]) for row in run.metrics]
-    assert losses[:-1] == sorted(losses[:-1], reverse=True) and losses[-1] >= losses[-2]
+    assert run.summary["best_epoch"] == losses.index(min(losses)) + 1 == len(losses) - 8
     still = completed(run_cli(*uneven, "epochs=1", "optimizer.lr=0")).checkpoint()["state_dict"]
     assert torch.equal(run.checkpoint()["state_dict"]["stem.0.weight"], still["stem.0.weight"])
 

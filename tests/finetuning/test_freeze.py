@@ -39,7 +39,7 @@ def test_exceptions_train_alone_through_a_resume_until_the_rest_is_thawed(run_cl
 
 
 @pytest.mark.parametrize("strategy", ["depth", "prune", "lottery", "rigl"])
-@pytest.mark.slow_after(1)
+@pytest.mark.slow
 def test_a_part_that_keeps_its_shape_stays_under_a_strategy(run_cli, start, strategy):
     weights, before = start
     settings = STRATEGIES | {"rigl": ["sparse=rigl"], "depth": ["sparse=depth", "model.blocks=6"]}

@@ -24,6 +24,7 @@ def rows_of(path):
 
 
 @pytest.mark.parametrize(("objective", "part"), [("val_acc1", "state_dict"), ("ema_val_acc1", "ema")])
+@pytest.mark.slow_after(1)
 def test_everything_describes_the_chosen_model(run_cli, first_epoch_wins, objective, part):
     run = completed(run_cli(*TINY, "dataset.val_fraction=0.25", "ema.decay=0.5", f"objective={objective}"))
     best = run.checkpoint("model_best.pth.tar")
@@ -43,6 +44,7 @@ def test_everything_describes_the_chosen_model(run_cli, first_epoch_wins, object
     assert_same_tensors(safetensors.torch.load_file(exported.folder / "model.safetensors"), best[part])
 
 
+@pytest.mark.slow
 def test_a_run_that_goes_on_elsewhere_takes_its_best_model_along_or_chooses_anew(run_cli, first_epoch_wins, tmp_path):
     first = completed(run_cli(*TINY, "epochs=2"))
     moved = completed(run_cli(f"resume={first.folder}", "epochs=3", folder=tmp_path / "moved"))

@@ -32,7 +32,7 @@ def test_outputs_follow_their_names(theirs, ours, rows, has_new):
 
 
 @pytest.mark.parametrize("first", [(), ("sparse=channels",)])
-@pytest.mark.slow_after(1)
+@pytest.mark.slow
 def test_a_renamed_and_an_added_folder_leave_the_other_classes_their_outputs(run_cli, uneven, tmp_path, first):
     before = completed(run_cli(*uneven, *first)).checkpoint("model_best.pth.tar")
     torch.save(before, weights := tmp_path / "before.pth.tar")

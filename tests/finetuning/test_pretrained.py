@@ -68,6 +68,7 @@ def test_timm_brings_weights_and_preprocessing_and_is_not_needed_online_again(ru
     assert completed(run_cli(*weights, "steps=1", "batch_size=4")).checkpoint()["data"]["resize"] == resize
 
 
+@pytest.mark.slow
 def test_what_the_user_sets_wins_and_lasts(run_cli, data, hub):
     own = ("dataset.image_size=32", "dataset.interpolation=bilinear", "dataset.channels=1")
     run = completed(run_cli(*data, *TIMM, *own, "steps=1", "freeze=conv1"))

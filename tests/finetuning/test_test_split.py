@@ -34,6 +34,7 @@ def test_early_stopping_holds_training_images_out(run_cli, only_test):
     assert all(scored.summary[key] == run.summary[key] for key in ("val_samples", "val_acc1", "test_acc1"))
 
 
+@pytest.mark.slow
 def test_a_sweep_chooses_on_training_images_unless_only_its_seed_varies(run_cli, only_test):
     sweep = run_cli("-m", *only_test, "epochs=1", "optimizer.lr=0.1,0.2")
     assert sweep.code == 0 and sweep.output.count("dataset.val_fraction=0.1") == 2 and "test acc" in sweep.output

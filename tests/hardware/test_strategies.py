@@ -110,6 +110,7 @@ def spoil_losses(monkeypatch):
 @pytest.mark.parametrize(
     "strategy", ["width", *(pytest.param(it, marks=pytest.mark.slow) for it in ("prune", "lottery"))]
 )
+@pytest.mark.slow
 def test_the_scale_and_the_masters_survive_stages_and_resume(run_cli, spoil_losses, strategy):
     spoil_losses({1, 4})
     with stopping_at(MIDDLE_STEP):
@@ -129,6 +130,7 @@ def test_a_file_trained_at_o2_evaluates_at_o0(run_cli, device):
 
 
 @pytest.mark.parametrize("level", LEVELS)
+@pytest.mark.slow_after(1)
 def test_a_loss_that_stays_nan_stops_the_run_and_keeps_the_last_good_checkpoint(run_cli, spoil_losses, level):
     spoil_losses(range(3, 10_000))
     run = run_cli(*SHORT, f"amp={level}", "epochs=1000")
@@ -145,6 +147,7 @@ def test_a_run_that_diverges_within_a_long_epoch_stops_soon_and_can_resume_more_
     assert completed(run_cli(f"resume={run.folder}", "optimizer.lr=0.01")).checkpoint()["step"] == 200
 
 
+@pytest.mark.slow
 def test_adam_at_o3_stays_finite_or_is_refused(run_cli):
     run = completed(run_cli(*SHORT, *STRATEGIES["prune"], "amp=O3", "optimizer=adam"))
     assert all(tensor.isfinite().all() for tensor in run.checkpoint()["state_dict"].values())

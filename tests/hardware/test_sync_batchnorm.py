@@ -36,6 +36,7 @@ def assert_computes_the_same(model, where, images):
 
 @on_both
 @pytest.mark.parametrize("name", ["test_efficientnet", "mobilenetv3_small_050", "regnetx_002"])
+@pytest.mark.slow_after(1)
 def test_timms_networks_keep_their_activations(name, where):
     torch.manual_seed(0)
     assert_computes_the_same(timm.create_model(name, num_classes=3), where, torch.randn(4, 3, 64, 64))

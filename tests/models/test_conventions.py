@@ -54,6 +54,7 @@ def undecayed(run):
     return {name for group in groups if not group["weight_decay"] for name in group["params"]}
 
 
+@pytest.mark.slow
 def test_what_timm_exempts_does_not_decay_but_in_a_run_that_began_so(run_cli):
     command = (*ANY_MODEL, "model=timm", "model.name=test_vit", "dataset.image_size=16", "optimizer=adamw", "steps=2")
     with stopping_at(1):
@@ -102,6 +103,7 @@ class Net(nn.Linear):
 @pytest.mark.parametrize(
     ("name", "ending", "words"), quick_first(("a", "", "gives [10]"), ("b", ".flatten(1)", "fails (Dim"))
 )
+@pytest.mark.slow
 def test_a_bare_squeeze_is_refused_before_a_batch_of_one_and_only_then(run_cli, tmp_path, name, ending, words):
     (tmp_path / "model").mkdir()
     (tmp_path / f"squeezing_{name}.py").write_text(SQUEEZING.format(ending))

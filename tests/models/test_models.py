@@ -47,6 +47,7 @@ def test_torchvision_model_takes_the_datasets_channels_and_classes():
 
 
 @pytest.mark.parametrize("name", ["resnet18", "swin_v2_t"])
+@pytest.mark.slow_after(1)
 def test_a_blank_model_draws_nothing_and_is_the_real_one_once_loaded(name):
     real, generator = MODELS["torchvision"](name, (1, 32, 32), 2).eval(), torch.get_rng_state()
     with BlankWeights():

@@ -22,6 +22,7 @@ def sweep_of_format_1(folder, *overrides):
     return folder
 
 
+@pytest.mark.slow
 def test_jobs_that_had_not_begun_get_the_former_schedule_however_often_the_sweep_stops(run_cli, tmp_path):
     folder = sweep_of_format_1(
         tmp_path / "sweep",

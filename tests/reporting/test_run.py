@@ -22,7 +22,7 @@ from tests.reporting.samples import OUTLINE, board_values, epoch, run_info
 @pytest.fixture
 def no_curves(monkeypatch):
     drawn = []
-    monkeypatch.setattr(run, "draw_curves", lambda path, outline, history, headline: drawn.append(len(history)))
+    monkeypatch.setattr(run, "draw_curves", lambda path, outline, history, *_: drawn.append(len(history)))
     return drawn
 
 
@@ -139,7 +139,8 @@ def test_in_a_sweep_a_job_is_one_run_and_its_overrides_are_hparams(tmp_path):
 def test_the_closing_tables_of_a_pruned_run(tmp_path, capsys, no_curves):
     by_layer = {"fc1.weight": {"weights": 2000, "zeros": 1900}, "fc2.weight": {"weights": 500, "zeros": 100}}
     reporter = start(tmp_path)
-    reporter.finish(new_summary("completed", sparsity=0.8, sparsity_by_layer=by_layer, stages=[stage("prune", 0.8)]))
+    summary = new_summary("completed", sparsity=0.8, sparsity_by_layer=by_layer, stages=[stage("prune", 0.8)])
+    reporter.console.show_stages(summary)
     reporter.close()
     output = capsys.readouterr().out
     rows = [line.split() for line in output.splitlines()]

@@ -67,7 +67,7 @@ def test_wandb_gets_a_stopped_and_resumed_run_as_one(run_cli):
     assert [entry["step"] for entry in entries if "running/train_loss" in entry] == [3, 4, 5, 6, 8]
     rows = [{key: value for key, value in entry.items() if key[0] != "_"} for entry in entries if "epoch" in entry]
     assert rows == [{key: float(cell) for key, cell in row.items() if cell} for row in run.metrics]
-    assert (logs[1].parent / "files" / entries[-2]["curves.path"]).read_bytes() == (
+    assert (logs[1].parent / "files" / entries[-1]["curves.path"]).read_bytes() == (
         run.folder / "curves.png"
     ).read_bytes()
     summary = unpacked(item for update in parts[1]["summary"] for item in update.update)

@@ -81,6 +81,7 @@ def test_the_best_checkpoint_follows_a_headline_that_should_fall(run_cli):
     assert (run.summary["val_samples"], run.summary["test_samples"]) == (4, 7)
 
 
+@pytest.mark.slow
 def test_such_a_model_is_planned_and_exported(run_cli):
     assert completed(run_cli(*SUMS, "mode=plan")).summary["plan"][0]["params"] == 5
     run = completed(run_cli(*SUMS))
@@ -101,6 +102,7 @@ def test_such_a_model_is_planned_and_exported(run_cli):
         ((*SUMS, "task._target_=parts.Adder"), "must give a runner.tasks.base.Task, not Adder"),
     ],
 )
+@pytest.mark.slow_after(2)
 def test_what_does_not_suit_the_task_is_refused(run_cli, arguments, message):
     run = run_cli(*arguments)
     assert (run.code, message in run.output, "Traceback" in run.output) == (1, True, False), run.output

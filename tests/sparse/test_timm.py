@@ -94,6 +94,7 @@ def test_what_a_model_cannot_do_is_refused_before_training(run_cli, overrides, w
 
 
 @pytest.mark.parametrize("name", ["test_vit", *slow("deit_tiny_distilled_patch16_224")])
+@pytest.mark.slow
 def test_a_vit_starts_on_fewer_patches(run_cli, name):
     run = completed(run_cli(*TIMM, f"model.name={name}", "dataset.image_size=48", "sparse=resolution"))
     assert column(run, "image_size") == [32, 48]

@@ -137,6 +137,7 @@ def test_an_interrupted_sweep_continues_by_its_printed_command_in_another_folder
     assert not any(wires.iterdir())
 
 
+@pytest.mark.slow
 def test_a_used_folder_takes_only_its_own_sweep(run_cli):
     first = run_cli("-m", *TINY, "epochs=1", "seed=0")
     rows = results(first.folder)

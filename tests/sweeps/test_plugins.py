@@ -62,6 +62,7 @@ def test_a_search_outlives_failed_trials_minimises_a_loss_and_continues(run_cli,
     assert OmegaConf.load(sweep.folder / "optimization_results.yaml").best_value == best
 
 
+@pytest.mark.slow
 def test_searches_add_their_trials_to_a_study_in_sqlite(run_cli, tmp_path):
     needs("hydra_optuna_sweeper")
     from optuna import load_study

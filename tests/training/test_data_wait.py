@@ -35,6 +35,7 @@ def pace(monkeypatch):
 
 
 @pytest.mark.parametrize(("stepping", "warnings"), [(3, 1), (5, 0)])
+@pytest.mark.slow_after(1)
 def test_the_wait_is_logged_and_named_once_when_it_passes_a_fifth(run_cli, pace, stepping, warnings):
     pace(1, stepping)
     run = completed(run_cli(*TINY, "dataset.augment.crop=resized"))

@@ -80,6 +80,7 @@ def test_a_run_resumes_only_under_its_own_teacher_and_its_result_needs_none(run_
     }
 
 
+@pytest.mark.slow
 def test_a_student_keeps_its_teachers_validation_split(run_cli):
     split = ("dataset.val_fraction=0.25", "epochs=1")
     teacher = completed(run_cli(*SHORT, *split))
@@ -87,6 +88,7 @@ def test_a_student_keeps_its_teachers_validation_split(run_cli):
     assert student.checkpoint()["data"]["split"]["held"] == teacher.checkpoint()["data"]["split"]["held"]
 
 
+@pytest.mark.slow
 def test_a_teacher_that_cannot_teach_is_refused(run_cli, teacher, tmp_path):
     torch.save(teacher.checkpoint()["state_dict"], bare := tmp_path / "bare.pt")
     given = f"task.teacher={teacher.folder}"

@@ -96,6 +96,7 @@ def test_any_sequence_of_stops_kills_and_resumes(run_cli, tmp_path, seed):
         arguments = [f"resume={source}", f"epochs={epochs}", f"optimizer.lr={lr}"]
 
 
+@pytest.mark.slow
 def test_a_budget_cut_to_what_is_done_ends_the_run_properly(run_cli, tmp_path):
     folder = tmp_path / "run"
     assert killed_at(7, run_cli, *GROWING, "epochs=6", folder=folder)

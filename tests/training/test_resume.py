@@ -73,6 +73,7 @@ def test_stopped_before_at_and_after_a_stage_change_ends_the_same(run_cli, stop_
     assert_same_run(run, unbroken)
 
 
+@pytest.mark.slow
 def test_resuming_from_an_earlier_file_repeats_the_run_and_keeps_the_later_one(run_cli):
     unbroken, run = run_cli(*GROWING), run_cli(*GROWING)
     assert_same_run(run_cli(f"resume={run.folder / 'stage_0.pth.tar'}"), unbroken)

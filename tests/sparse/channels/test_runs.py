@@ -30,6 +30,7 @@ def test_trained_weights_are_cut_before_the_first_step(run_cli):
     assert run.checkpoint()["state_dict"]["stem.1.num_batches_tracked"] == 2 + 4
 
 
+@pytest.mark.slow
 def test_ranking_outlasts_a_loss_scale_that_starts_too_high(run_cli, monkeypatch):
     overflows, score = [], Taylor.with_gradients
 

@@ -135,6 +135,7 @@ def resnet(width=8, depth=14, channels=3):
         (lambda: resnet(), "resolution", {"widths": (0.5, 1), "image_sizes": (4, 8)}, "already the size"),
     ],
 )
+@pytest.mark.slow_after(3)
 def test_a_file_that_cannot_be_a_smaller_form_is_refused(tensors, kind, options, message):
     with pytest.raises(UserError, match=message):
         grown(tensors().state_dict(), resnet, kind, **options)

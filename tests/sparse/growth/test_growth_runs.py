@@ -86,6 +86,7 @@ def test_what_cannot_work_is_refused_before_step_one(run_cli, arguments, message
     assert not list(run.folder.glob("*.pth.tar"))
 
 
+@pytest.mark.slow
 def test_cohort_rates_leave_the_first_cohort_alone_and_scale_the_second(run_cli):
     common = (*TINY, "sparse=width", "sparse.widths=[0.5,1]", "sparse.width_multiple=1", "steps=2")
     common += ("scheduler=constant", "sparse.init=pairs")

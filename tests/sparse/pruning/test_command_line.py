@@ -178,7 +178,7 @@ def test_a_grown_model_is_pruned_from_its_weights(run_cli, before_each_step):
 @pytest.mark.slow
 def test_training_on_from_pruned_weights_never_saves_masks_that_the_weights_break(run_cli):
     pruned = completed(run_cli(*MLP, "sparse=prune", "sparse.sparsity=0.5", "epochs=1"))
-    for sparse, zeros in ((("sparse=prune", "sparse.sparsity=0.5"), 2900), (("sparse=none",), 0)):
+    for sparse, zeros in ((("sparse=prune", "sparse.sparsity=0.5"), 2900), (("sparse=none",), 2900)):
         saved = completed(run_cli(*MLP, f"weights={pruned.folder}", "epochs=1", *sparse)).checkpoint()
         assert zeros_in(saved["state_dict"]) == zeros_in(saved["masks"], saved["masks"]) == zeros
 

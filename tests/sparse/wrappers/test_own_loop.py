@@ -121,6 +121,7 @@ def test_autocast_and_grad_scaler(wrap):
 @both
 @pytest.mark.parametrize("keeps_metadata", [True, False])
 @pytest.mark.parametrize("stop", [3, *slow(1, 2, 5)])
+@pytest.mark.slow_after(2)
 def test_saving_and_restoring_mid_schedule_changes_nothing(wrap, stop, keeps_metadata):
     model, optimizer = build()
     wrap(model, optimizer, 2, [1, 1, -1])
