@@ -96,8 +96,9 @@ def train(run: Run) -> None:
         figures: Figures = {}
         scores: dict[str, Scores] = {}
         try:
-            if Trainer(parts, data, spans, schedule, state, writer, reporter).run():
-                figures, scores = score_result(parts, data, stages, request.folder)
+            trainer = Trainer(parts, data, spans, schedule, state, writer, reporter)
+            if trainer.run():
+                figures, scores = score_result(parts, data, stages, request.folder, trainer.result_scores)
             summary["status"] = "completed" if scores else "interrupted"
         except KeyboardInterrupt:
             summary["status"] = "interrupted"

@@ -36,6 +36,7 @@ class Trainer:
 
     def __post_init__(self) -> None:
         self.progress, self._config, self._headline = self.state.progress, self.parts.config, self.parts.task.metrics[0]
+        self.result_scores: Scores | None = None  # on the validation split, while the latest weights are the result
         self._stop = StopRequest()
         self._losses, self._answers = LossBuffer(self.progress, self.parts.ranks), AnswerLog()
         self._data_wait = DataWait(lambda: cure_for_waiting(self.data, self._config, self.parts.ranks.cores))
@@ -154,9 +155,9 @@ class Trainer:
         progress, live, tally, stage = self.progress, self._live, self.progress.tally, self._span.stage
         if not tally.loss_samples:
             raise DivergedError("the loss was not finite for a whole epoch", progress.step)
-        headline, scores = self._headline, self._evaluate().figures
-        progress.val_samples = scores.pop("samples")
-        row = self._epoch_row() | prefixed("val", scores)
+        headline, scores = self._headline, self._evaluate()
+        row = self._epoch_row() | prefixed("val", scores.figures)
+        progress.val_samples = row.pop("val_samples")
         if live.ema:
             row[f"ema_{headline.key}"] = self._evaluate(weights=live.ema.tensors).figures[headline.name]
         is_target = progress.stage == result_stage(self.spans)
@@ -177,6 +178,7 @@ class Trainer:
         progress.tally, progress.stale_epochs = EpochTally(), stale_epochs
         if not stage.is_control:
             progress.sparsity_by_layer = by_layer
+        self.result_scores = scores if is_best and progress.best_by != f"ema_{headline.key}" else None
         if is_best:
             progress.choose(row, headline)
         self._write(is_best=is_best, ends_stage=ends_stage)

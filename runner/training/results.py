@@ -38,13 +38,20 @@ def size_of(parts: Components, stage: Stage, model: ModelState) -> Figures:
     return {"params": cost.params, "flops": cost.forward_flops, "sparsity": sparsity}
 
 
-def score_result(parts: Components, data: Data, stages: list[Stage], folder: Path) -> tuple[Figures, dict[str, Scores]]:
-    """Reads the model back as `weights=` does. Returns its figures, and its scores by split."""
+def score_result(
+    parts: Components, data: Data, stages: list[Stage], folder: Path, known: Scores | None
+) -> tuple[Figures, dict[str, Scores]]:
+    """Reads the model back as `weights=` does. Returns its figures, and its scores by split.
+
+    `known` are those on the validation split, if training has just taken them.
+    """
     source = cast(WeightsFile, parts.ranks.broadcast(read_weights(folder) if parts.ranks.is_main else None))
     model = ModelState(source.tensors, masks=source.masks, architecture=source.architecture)
     stage = stages[source.stage]
+    scores = {"val": known} if known else {}
     splits: list[HeldOut] = ["val", "test"] if data.info.test_samples else ["val"]
-    scores: dict[str, Scores] = dict(zip(splits, score_weights(parts, data, stage, model, *splits), strict=True))
+    if splits := [split for split in splits if split not in scores]:
+        scores.update(zip(splits, score_weights(parts, data, stage, model, *splits), strict=True))
     figures = size_of(parts, stage, model)
     for split, each in scores.items():
         figures |= prefixed(split, each.figures)
