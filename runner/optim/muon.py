@@ -26,6 +26,8 @@ _SLAB_ROWS = 256
 # The root mean square of AdamW's usual update. Matching it lets one rate and one decay serve both parts.
 _UPDATE_SIZE = 0.2
 _NEGLIGIBLE = 1e-18  # its square is still a normal float32
+_LARGE = 2**17  # values; a CPU is quicker with such a matrix alone than in a stack
+_SHARED_ROWS = 96
 _HALVED_ROWS = 128  # from here on, a CPU gains by computing a symmetric product in blocks
 
 _LAYERS = (nn.Linear, Convolution)
@@ -127,12 +129,12 @@ class Muon(Optimizer):
             (matrices if group["orthogonal"] and weight.ndim > 1 else others).append(weight)
         if kept := {weight: 1 - it["lr"] * it["weight_decay"] for weight, it in groups.items() if it["weight_decay"]}:
             torch._foreach_mul_(list(kept), list(kept.values()))
+        alone = {weight for weight in matrices if weight.is_cpu and weight.numel() >= _LARGE}
+        for weight in alone:
+            _descend_alone(weight, self._moments([weight], "momentum_buffer")[0], averaging, groups[weight]["lr"])
+        matrices = [weight for weight in matrices if weight not in alone]
         momenta = self._moments(matrices, "momentum_buffer")
         means, squares = self._moments(others, "exp_avg"), self._moments(others, "exp_avg_sq")
-        if matrices and matrices[0].is_cpu:
-            for weight, momentum in zip(matrices, momenta, strict=True):
-                _descend_alone(weight, momentum, averaging, groups[weight]["lr"])
-            matrices, momenta = [], []
         moments, inputs = (momenta, means, squares), (_gradients(matrices), _gradients(others), averaging)
         updates, roots = self.capture.run("Muon", partial(_advance, *moments), inputs, reads=moments)
         for lr in {groups[weight]["lr"] for weight in matrices}:
@@ -207,7 +209,7 @@ def _advance(
 
 
 def _descend_alone(weight: Tensor, momentum: Tensor, averaging: _Averaging, lr: float) -> None:
-    """For a CPU, where one matrix at a time stays in the cache, and looking at values costs no wait."""
+    """For a large matrix on a CPU, where one at a time stays in the cache, and looking at values costs no wait."""
     (gradient,) = _gradients([weight])
     window = _live_taps(momentum.lerp_(gradient, 1 - averaging.momentum))
     direction = gradient[window].lerp(momentum[window], averaging.past)
@@ -228,7 +230,10 @@ def orthogonalized(directions: list[Tensor]) -> list[Tensor]:
         matrices = _as_slabs(alike, shape)
         # Before any product, since some chips multiply in float16, where a small momentum would vanish.
         matrices = matrices / torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True).clamp(min=_NEGLIGIBLE)
-        by_side[max(min(matrices.shape[1:]), _SLAB_ROWS)][shape] = matrices
+        if matrices.is_cpu:
+            torch.hardshrink(matrices, _NEGLIGIBLE, out=matrices)  # as in `_descend_alone`
+        # A smaller matrix is padded to share the rounds, which a CPU pays for in arithmetic.
+        by_side[max(min(matrices.shape[1:]), _SHARED_ROWS if matrices.is_cpu else _SLAB_ROWS)][shape] = matrices
     updates = {}
     for stacks in by_side.values():
         grams = [_gram(matrices) for matrices in stacks.values()]

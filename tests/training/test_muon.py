@@ -12,6 +12,12 @@ from runner.optim import muon
 from runner.optim.muon import Muon, orthogonal_names
 
 
+@pytest.fixture(autouse=True, params=[0, math.inf], ids=["alone", "stacked"])
+def _either_path(request, monkeypatch):
+    """A CPU chooses by a matrix's size, and those here are small."""
+    monkeypatch.setattr("runner.optim.muon._LARGE", request.param)
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
