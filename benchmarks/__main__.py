@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import accuracy, card, channels, growth, levers, speed
+from benchmarks import accuracy, card, channels, growth, levers, presets, speed
 from benchmarks.harness import Bench
 
 
@@ -43,6 +43,10 @@ BENCHMARKS: dict[Callable[[Bench], None], str | None] = {
     masks: None,
     decoding: None,
     scale: None,
+    presets.finetune: "photos",
+    presets.recovery: "photos",
+    presets.scratch: "photos",
+    presets.strategies: None,
     accuracy.inheritance: "cifar10",
     accuracy.depth: "cifar10",
     accuracy.time_to_accuracy: "cifar10",
@@ -56,6 +60,7 @@ BENCHMARKS: dict[Callable[[Bench], None], str | None] = {
 }
 # The packages that a benchmark needs beside the runner's own.
 PACKAGES = {"time_to_accuracy": ["msmodelslim"], "channels": ["torch_pruning", "onnx", "onnxruntime", "onnxscript"]}
+PACKAGES |= {"finetune": ["timm", "fastai"], "recovery": ["timm"]}
 
 
 def main() -> None:
@@ -67,6 +72,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="NAME", help="default: all whose data is given")
     parser.add_argument("--mnist", type=_folder, metavar="DIR")
     parser.add_argument("--cifar10", type=_folder, metavar="DIR")
+    parser.add_argument("--photos", type=_folder, metavar="DIR", help="holds neu, cifar10, imagenette and mnist")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda", "npu", "mps"])
     parser.add_argument("--repeats", type=int, default=3, help="rounds, each with its own seed (default: 3)")
     parser.add_argument("--slow-repeats", type=int, help="fewer rounds for baselines, controls and ablations")
@@ -89,7 +95,7 @@ def main() -> None:
             parser.error(problem)
     flags.out.mkdir(parents=True, exist_ok=True)
     repeats = flags.repeats, flags.slow_repeats or flags.repeats
-    bench = Bench(flags.device, *repeats, flags.out, flags.mnist, flags.cifar10, flags.reuse)
+    bench = Bench(flags.device, *repeats, flags.out, flags.mnist, flags.cifar10, flags.photos, flags.reuse)
     for name in flags.names or by_name:
         if problem := lacks(name):
             print(f"Skipped: {problem}", file=sys.stderr)

@@ -29,11 +29,15 @@ class Bench:
     out: Path
     mnist: Path | None
     cifar10: Path | None
+    photos: Path | None
     reuse: bool = False
 
-    def runner(self, *overrides: str, seed: int, keep: Path | None = None) -> Result:
-        """A real `python -m runner`: its summary, with metrics.csv's rows as `epochs`. Its folder goes to `keep`."""
-        return self._recorded([*overrides, f"seed={seed}"], partial(self._runner, overrides, seed, keep))
+    def runner(self, *overrides: str, seed: int, keep: Path | None = None, of: Sequence[str] = ()) -> Result:
+        """A real `python -m runner`: its summary, with metrics.csv's rows as `epochs`. Its folder goes to `keep`.
+
+        `of` is the command that made its `weights=`, where the path alone would not tell `--reuse` two runs apart.
+        """
+        return self._recorded([*overrides, f"seed={seed}", *of], partial(self._runner, overrides, seed, keep))
 
     def script(self, module: str, *arguments: str, seed: int) -> Result:
         """A baseline, which prints the same figures as its last line."""
@@ -93,6 +97,13 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]
     print(f"\n{title}\n")
     for row in (header, ["---"] * len(header), *rows):
         print(f"| {' | '.join(row)} |", flush=True)
+
+
+def save_table(bench: Bench, name: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    """Prints it, and writes it as benchmarks/results holds it."""
+    print_table(name, header, rows)
+    with (bench.out / f"{name}.csv").open("w", newline="") as file:
+        csv.writer(file, lineterminator="\n").writerows([header, *rows])
 
 
 def _run(command: list[str]) -> tuple[str, float]:

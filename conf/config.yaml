@@ -2,10 +2,10 @@
 defaults:
   - settings/run
   - _self_
-  - model: convnet
+  - model: auto
   - dataset: sample
-  - optimizer: sgd
-  - scheduler: cosine
+  - optimizer: auto
+  - scheduler: auto
   - amp: auto
   - device: auto
   - sparse: none
@@ -26,6 +26,13 @@ defaults:
   - search: null
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
+
+# conf/presets.yaml chooses these, once the data is known.
+preset: auto
+epochs: auto
+batch_size: auto
+label_smoothing: auto
+freeze_norm_stats: auto
 
 hydra:
   run:

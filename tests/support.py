@@ -21,6 +21,7 @@ MODELS = {kind: GROUPS["model"].builder(kind) for kind in GROUPS["model"].option
 
 # Four steps an epoch. Later overrides of the same keys win.
 TINY = (
+    "preset=none",
     "dataset=synthetic",
     "dataset.image_size=8",
     "dataset.train_samples=64",

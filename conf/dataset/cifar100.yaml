@@ -5,4 +5,5 @@ mean: [0.5071, 0.4865, 0.4409]
 std: [0.2673, 0.2564, 0.2762]
 augment:
   crop: padded
+  padding: auto
   flip: true

@@ -6,4 +6,5 @@ mean: [0.485, 0.456, 0.406]
 std: [0.229, 0.224, 0.225]
 augment:
   crop: resized
+  min_area: auto
   flip: true

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from omegaconf import OmegaConf
 
-from runner.config.catalog import default_option, option_values
+from runner.config.catalog import option_values, plain_option
 from runner.config.groups import GROUPS
 from runner.config.load import load_config
 from runner.config.schema import Config
@@ -76,7 +76,7 @@ class Session:
         model = () if any(setting.startswith("model=") for setting in settings) else _SMALL_MODEL
         pairs = dict(setting.split("=", 1) for setting in (*_SMALL, *model, *settings))
         values = default_values(Config)
-        values |= {group: option_values(group, pairs.get(group) or default_option(group)) for group in GROUPS}
+        values |= {group: option_values(group, pairs.get(group) or plain_option(group)) for group in GROUPS}
         values |= {key: self.asked[key] for key in ("device", "seed", "config_dir") if key not in pairs}
         changes = OmegaConf.from_dotlist([f"{key}={text}" for key, text in pairs.items() if key not in GROUPS])
         return OmegaConf.to_container(OmegaConf.merge(values, changes))

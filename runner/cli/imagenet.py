@@ -22,7 +22,7 @@ _DEFAULTS |= {"weight_decay": 1e-4, "print_freq": 10}
 _KEYS = {"workers": "workers", "epochs": "epochs", "batch_size": "batch_size", "seed": "seed", "gpu": "device.index"}
 _KEYS |= {"print_freq": "log_every", **{name: f"optimizer.{name}" for name in ("lr", "momentum", "weight_decay")}}
 _DUMMY = {"image_size": 224, "num_classes": 1000, "train_samples": 1_281_167, "val_samples": 50_000}
-_SCHEDULE = ["scheduler=step", "scheduler.step_size=30", "scheduler.gamma=0.1"]
+_SCHEDULE = ["preset=none", "scheduler=step", "scheduler.step_size=30", "scheduler.gamma=0.1"]
 
 
 def main(argv: list[str] | None = None) -> int:

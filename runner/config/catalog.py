@@ -18,6 +18,8 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 _ROOT = _PACKAGE if (_PACKAGE / "conf" / "config.yaml").exists() else _PACKAGE.parent
 CONF_DIR = _ROOT / "conf"
 RECIPES_DIR = _ROOT / "recipes"
+AUTO = "auto"
+PLAIN_OPTIONS = {"model": "convnet", "optimizer": "sgd", "scheduler": "cosine"}  # of the groups that a preset chooses
 
 
 def option_files(group: str, config_dir: Path | None = None) -> dict[str, Path]:
@@ -35,6 +37,11 @@ def default_option(group: str) -> str:
     return next(entry[group] for entry in defaults if isinstance(entry, dict) and group in entry)
 
 
+def plain_option(group: str) -> str:
+    """The default where no preset chooses."""
+    return PLAIN_OPTIONS.get(group) or default_option(group)
+
+
 def kind_defaults(group: str, kind: str) -> dict[str, Any]:
     return default_values(GROUPS[group].settings(kind)) | {"kind": kind}
 
@@ -48,10 +55,12 @@ def kept_defaults(group: str) -> dict[str, Any]:
 
 
 def option_values(group: str, option: str) -> dict[str, Any]:
-    """What a built-in option composes to, in a small part of Hydra's time."""
+    """What a built-in option composes to without a preset, in a small part of Hydra's time."""
     file = CONF_DIR / group / f"{option}.yaml"
     content = yaml.safe_load(file.read_bytes()) if file.exists() else {"defaults": [option]}
-    own = {key: value for key, value in content.items() if key not in ("defaults", "objective")}
+    own: Any = {key: value for key, value in content.items() if key not in ("defaults", "objective")}
+    if "augment" in own:
+        own["augment"] = {key: value for key, value in own["augment"].items() if value != AUTO}
     return filled(own, kind_defaults(group, content["defaults"][0].rpartition("/")[2]))
 
 
@@ -67,6 +76,8 @@ def register_defaults() -> None:
     for group, table in GROUPS.items():
         for kind in table.options:
             store.store(kind, kind_defaults(group, kind), group=f"settings/{group}", package=group)
+    for group, kind in PLAIN_OPTIONS.items():
+        store.store(AUTO, dict.fromkeys(kind_defaults(group, kind), AUTO), group=f"settings/{group}", package=group)
     OmegaConf.register_new_resolver("run_id", _run_id, replace=True, use_cache=True)
 
 

@@ -14,7 +14,7 @@ from hydra.core.config_store import ConfigStore
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from runner.config.catalog import RECIPES_DIR, default_option, option_files
+from runner.config.catalog import PLAIN_OPTIONS, RECIPES_DIR, option_files, plain_option
 from runner.config.groups import GROUPS
 from runner.errors import UserError, suggest
 
@@ -57,11 +57,11 @@ def register_recipes(names: list[str], config_dir: Path | None, former: Mapping[
             continue  # Hydra reads that folder itself
         for group in GROUPS:
             if inline := values.pop(group, None):
-                own = choices.get(group) or default_option(group)
+                own = choices.get(group) or plain_option(group)
                 for option in option_files(group, config_dir):
                     if suited := _suited_values(group, own, option, inline):
                         store.store(f"{name}-{option}", suited, group=f"recipe_values/{group}")
-        defaults = [{f"override /{group}": option} for group, option in choices.items()]
+        defaults = [{f"override /{group}": option} for group, option in (PLAIN_OPTIONS | choices).items()]
         store.store(name, {"defaults": ["_self_", *defaults], **values}, group="recipe", package="_global_")
 
 
@@ -90,7 +90,7 @@ def _read(name: str, files: dict[str, Path], within: tuple[str, ...] = ()) -> tu
                 group = key.removeprefix("override").strip(" /")
                 if group in values:
                     values[group] = _suited_values(
-                        group, choices.get(group) or default_option(group), option, values[group]
+                        group, choices.get(group) or plain_option(group), option, values[group]
                     )
                 choices[group] = option
         elif entry != "_self_":

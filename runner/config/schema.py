@@ -43,6 +43,8 @@ class Config:
     weights: str | None = None  # a file to evaluate, export or start from
     inputs: str | None = None  # mode=predict: an image, or a folder of them at any depth
 
+    # conf/config.yaml has `auto` for some of these. Their defaults here are what they are without a preset.
+    preset: Literal["auto", "scratch", "finetune", "recovery", "none"] = "none"
     epochs: Resumable[Count] = 6
     steps: Resumable[Count | None] = None  # a budget in optimizer steps, instead of epochs
     start_epoch: Count = 0  # epochs to count as done, to take over another tool's run from weights=
@@ -51,6 +53,7 @@ class Config:
     clip_grad_norm: Resumable[Positive | None] = None
     label_smoothing: Resumable[Probability] = 0.0
     freeze: Resumable[tuple[str, ...] | str] = ()  # by name or wildcard; "!name" makes an exception
+    freeze_norm_stats: Resumable[bool] = False  # BatchNorm trains on its stored statistics, and leaves them so
     seed: Annotated[int, Interval(ge=0, lt=2**32)] = 0
     ema: EmaOptions = field(default_factory=EmaOptions)
     early_stopping: Resumable[EarlyStoppingOptions] = field(default_factory=EarlyStoppingOptions)

@@ -33,6 +33,7 @@ class Batches:
 
     def __init__(self, info: DataInfo, splits: dict[str, Split], options: DatasetOptions, seed: int, workers: int):
         self.info, self.needs_workers = info, False
+        self.augment = options.augment  # a preset sets its strength once it has seen `info`
         self._splits = splits
         self._options = options
         self._seed = seed
@@ -42,7 +43,7 @@ class Batches:
         self._pool = RenderPool([split.images for split in splits.values()], workers)
 
     def train_batches(self, feed: Feed, epoch: int, start: int, stop: int) -> Generator[Batch, None, None]:
-        split, augment = self._splits["train"], self._options.augment.in_epoch(epoch)
+        split, augment = self._splits["train"], self.augment.in_epoch(epoch)
         seed = derive(self._seed, epoch)
         count = len(split)
         resizer = self._resizer(feed, self._options.train_size)
@@ -115,7 +116,7 @@ class Batches:
         self._on_device.clear()
 
     def _augmented(self, feed: Feed, jobs: Iterator[Job], resizer: Resizer, largest: int, epoch: int) -> Pixels:
-        split, augment = self._splits["train"], self._options.augment.in_epoch(epoch)
+        split, augment = self._splits["train"], self.augment.in_epoch(epoch)
         seed = derive(self._seed, epoch)
         padding = 0
         if augment.crop == "padded" and augment.padding:

@@ -11,6 +11,7 @@ from runner.errors import UserError
 from runner.run.assembly import build_components
 from runner.run.build import build_data, build_schedule
 from runner.run.models import starting_weights
+from runner.run.presets import apply_preset
 from runner.run.rank import Run
 from runner.sparse.stages import Strategy
 from runner.training.forecast import forecast, forecast_table
@@ -25,7 +26,9 @@ def plan(run: Run) -> None:
     source, described = starting_weights(run.config), describe(run.config.dataset)
     data = _data_at_hand(run, source) if described else run.open_data("train", source)
     with closing(data) if data else nullcontext():
-        parts = build_components(run, described or cast(Data, data).info, source=source)
+        info = described or cast(Data, data).info
+        run = apply_preset(run, info, data, source)
+        parts = build_components(run, info, source=source)
         spans, dense_spans = parts.spans(parts.plan(parts.facts())), parts.spans(Strategy().plan(parts.facts()))
         warn_of_waste(build_schedule(run.config), spans)
         *planned, dense = forecast(parts, spans + dense_spans, data)

@@ -16,6 +16,7 @@ from runner.run.assembly import build_components
 from runner.run.build import build_logger, build_schedule
 from runner.run.folder import record_config, record_going_back
 from runner.run.models import starting_weights
+from runner.run.presets import apply_preset
 from runner.run.rank import Run
 from runner.run.validation import needs_validation, with_validation_split
 from runner.training.checkpoint import CheckpointWriter, RunIdentity, read_checkpoint
@@ -29,6 +30,7 @@ from runner.training.start import start_run
 from runner.training.state import Progress, deciding_figure
 from runner.training.timeline import warn_of_waste
 from runner.weights import LATEST
+from runner.weights.read import WeightsFile
 
 log = logging.getLogger(__name__)
 
@@ -37,9 +39,9 @@ def train(run: Run) -> None:
     request, config, summary, metrics = run.request, run.config, run.summary, run.task.metrics
     earlier, state = read_checkpoint(request.checkpoint) if request.checkpoint else (None, None)
     source = None if earlier else starting_weights(config)
-    schedule, tracker, teacher = build_schedule(config), build_logger(config), run.task.teacher_weights()
-    teacher_digest = teacher.digest if teacher else None
-    if earlier and earlier.teacher_digest != teacher_digest:
+    build_schedule(config)  # a wrong one is refused before any data is read
+    tracker, teacher = build_logger(config), run.task.teacher_weights()
+    if earlier and earlier.teacher_digest != _digest(teacher):
         raise UserError(
             f"{config.task.teacher} no longer holds the weights that have taught this run. Point task.teacher at "
             "those, or start a new run from this one with weights=FOLDER."
@@ -50,7 +52,8 @@ def train(run: Run) -> None:
             data.close()
             run, data = with_validation_split(run, source, teacher)
             stack.callback(data.close)
-        request, config, info = run.request, run.config, data.info
+        run = run if earlier else apply_preset(run, data.info, data, source)
+        request, config, info, schedule = run.request, run.config, data.info, build_schedule(run.config)
         parts = build_components(run, info, data, source, earlier.base_architecture if earlier else None)
         if earlier is None or state is None:
             stages, state = start_run(parts, data, source)
@@ -80,7 +83,7 @@ def train(run: Run) -> None:
                 stages=stages,
                 planned_budget=earlier.planned_budget if earlier else {"epochs": config.epochs, "steps": config.steps},
                 base_architecture=parts.base_architecture,
-                teacher_digest=teacher_digest,
+                teacher_digest=_digest(run.task.teacher_weights()),
             )
             writer = CheckpointWriter(request.folder, identity)
             if request.checkpoint:  # only now, so that a resume that is refused changes nothing
@@ -110,6 +113,10 @@ def train(run: Run) -> None:
             summary["peak_memory_bytes"] = run.device.peak_memory()
             if reporter:
                 _report_end(run, reporter, data, scores, progress)
+
+
+def _digest(teacher: WeightsFile | None) -> str | None:
+    return teacher.digest if teacher else None
 
 
 def _record_resume(run: Run) -> None:

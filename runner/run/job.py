@@ -9,12 +9,11 @@ from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf import DictConfig
 
 from runner import __version__
-from runner.config import saved
-from runner.errors import UserError, first_line
+from runner.config import auto, saved
+from runner.errors import UserError
 from runner.hardware.startup import is_first_rank
 from runner.reporting.summary import UNFINISHED, new_summary, read_summary, write_summary
 from runner.run import folder as run_folder
@@ -36,13 +35,17 @@ def run_job(
 
     With `continue_existing`, a folder that holds this same job is resumed, or skipped if it has completed.
     """
-    values, writes = _plain_values(cfg), is_first_rank()
+    (values, left_open), writes = auto.resolve(cfg), is_first_rank()
+    _settle_paths(values)
     with logging_to(quiet=not writes), limits_as_messages(folder):
         # With hydra.job.chdir, paths as typed still start from where the command was given.
         with chdir(hydra_path("cwd")) if HydraConfig.initialized() else nullcontext():
             if continue_existing and values["resume"] and has_gone_back(folder, values["resume"]):
                 values["resume"] = str(folder)  # or each restart would throw away the last one's work
-            request = (resume_request if values["resume"] else new_request)(values, overrides, folder)
+            if values["resume"]:
+                request = resume_request(values, overrides, folder)
+            else:
+                request = new_request(values, overrides, folder, left_open)
         carries_on = continue_existing or request.checkpoint is not None
         with run_folder.locked(folder, patient=carries_on) if writes else nullcontext():
             if continue_existing and request.checkpoint is None and run_folder.holds_results(folder):
@@ -92,11 +95,7 @@ def _record_failure(request: Request, error: Exception, earlier: dict[str, Any] 
             write_summary(request.folder, summary | {"status": "failed", "error": str(error)})
 
 
-def _plain_values(cfg: DictConfig) -> dict[str, Any]:
-    try:
-        values: Any = OmegaConf.to_container(cfg, resolve=True, throw_on_missing=True)
-    except OmegaConfBaseException as error:
-        raise UserError(f"{error.full_key}: {first_line(error)}") from None
+def _settle_paths(values: dict[str, Any]) -> None:
     if HydraConfig.initialized():
         for source in HydraConfig.get().runtime.config_sources:
             if source.provider == "command-line":
@@ -104,7 +103,6 @@ def _plain_values(cfg: DictConfig) -> dict[str, Any]:
     for key in ("resume", "weights"):
         if values[key] == "" or not isinstance(values[key], str | None):
             raise UserError(f"{key}= needs a path.")
-    return values
 
 
 def _check_same_job(request: Request, summary: dict[str, Any]) -> None:

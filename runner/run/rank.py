@@ -65,7 +65,7 @@ class Run:
 
 def run_rank(request: Request, mode: Callable[[Run], None]) -> Figures:
     config, ranks = request.config, Ranks.from_environment()
-    summary = new_summary("failed", mode=config.mode, world_size=ranks.world_size, hparams=_hparams(request.values))
+    summary = new_summary("failed", mode=config.mode, world_size=ranks.world_size, hparams=hparams_of(request.values))
     with ExitStack() as stack:
         stack.enter_context(logging_to(request.folder, quiet=not ranks.is_main))
         try:
@@ -116,7 +116,7 @@ def _versions() -> dict[str, str]:
     }
 
 
-def _hparams(values: dict[str, Any]) -> dict[str, Any]:
+def hparams_of(values: dict[str, Any]) -> dict[str, Any]:
     optimizer = values["optimizer"]
     return {
         **{group: label(values[group]) for group in ("model", "dataset", "sparse", "optimizer", "scheduler", "amp")},

@@ -2,7 +2,7 @@
 
 import logging
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +11,17 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from runner.config import saved
-from runner.config.catalog import option_values
+from runner.config.catalog import AUTO, option_values
 from runner.config.load import load_config, with_absolute_paths
 from runner.config.overrides import key_of
 from runner.config.saved import Values
 from runner.config.schema import Config
+from runner.data.options import AugmentOptions
 from runner.errors import UserError
 from runner.run.folder import find_checkpoint, recorded_config
 from runner.utils.files import has_same_content
 from runner.utils.typed import shown
-from runner.weights import LATEST
+from runner.weights import LATEST, TEACHER
 from runner.weights.metadata import with_paths_of
 from runner.weights.migration import upgraded
 
@@ -42,6 +43,10 @@ class Request:
     has_stalled: bool = False  # it has spent early stopping's patience
     is_compared: bool = False  # with a sweep's other jobs, so that its score helps to choose
     draws_pictures: bool = True
+    left_open: frozenset[str] = frozenset()  # the keys that a preset may choose
+
+    def with_values(self, values: Values) -> "Request":
+        return replace(self, config=load_config(values), values=values)
 
     @property
     def named(self) -> set[str]:
@@ -49,13 +54,15 @@ class Request:
         return set(map(key_of, self.overrides))
 
 
-def new_request(values: Values, overrides: list[str], folder: Path) -> Request:
+def new_request(values: Values, overrides: list[str], folder: Path, left_open: frozenset[str]) -> Request:
     named = set(map(key_of, overrides))
     if {"epochs", "steps"} & named == {"epochs"}:
         values["steps"] = None  # the command line's budget wins over a recipe's
     keeps_images, names_data = False, bool(named & {"dataset", "recipe"})
     if values["weights"] is not None and (inherited := _from_weights(values, overrides)) is not None:
         values = inherited
+        if values["dataset"].get("augment", {}).get("min_area") == AugmentOptions.min_area:
+            left_open |= {"dataset.augment.min_area"} - named  # crops that suit only a long run from scratch
         keeps_images = values["mode"] not in ("train", "plan") or not names_data
     elif values["model"].get("pretrained") and values["mode"] in ("predict", "export") and not names_data:
         # The head has ImageNet's classes, and the images will be a user's own photos.
@@ -65,7 +72,19 @@ def new_request(values: Values, overrides: list[str], folder: Path) -> Request:
     if config.is_pretrained and not keeps_images:
         values = _with_published_preprocessing(values, config, named)
     values = with_absolute_paths(saved.with_defaults(values), config)
-    return Request(load_config(values), values, overrides, folder)
+    if values["preset"] == AUTO:
+        values["preset"], left_open = _preset_for(config, named), left_open | {"preset"}
+    left_open -= {"model.kind"} if config.weights else set()
+    return Request(load_config(values), values, overrides, folder, left_open=left_open)
+
+
+def _preset_for(config: Config, named: set[str]) -> str:
+    # A recipe is a whole protocol, and so is another tool's run. The presets know only classification.
+    if config.mode not in ("train", "plan") or "recipe" in named or config.start_epoch or "task" in config.user_classes:
+        return "none"
+    if config.origin is None or config.sparse.kind in ("width", "depth", "compound"):  # new units start from scratch
+        return "scratch"
+    return "finetune" if config.sparse.kind in ("none", "resolution") else "recovery"
 
 
 def _from_weights(values: Values, overrides: list[str]) -> Values | None:
@@ -134,6 +153,8 @@ def resume_request(composed: Values, overrides: list[str], folder: Path) -> Requ
 
     earlier, state = read_checkpoint(checkpoint)
     before, progress, stages = saved.with_defaults(earlier.config), state.progress, earlier.stages
+    if earlier.teacher_digest and (own_copy := checkpoint.with_name(TEACHER)).is_file():
+        before["task"]["teacher"] = str(own_copy)
     values = saved.resumed_values(before, earlier.overrides, composed, overrides)
     # A checkpoint alone never chooses code to run: the run's own YAML, or the command line, must name it too.
     if unvouched := set(saved.targets(values)) - set(saved.targets([recorded_config(checkpoint.parent), composed])):

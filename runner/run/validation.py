@@ -33,7 +33,7 @@ def with_validation_split(run: Run, source: WeightsFile | None, teacher: Weights
     log.info("Test data must not choose, so this run validates on training data: dataset.val_fraction=%g", _HELD_OUT)
     request = run.request
     values = request.values | {"dataset": request.values["dataset"] | {"val_fraction": _HELD_OUT}}
-    run = replace(run, request=replace(request, config=load_config(values), values=values))
+    run = replace(run, request=request.with_values(values))
     data = run.open_data("train", source, teacher)
     if source and data.info.trained_on.get("val") == data.info.val_samples:
         data.close()

@@ -13,8 +13,9 @@ from typing import Any
 
 import yaml
 from hydra.core.hydra_config import HydraConfig
-from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf import DictConfig, open_dict
 
+from runner.config import auto
 from runner.config.overrides import key_of
 from runner.errors import UserError
 from runner.reporting.figures import metrics_of, objectives
@@ -84,7 +85,7 @@ def _compared(work: Work, request: Request) -> dict[str, Any]:
 
 def _restore_settings(cfg: DictConfig, format_version: int) -> None:
     """A job gets the defaults of the release that began its sweep."""
-    values: Any = OmegaConf.to_container(cfg)
+    values, _ = auto.resolve(cfg)
     with open_dict(cfg):
         cfg.merge_with(job_of_format(format_version, values))
 

@@ -25,17 +25,14 @@ def check_patterns(model: nn.Module, patterns: Sequence[str]) -> None:
         log.info("Frozen: %s of the full model's %s parameters", f"{frozen:,}", f"{sum(sizes.values()):,}")
 
 
-def freeze(model: nn.Module, patterns: Sequence[str]) -> list[str]:
+def freeze(model: nn.Module, patterns: Sequence[str], all_stats: bool) -> list[str]:
     """Takes the matching parameters out of training. Returns the norms whose statistics must stand still too."""
     for name, parameter in model.named_parameters(remove_duplicate=False):
         if is_frozen(name, patterns):
             parameter.requires_grad_(False)
     norms = ((name, module) for name, module in model.named_modules() if isinstance(module, RunningNorm))
-    return [
-        name
-        for name, norm in norms
-        if all(is_frozen(key, patterns) for key in dict(norm.named_parameters(name)) or [f"{name}.running_mean"])
-    ]
+    keys = {name: dict(norm.named_parameters(name)) or [f"{name}.running_mean"] for name, norm in norms}
+    return [name for name in keys if all_stats or all(is_frozen(key, patterns) for key in keys[name])]
 
 
 def refuse_frozen_head(untrained: Sequence[str], patterns: Sequence[str]) -> None:

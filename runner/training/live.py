@@ -57,7 +57,7 @@ class LiveStage:
             sync_batchnorm=config.sync_batchnorm,
             compile=config.compile,
             may_leave_unused=parts.ranks.world_size > 1 and parts.may_leave_unused(saved.architecture, stage),
-            still_norms=freeze(model, config.frozen),
+            still_norms=freeze(model, config.frozen, config.freeze_norm_stats),
             capture=_capture(parts),
         )
         self.answers: list[tuple[Tensor, Tensor] | None] = []  # the task's, for each micro-batch of the latest step

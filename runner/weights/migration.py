@@ -50,7 +50,7 @@ def job_of_format(version: int, config: dict[str, Any]) -> dict[str, Any]:
     later = set().union(*(keys for since, keys in _LATER_SETTINGS.items() if since >= version))
     built_in = {group: it for group, it in config.items() if isinstance(it, dict) and "_target_" not in it}
     known = {group: {key: it[key] for key in it if key not in later} for group, it in built_in.items()}
-    return _with_values_used(config | known)
+    return _with_values_used(config | known | {"preset": "none"})
 
 
 def _with_values_used(config: dict[str, Any]) -> dict[str, Any]:

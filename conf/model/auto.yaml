@@ -1,0 +1,2 @@
+# The preset's choice. With any model setting, it is convnet.
+defaults: [/settings/model/auto]

@@ -1,0 +1,46 @@
+# What a training run takes for the settings that are left at `auto`. docs/benchmarks.md has the evidence.
+# A value such as {images: {0: 32, 1000: 64}} depends on the run: 32 from 0 training images on, and 64 from 1,000 on.
+scratch:
+  least_images: 30000  # to be seen in all, so that a small dataset gets more epochs
+  warmup_share: 0.05  # of the run
+  settings:
+    model: {pixels: {0: convnet, 64: resnet18}}
+    batch_size: {images: {0: 32, 1000: 64, 20000: 256}}
+    optimizer: muon
+    optimizer.lr: {images: {0: 0.01, 20000: 0.02}}
+    scheduler: wsd
+    label_smoothing: 0.1
+    dataset.augment.min_area: {epochs: {0: 0.5, 10: 0.35, 80: 0.08}}
+    dataset.augment.padding: {epochs: {0: 1, 10: 2, 20: 4}}
+
+finetune:
+  least_images: 2400
+  warmup_share: 0.1
+  # Times the size of the weights, which differs tenfold between publishers.
+  relative_lr: {images: {0: 0.004, 600: 0.012}}
+  settings:
+    batch_size: {images: {0: 16, 2000: 32, 10000: 64}}
+    freeze_norm_stats: true
+    label_smoothing: 0.1
+    optimizer: muon
+    optimizer.weight_decay: 0.01
+    scheduler: wsd
+    scheduler.decay_share: 0.9
+    dataset.augment.min_area: 0.5
+    dataset.augment.padding: 2
+
+recovery:
+  least_images: 4800
+  warmup_share: 0.05
+  relative_lr: {images: {0: 0.008, 2000: 0.04}}
+  teacher: [channels, prune]  # under these, the starting weights teach
+  settings:
+    batch_size: {images: {0: 16, 2000: 64, 20000: 256}}
+    freeze_norm_stats: {images: {0: true, 2000: false}}
+    label_smoothing: 0.1
+    optimizer: muon
+    optimizer.weight_decay: 0.01
+    scheduler: wsd
+    scheduler.decay_share: 0.9
+    dataset.augment.min_area: 0.5
+    dataset.augment.padding: 2

@@ -1,0 +1,138 @@
+"""Chooses the settings that a new run has left at `auto`, from conf/presets.yaml and what the data turns out to be."""
+
+import logging
+import math
+import statistics
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from runner.config.catalog import CONF_DIR, option_values
+from runner.config.groups import GROUPS
+from runner.data.batches import Batches
+from runner.data.source import Data, DataInfo
+from runner.run.build import build_task
+from runner.run.folder import record_config
+from runner.run.rank import Run, hparams_of
+from runner.run.request import Request
+from runner.training.timeline import steps_per_epoch
+from runner.utils.files import share_file
+from runner.utils.typed import shown
+from runner.weights import TEACHER
+from runner.weights.read import WeightsFile, weights_path
+
+log = logging.getLogger(__name__)
+
+_MOST_EPOCHS = 100
+_LEAST_MICRO_BATCH = 8
+_MOST_PIXELS = 64 * 224**2  # in a batch that is made larger than the plain one, which must still fit in memory
+_FEW_IMAGES = 500  # for each class
+_CROPS = {"min_area": "resized", "padding": "padded"}  # the kind of crop that each setting is for
+# A rate is found under one batch size, schedule and kind of normalisation, so a user's own keeps the plain ones.
+_WITH_THE_OPTIMIZER = ("optimizer", "scheduler", "batch_size", "freeze_norm_stats")
+
+
+def apply_preset(run: Run, info: DataInfo, data: Data | None, source: WeightsFile | None) -> Run:
+    """The run with its preset's choices, which also go into its folder, its summary and `data`."""
+    if run.config.preset == "none":
+        return run
+    chosen = _choose(run, info, source)
+    log.info("Chosen: %s", " ".join(f"{key}={shown(value)}" for key, value in chosen.items()))
+    values = run.request.values
+    for key, value in chosen.items():
+        values = _with(values, key, _option(run.request, key, value) if key in GROUPS else value)
+    request = run.request.with_values(values)
+    config = request.config
+    is_small = info.train_samples < _FEW_IMAGES * len(info.classes)
+    if config.origin is None and config.dataset.kind in ("folder", "huggingface") and is_small:
+        log.info("So few images learn much better from published weights: add model=resnet18 model.pretrained=true.")
+    if isinstance(data, Batches):
+        data.augment = config.dataset.augment
+    run.summary["hparams"] = hparams_of(values)
+    if run.ranks.is_main:
+        record_config(request.folder, values, request.overrides, keeps_first=True)
+        if "task.teacher" in chosen:  # a run that never asked for one must not be lost with its folder
+            share_file(weights_path(Path(chosen["task.teacher"])), request.folder / TEACHER)
+    return replace(run, request=request, task=build_task(config))
+
+
+def _choose(run: Run, info: DataInfo, source: WeightsFile | None) -> dict[str, Any]:
+    """By key, as on the command line."""
+    config, left_open = run.config, _open_keys(run.request)
+    preset = yaml.safe_load((CONF_DIR / "presets.yaml").read_bytes())[config.preset]
+    facts: dict[str, float] = {"images": info.train_samples, "pixels": min(info.input_shape[1:])}
+    batch_size = config.batch_size
+    if "batch_size" in left_open:
+        batch_size = _fitted_batch(_value(preset["settings"]["batch_size"], facts), run, info)
+    epochs: float = config.epochs
+    if "epochs" in left_open:
+        epochs = max(epochs, min(math.ceil(preset["least_images"] / info.train_samples), _MOST_EPOCHS))
+    elif config.steps is not None:
+        limits = {"samples": info.train_samples, "world_size": run.ranks.world_size}
+        epochs = config.steps / steps_per_epoch(batch_size, **limits, limit=config.limit_train_batches)
+    facts["epochs"] = epochs
+
+    wanted = {"epochs": epochs} | {key: _value(value, facts) for key, value in preset["settings"].items()}
+    wanted |= {"batch_size": batch_size, "scheduler.warmup_epochs": _rounded(preset["warmup_share"] * epochs)}
+    if "relative_lr" in preset and source:
+        wanted["optimizer.lr"] = _rounded(_value(preset["relative_lr"], facts) * _size_of_weights(source))
+    groups = [group for group in GROUPS if f"{group}.kind" in left_open]
+    given = {f"{group}.{key}" for group in groups for key in _given(run.request, group)}
+    chosen = {key: wanted[key] for key in wanted.keys() - given if key in left_open or key.partition(".")[0] in groups}
+    knows_the_classes = source is not None and source.classes == info.classes
+    if config.sparse.kind in preset.get("teacher", ()) and knows_the_classes and "task" not in run.request.named:
+        chosen |= {"task": "distillation", "task.teacher": config.weights} if config.task.kind != "distillation" else {}
+    return {"preset": config.preset} | dict(sorted(chosen.items()))
+
+
+def _open_keys(request: Request) -> set[str]:
+    config, closed = request.config, list(request.config.user_classes.keys() - {"dataset"})
+    if _given(request, "optimizer") and "preset" in request.left_open:
+        closed += _WITH_THE_OPTIMIZER
+    if _given(request, "model"):
+        closed.append("model")
+    if config.steps is not None or getattr(config.sparse, "epochs_each_stage", None):
+        closed.append("epochs")
+    closed += [f"dataset.augment.{key}" for key, crop in _CROPS.items() if config.dataset.augment.crop != crop]
+    return {key for key in request.left_open if not key.startswith(tuple(closed))}
+
+
+def _given(request: Request, group: str) -> dict[str, Any]:
+    section = request.values[group]
+    return {key: section[key] for key in section if f"{group}.{key}" not in request.left_open}
+
+
+def _option(request: Request, group: str, name: str) -> dict[str, Any]:
+    return option_values(group, name) | {key: value for key, value in _given(request, group).items() if key != "kind"}
+
+
+def _value(entry: Any, facts: dict[str, float]) -> Any:
+    if not isinstance(entry, dict):
+        return entry
+    ((fact, ladder),) = entry.items()
+    return ladder[max(start for start in ladder if start <= facts[fact])]
+
+
+def _fitted_batch(size: int, run: Run, info: DataInfo) -> int:
+    config, parts = run.config, run.ranks.world_size * run.config.accumulate
+    while size > config.batch_size and size * math.prod(info.input_shape[1:]) > parts * _MOST_PIXELS:
+        size //= 2
+    return max(size, parts * _LEAST_MICRO_BATCH)
+
+
+def _size_of_weights(source: WeightsFile) -> float:
+    """The root mean square of a typical matrix. Muon's steps are in proportion to its rate, whatever the gradient."""
+    matrices = (tensor for tensor in source.tensors.values() if tensor.ndim > 1 and tensor.is_floating_point())
+    sizes = [float(tensor.norm() / tensor.count_nonzero().sqrt()) for tensor in matrices]
+    return statistics.median([size for size in sizes if math.isfinite(size)] or [1.0])
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.2g}")
+
+
+def _with(section: dict[str, Any], key: str, value: Any) -> dict[str, Any]:
+    name, _, rest = key.partition(".")
+    return section | {name: _with(section[name], rest, value) if rest else value}

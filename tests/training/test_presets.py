@@ -1,0 +1,174 @@
+"""What a command gets for the settings that it leaves out."""
+
+import shutil
+
+import pytest
+import torch
+import yaml
+
+from runner.training.head import ridge_classifier
+from tests.support import assert_same_tensors
+
+DATA = ("dataset=synthetic", "dataset.image_size=8", "dataset.train_samples=64", "dataset.val_samples=20")
+SMALL = (*DATA, "workers=0", "device=cpu", "amp=O0")
+SHORT = (*SMALL, "model.width=16", "model.blocks=1", "epochs=2")
+OTHER_CLASSES = ("dataset.num_classes=12", "workers=0", "device=cpu", "amp=O0")
+
+
+def saved(run):
+    assert run.code == 0, run.output
+    return yaml.safe_load((run.folder / ".hydra/config.yaml").read_text())
+
+
+def chosen(run):
+    return next(line for line in run.output.splitlines() if line.startswith("Chosen: ")).split()[1:]
+
+
+@pytest.fixture
+def planned(run_cli, monkeypatch):
+    """The config of a command, on data that is only described."""
+    monkeypatch.setattr("runner.modes.plan.forecast", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+    monkeypatch.setattr("runner.modes.plan._data_at_hand", lambda *_: None)
+
+    def config(*settings):
+        run = run_cli("mode=plan", "device=cpu", *settings)
+        assert run.summary["status"] == "interrupted", run.output
+        return yaml.safe_load((run.folder / ".hydra/config.yaml").read_text())
+
+    return config
+
+
+def test_the_chosen_line_pasted_back_repeats_the_run_and_the_folder_holds_its_values(run_cli):
+    first = run_cli(*SHORT)
+    config = saved(first)
+    assert (config["preset"], config["optimizer"]["kind"], config["scheduler"]["kind"]) == ("scratch", "muon", "wsd")
+    assert first.checkpoint()["config"] == config
+    assert first.summary["hparams"]["optimizer"] == "muon"
+    assert first.summary["steps"] == 2 * 64 // config["batch_size"]
+    again = run_cli(*SHORT, *chosen(first))
+    assert chosen(again) == ["preset=scratch"]
+    assert saved(again) == config
+    assert_same_tensors(first.checkpoint()["state_dict"], again.checkpoint()["state_dict"])
+
+
+def test_length_batch_and_crops_follow_the_data(planned):
+    few, many = planned("dataset=cifar10", "dataset.train_samples=600"), planned("dataset=cifar10")
+    assert [(it["epochs"], it["batch_size"], it["dataset"]["augment"]["padding"]) for it in (few, many)] == [
+        (50, 32, 4),
+        (6, 256, 1),
+    ]
+    assert planned("dataset=cifar10", "epochs=30")["dataset"]["augment"]["padding"] == 4
+    assert planned("dataset=cifar10", "steps=6000")["dataset"]["augment"]["padding"] == 4  # 30.6 epochs
+
+
+def test_photos_get_a_model_for_photos_and_no_more_memory_than_the_plain_batch_takes(planned):
+    config = planned("dataset=imagenet")
+    assert (config["model"]["name"], config["model"]["pretrained"], config["batch_size"]) == ("resnet18", False, 64)
+    assert planned("dataset=imagenet", "accumulate=4")["batch_size"] == 256
+    assert planned("dataset=imagenet", "model.width=8")["model"]["kind"] == "convnet"
+
+
+@pytest.mark.parametrize("setting", ["optimizer.lr=0.1", "optimizer=sgd", "optimizer.weight_decay=0.0001"])
+@pytest.mark.slow_after(1)
+def test_an_optimizer_setting_alone_means_sgd_with_the_batch_and_schedule_that_it_was_found_under(planned, setting):
+    config = planned("dataset=cifar10", setting)
+    assert (config["optimizer"]["kind"], config["optimizer"]["lr"], config["batch_size"]) == ("sgd", 0.1, 64)
+    assert (config["scheduler"]["kind"], config["scheduler"]["warmup_epochs"]) == ("cosine", 0)
+
+
+def test_beside_a_named_preset_a_setting_changes_only_itself(planned):
+    config = planned("dataset=cifar10", "preset=scratch", "optimizer.lr=0.1", "scheduler.warmup_epochs=0")
+    optimizer, scheduler = config["optimizer"], config["scheduler"]
+    assert (optimizer["kind"], optimizer["lr"], optimizer["momentum"], config["batch_size"]) == ("muon", 0.1, 0.8, 256)
+    assert (scheduler["kind"], scheduler["warmup_epochs"]) == ("wsd", 0)
+
+
+def test_a_users_yaml_holds_even_where_it_repeats_a_plain_default(planned, tmp_path):
+    (tmp_path / "trial").mkdir()
+    text = "# @package _global_\nbatch_size: 64\nlabel_smoothing: 0.0\nlog_every: ${epochs}\n"
+    (tmp_path / "trial/mine.yaml").write_text(text)
+    config = planned("--config-dir", tmp_path, "+trial=mine", "dataset=cifar10", "dataset.train_samples=600")
+    assert [config[key] for key in ("batch_size", "label_smoothing", "epochs", "log_every")] == [64, 0, 6, 6]
+    assert config["optimizer"]["kind"] == "muon"
+
+
+@pytest.mark.parametrize("way", ["preset=none", "recipe=mine"])
+def test_without_a_preset_the_settings_are_those_of_earlier_releases(planned, tmp_path, way):
+    (tmp_path / "recipes").mkdir()
+    (tmp_path / "recipes/mine.yaml").write_text("seed: 1\n")
+    config = planned("--config-dir", tmp_path, way, "dataset=imagenet")
+    assert [config[group]["kind"] for group in ("model", "optimizer", "scheduler")] == ["convnet", "sgd", "cosine"]
+    assert [config[key] for key in ("epochs", "batch_size", "label_smoothing")] == [6, 64, 0]
+    assert (config["optimizer"]["lr"], config["dataset"]["augment"]["min_area"]) == (0.1, 0.08)
+
+
+def test_the_chosen_crops_are_the_ones_that_training_gets(run_cli):
+    resized = (*SHORT, "dataset.augment.crop=resized")
+    left, given, plain = (run_cli(*resized, f"dataset.augment.min_area={area}") for area in ("auto", 0.5, 0.08))
+    assert left.metrics[0]["train_loss"] == given.metrics[0]["train_loss"] != plain.metrics[0]["train_loss"]
+
+
+def test_fine_tuning_scales_its_rate_to_the_weights_and_keeps_their_statistics(run_cli, tmp_path):
+    weights = run_cli(*SHORT).checkpoint()["state_dict"]
+    for size in (0.05, 0.5):
+        scaled = {name: it.sign() * size if it.ndim > 1 else it for name, it in weights.items()}
+        torch.save(scaled, tmp_path / "plain.pt")
+        run = run_cli(*SHORT, f"weights={tmp_path / 'plain.pt'}")
+        assert saved(run)["optimizer"]["lr"] == pytest.approx(0.004 * size)
+    after = run.checkpoint()["state_dict"]
+    assert torch.equal(after["stem.1.running_var"], weights["stem.1.running_var"])
+    assert not torch.equal(after["stem.1.weight"], weights["stem.1.weight"])
+
+
+def test_a_new_head_is_fitted_before_the_first_step(run_cli, device):
+    start = run_cli(*SHORT, "dataset.train_samples=480", "epochs=4").folder
+    still = (f"weights={start}", *OTHER_CLASSES, f"device={device}", "steps=1", "optimizer.lr=0", "seed=1")
+    fitted, drawn = run_cli(*still, "dataset.num_classes=12"), run_cli(*still, "preset=none")
+    assert fitted.code == 0, fitted.output
+    assert fitted.summary["before"]["val_acc1"] == fitted.summary["val_acc1"] >= 75
+    assert fitted.summary["val_loss"] < drawn.summary["val_loss"]
+
+
+@pytest.mark.slow
+def test_two_ranks_fit_the_same_head_as_one(run_cli):
+    still = (f"weights={run_cli(*SHORT).folder}", *OTHER_CLASSES, "steps=1", "optimizer.lr=0")
+    one, two = (run_cli(*still, f"devices={ranks}").checkpoint("model_best.pth.tar") for ranks in (1, 2))
+    torch.testing.assert_close(one["state_dict"]["head.weight"], two["state_dict"]["head.weight"], rtol=0, atol=1e-2)
+
+
+@pytest.mark.parametrize(("rows", "has_bias"), [(12, True), (60, True), (60, False)])
+def test_the_fitted_heads_loss_is_that_of_fits_that_each_leave_one_row_out(monkeypatch, rows, has_bias):
+    monkeypatch.setattr("runner.training.head._PENALTIES", torch.tensor([1.0]))
+    monkeypatch.setattr("runner.training.head._SCALES", torch.tensor([3.0]))
+    generator = torch.Generator().manual_seed(rows)
+    targets = torch.eye(3).double()[torch.arange(rows) % 3]
+    features = torch.randn(rows, 20, generator=generator).double() + targets.repeat(1, 7)[:, :20] + 1
+    penalty = (features - features.mean(0) * has_bias).square().sum() / min(rows, 20)
+    design = torch.cat([features, torch.full((rows, 1), float(has_bias))], 1)
+    ridge = torch.diag(torch.tensor([penalty] * 20 + [float(not has_bias)]))
+
+    def solved(kept):
+        return 3 * torch.linalg.solve(design[kept].T @ design[kept] + ridge, design[kept].T @ targets[kept])
+
+    left_out = torch.stack([design[row] @ solved(torch.arange(rows) != row) for row in range(rows)])
+    weight, bias, loss = ridge_classifier(features, targets, has_bias)
+    torch.testing.assert_close(torch.cat([weight.T, bias[None]]), solved(slice(None)))
+    assert loss == pytest.approx(torch.nn.functional.cross_entropy(left_out, targets, label_smoothing=0.05).item())
+
+
+def test_a_cut_model_learns_from_the_uncut_one_and_resumes_without_its_folder(run_cli, tmp_path):
+    uncut = run_cli(*SHORT, "model.width=32").folder
+    cut = (f"weights={uncut}", "sparse=channels", "sparse.score_batches=1", "epochs=1", "workers=0", "device=cpu")
+    taught = run_cli(*cut)
+    assert (saved(taught)["preset"], saved(taught)["task"]["teacher"]) == ("recovery", str(uncut))
+    assert saved(run_cli(*cut, "task=classification"))["task"]["kind"] == "classification"
+    shutil.rmtree(uncut)
+    resumed = run_cli(f"resume={taught.folder.rename(tmp_path / 'moved')}", "epochs=2")
+    assert (resumed.code, resumed.summary["epochs"]) == (0, 2), resumed.output
+
+
+def test_a_sweep_with_a_preset_continues_and_gathers_its_seeds(run_cli):
+    sweep = run_cli("-m", *SHORT, "seed=0,1")
+    assert "0,1" in sweep.output
+    again = run_cli(f"resume={sweep.folder}")
+    assert (again.code, again.output.count("Already completed")) == (0, 2), again.output
