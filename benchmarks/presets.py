@@ -84,12 +84,14 @@ def finetune_rows(bench: Bench, task: Task) -> Rows:
 
 def recovery_rows(bench: Bench, task: Task) -> Rows:
     yield _row(task.name, "uncut", task.run(bench, *task.data(bench), *_start(bench, task), keep="uncut"))
-    cut = f"weights={quote_literal(str(task.folder(bench) / 'uncut'))}", "sparse=channels"
+    uncut = quote_literal(str(task.folder(bench) / "uncut"))
+    cut = f"weights={uncut}", "sparse=channels"
     default = task.run(bench, *cut)
     yield _row(task.name, "no settings", default)
-    longer = math.ceil(default["hparams"]["epochs"] * 4 / 3)  # the teacher's pass adds a third to a step
-    for settings in (f"task=classification epochs={longer}", "preset=none"):
-        yield _row(task.name, settings, task.run(bench, *cut, *settings.split()))
+    shorter = f"epochs={round(default['hparams']['epochs'] * 3 / 4)}"  # the teacher's pass adds a third to a step
+    taught = task.run(bench, *cut, shorter, "task=distillation", f"task.teacher={uncut}")
+    yield _row(task.name, "with the teacher", taught)
+    yield _row(task.name, "preset=none", task.run(bench, *cut, "preset=none"))
 
 
 def scratch_rows(bench: Bench, task: Task) -> Rows:

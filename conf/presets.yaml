@@ -32,11 +32,11 @@ finetune:
 recovery:
   least_images: 4800
   warmup_share: 0.05
-  relative_lr: {images: {0: 0.008, 2000: 0.04}}
-  teacher: [channels, prune]  # under these, the starting weights teach
+  relative_lr: {images: {0: {flops_kept: {0: 0.02, 0.2: 0.008}}, 2000: 0.04}}
   settings:
     batch_size: {images: {0: 16, 2000: 64, 20000: 256}}
-    freeze_norm_stats: {images: {0: true, 2000: false}}
+    # After masks or a very deep cut, the stored statistics are too far off to train on.
+    freeze_norm_stats: {images: {0: {flops_kept: {0: false, 0.2: true}}, 2000: false}}
     label_smoothing: 0.1
     optimizer: muon
     optimizer.weight_decay: 0.01

@@ -11,8 +11,10 @@ from unittest import mock
 
 import pytest
 import torch
+from omegaconf import OmegaConf
 from torch.utils import backend_registration
 
+from runner.config import auto
 from runner.config.groups import GROUPS
 from runner.reporting.run import RunReporter
 
@@ -76,3 +78,8 @@ def assert_same_tensors(first, second):
     assert first.keys() == second.keys()
     for name, tensor in first.items():
         assert torch.equal(tensor, second[name]), name
+
+
+def printed_values(text):
+    """What `--cfg job` has printed, as a run without a preset takes it."""
+    return auto.resolve(OmegaConf.create(text))[0] | {"preset": "none"}

@@ -5,10 +5,10 @@ import shlex
 
 import pytest
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from omegaconf import OmegaConf
 
 from runner import cli
 from runner.cli import imagenet
+from runner.config import auto
 from runner.config.load import load_config
 from tests.support import ROOT
 
@@ -54,7 +54,7 @@ def test_a_command_composes(arguments, monkeypatch, tmp_path, capsys):
     configs = []
 
     def check(work, cfg, *_, **__):
-        configs.append(load_config(OmegaConf.to_container(cfg, resolve=True)))
+        configs.append(load_config(auto.resolve(cfg)[0]))
         return {"status": "completed"}
 
     monkeypatch.setattr(cli, "run_job", check)

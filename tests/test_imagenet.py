@@ -202,7 +202,7 @@ def test_the_defaults_are_the_originals(translated):
         **{"model": "resnet18", "dataset": "imagenet", "dataset.root": '"imagenet"', "device": "cpu"},
         **{"scheduler": "step", "scheduler.step_size": "30", "scheduler.gamma": "0.1", "epochs": "90"},
         **{"optimizer.lr": "0.1", "optimizer.momentum": "0.9", "optimizer.weight_decay": "0.0001"},
-        **{"batch_size": "256", "workers": "4", "log_every": "10"},
+        **{"batch_size": "256", "workers": "4", "log_every": "10", "preset": "none"},
     }
 
 

@@ -5,14 +5,13 @@ import shutil
 import numpy as np
 import pytest
 import torch
-import yaml
 from PIL import Image
 
 from runner.config.load import load_config
 from runner.data.cifar import CIFAR10_CLASSES
 from runner.data.mnist import SAMPLE_FOLDER
 from runner.run.build import build_schedule
-from tests.support import ROOT
+from tests.support import ROOT, printed_values
 
 RECIPES = sorted(path.stem for path in (ROOT / "recipes").glob("*.yaml"))
 # The ResNets' checkpoints take hundreds of megabytes an epoch, so the runs here swap the model.
@@ -43,7 +42,7 @@ def compose(run_cli, printed):
             run = run_cli("--cfg", "job", f"recipe={recipe}", *overrides)
             assert run.code == 0, run.output
             printed[recipe, overrides] = run.output
-        return yaml.safe_load(printed[recipe, overrides])
+        return printed_values(printed[recipe, overrides])
 
     return composed
 

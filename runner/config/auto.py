@@ -11,15 +11,13 @@ from runner.config.schema import Config
 from runner.data.options import AugmentOptions
 from runner.errors import UserError, first_line
 
-_PLAIN = {
-    **{key: getattr(Config, key) for key in ("epochs", "batch_size", "label_smoothing", "freeze_norm_stats")},
-    **{f"dataset.augment.{key}": getattr(AugmentOptions, key) for key in ("min_area", "padding")},
-}
+PLAIN = {key: getattr(Config, key) for key in ("epochs", "batch_size", "label_smoothing", "freeze_norm_stats")}
+_PLAIN_CROPS = {f"dataset.augment.{key}": getattr(AugmentOptions, key) for key in ("min_area", "padding")}
 
 
 def resolve(composed: DictConfig) -> tuple[dict[str, Any], frozenset[str]]:
     """The config as plain values, and the keys that are open to a preset."""
-    cfg, raw, plain = copy.deepcopy(composed), OmegaConf.to_container(composed), dict(_PLAIN)
+    cfg, raw, plain = copy.deepcopy(composed), OmegaConf.to_container(composed), PLAIN | _PLAIN_CROPS
     for group, kind in PLAIN_OPTIONS.items():
         if _at(raw, f"{group}.kind") == AUTO:
             plain |= {f"{group}.{key}": value for key, value in kind_defaults(group, kind).items()}

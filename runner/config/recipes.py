@@ -14,6 +14,7 @@ from hydra.core.config_store import ConfigStore
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from runner.config.auto import PLAIN
 from runner.config.catalog import PLAIN_OPTIONS, RECIPES_DIR, option_files, plain_option
 from runner.config.groups import GROUPS
 from runner.errors import UserError, suggest
@@ -61,6 +62,7 @@ def register_recipes(names: list[str], config_dir: Path | None, former: Mapping[
                 for option in option_files(group, config_dir):
                     if suited := _suited_values(group, own, option, inline):
                         store.store(f"{name}-{option}", suited, group=f"recipe_values/{group}")
+        values = {"preset": "none"} | PLAIN | values  # a recipe is a whole protocol
         defaults = [{f"override /{group}": option} for group, option in (PLAIN_OPTIONS | choices).items()]
         store.store(name, {"defaults": ["_self_", *defaults], **values}, group="recipe", package="_global_")
 

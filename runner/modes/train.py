@@ -30,7 +30,6 @@ from runner.training.start import start_run
 from runner.training.state import Progress, deciding_figure
 from runner.training.timeline import warn_of_waste
 from runner.weights import LATEST
-from runner.weights.read import WeightsFile
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +40,8 @@ def train(run: Run) -> None:
     source = None if earlier else starting_weights(config)
     build_schedule(config)  # a wrong one is refused before any data is read
     tracker, teacher = build_logger(config), run.task.teacher_weights()
-    if earlier and earlier.teacher_digest != _digest(teacher):
+    teacher_digest = teacher.digest if teacher else None
+    if earlier and earlier.teacher_digest != teacher_digest:
         raise UserError(
             f"{config.task.teacher} no longer holds the weights that have taught this run. Point task.teacher at "
             "those, or start a new run from this one with weights=FOLDER."
@@ -83,7 +83,7 @@ def train(run: Run) -> None:
                 stages=stages,
                 planned_budget=earlier.planned_budget if earlier else {"epochs": config.epochs, "steps": config.steps},
                 base_architecture=parts.base_architecture,
-                teacher_digest=_digest(run.task.teacher_weights()),
+                teacher_digest=teacher_digest,
             )
             writer = CheckpointWriter(request.folder, identity)
             if request.checkpoint:  # only now, so that a resume that is refused changes nothing
@@ -113,10 +113,6 @@ def train(run: Run) -> None:
             summary["peak_memory_bytes"] = run.device.peak_memory()
             if reporter:
                 _report_end(run, reporter, data, scores, progress)
-
-
-def _digest(teacher: WeightsFile | None) -> str | None:
-    return teacher.digest if teacher else None
 
 
 def _record_resume(run: Run) -> None:

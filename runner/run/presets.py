@@ -4,7 +4,6 @@ import logging
 import math
 import statistics
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import yaml
@@ -18,10 +17,8 @@ from runner.run.folder import record_config
 from runner.run.rank import Run, hparams_of
 from runner.run.request import Request
 from runner.training.timeline import steps_per_epoch
-from runner.utils.files import share_file
 from runner.utils.typed import shown
-from runner.weights import TEACHER
-from runner.weights.read import WeightsFile, weights_path
+from runner.weights.read import WeightsFile
 
 log = logging.getLogger(__name__)
 
@@ -53,8 +50,6 @@ def apply_preset(run: Run, info: DataInfo, data: Data | None, source: WeightsFil
     run.summary["hparams"] = hparams_of(values)
     if run.ranks.is_main:
         record_config(request.folder, values, request.overrides, keeps_first=True)
-        if "task.teacher" in chosen:  # a run that never asked for one must not be lost with its folder
-            share_file(weights_path(Path(chosen["task.teacher"])), request.folder / TEACHER)
     return replace(run, request=request, task=build_task(config))
 
 
@@ -63,6 +58,7 @@ def _choose(run: Run, info: DataInfo, source: WeightsFile | None) -> dict[str, A
     config, left_open = run.config, _open_keys(run.request)
     preset = yaml.safe_load((CONF_DIR / "presets.yaml").read_bytes())[config.preset]
     facts: dict[str, float] = {"images": info.train_samples, "pixels": min(info.input_shape[1:])}
+    facts["flops_kept"] = getattr(config.sparse, "flops", 0)
     batch_size = config.batch_size
     if "batch_size" in left_open:
         batch_size = _fitted_batch(_value(preset["settings"]["batch_size"], facts), run, info)
@@ -81,9 +77,6 @@ def _choose(run: Run, info: DataInfo, source: WeightsFile | None) -> dict[str, A
     groups = [group for group in GROUPS if f"{group}.kind" in left_open]
     given = {f"{group}.{key}" for group in groups for key in _given(run.request, group)}
     chosen = {key: wanted[key] for key in wanted.keys() - given if key in left_open or key.partition(".")[0] in groups}
-    knows_the_classes = source is not None and source.classes == info.classes
-    if config.sparse.kind in preset.get("teacher", ()) and knows_the_classes and "task" not in run.request.named:
-        chosen |= {"task": "distillation", "task.teacher": config.weights} if config.task.kind != "distillation" else {}
     return {"preset": config.preset} | dict(sorted(chosen.items()))
 
 
@@ -105,14 +98,14 @@ def _given(request: Request, group: str) -> dict[str, Any]:
 
 
 def _option(request: Request, group: str, name: str) -> dict[str, Any]:
-    return option_values(group, name) | {key: value for key, value in _given(request, group).items() if key != "kind"}
+    return option_values(group, name) | _given(request, group)
 
 
 def _value(entry: Any, facts: dict[str, float]) -> Any:
     if not isinstance(entry, dict):
         return entry
     ((fact, ladder),) = entry.items()
-    return ladder[max(start for start in ladder if start <= facts[fact])]
+    return _value(ladder[max(start for start in ladder if start <= facts[fact])], facts)
 
 
 def _fitted_batch(size: int, run: Run, info: DataInfo) -> int:

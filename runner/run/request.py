@@ -21,7 +21,7 @@ from runner.errors import UserError
 from runner.run.folder import find_checkpoint, recorded_config
 from runner.utils.files import has_same_content
 from runner.utils.typed import shown
-from runner.weights import LATEST, TEACHER
+from runner.weights import LATEST
 from runner.weights.metadata import with_paths_of
 from runner.weights.migration import upgraded
 
@@ -54,7 +54,7 @@ class Request:
         return set(map(key_of, self.overrides))
 
 
-def new_request(values: Values, overrides: list[str], folder: Path, left_open: frozenset[str]) -> Request:
+def new_request(values: Values, overrides: list[str], folder: Path, left_open: frozenset[str] = frozenset()) -> Request:
     named = set(map(key_of, overrides))
     if {"epochs", "steps"} & named == {"epochs"}:
         values["steps"] = None  # the command line's budget wins over a recipe's
@@ -153,8 +153,6 @@ def resume_request(composed: Values, overrides: list[str], folder: Path) -> Requ
 
     earlier, state = read_checkpoint(checkpoint)
     before, progress, stages = saved.with_defaults(earlier.config), state.progress, earlier.stages
-    if earlier.teacher_digest and (own_copy := checkpoint.with_name(TEACHER)).is_file():
-        before["task"]["teacher"] = str(own_copy)
     values = saved.resumed_values(before, earlier.overrides, composed, overrides)
     # A checkpoint alone never chooses code to run: the run's own YAML, or the command line, must name it too.
     if unvouched := set(saved.targets(values)) - set(saved.targets([recorded_config(checkpoint.parent), composed])):

@@ -3,7 +3,6 @@
 The names of a run's checkpoints are here, for the code that must not import torch.
 """
 
-TEACHER = "teacher.pth.tar"
 LATEST = "checkpoint.pth.tar"
 BEST = "model_best.pth.tar"
 

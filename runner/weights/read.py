@@ -63,7 +63,7 @@ class WeightsFile:
 
 def read_weights(path: Path, *, or_graph: bool = False) -> WeightsFile:
     """Reads a checkpoint, a state_dict, a safetensors file, or the best checkpoint of a run folder."""
-    given, path = path, weights_path(path.expanduser())
+    given, path = path, _find(path.expanduser())
     if or_graph and path.suffix == ".onnx":
         return _read_graph(path)
     if path.suffix in (".onnx", ".pt2"):
@@ -95,8 +95,7 @@ def read_torch_file(path: Path) -> Any:
     return content
 
 
-def weights_path(path: Path) -> Path:
-    """The file that `weights=` means."""
+def _find(path: Path) -> Path:
     if not path.is_dir():
         _require_file(path)
         return path

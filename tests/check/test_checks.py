@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-import yaml
 
 from runner import modes
 from runner.check import run_one, steps
@@ -12,6 +11,7 @@ from runner.check.steps import components
 from runner.config.groups import OPTIMIZERS, STRATEGIES
 from runner.config.load import load_config
 from runner.training.live import LiveStage
+from tests.support import printed_values
 
 
 def session_on(kind, folder):
@@ -45,7 +45,7 @@ def test_a_checks_config_is_the_command_lines(session, run_cli, tmp_path):
     small = "dataset=synthetic dataset.image_size=16 dataset.train_samples=96 dataset.val_samples=40 model.width=32"
     small += " model.blocks=2 batch_size=32 epochs=3 workers=0 scheduler=constant optimizer.lr=0.02"
     printed = run_cli("--cfg", "job", *settings, *small.split()).output
-    assert load_config(session.values(*settings)) == load_config(yaml.safe_load(printed))
+    assert load_config(session.values(*settings)) == load_config(printed_values(printed))
 
 
 @pytest.mark.skipif(torch.backends.mps.is_available(), reason="needs a device that is absent")

@@ -102,7 +102,7 @@ def misfiled(tmp_path):
 
 
 def test_wrongly_filed_training_images_come_first_even_once_they_are_learnt_by_heart(run_cli, misfiled, tmp_path):
-    run = completed(run_cli(*misfiled, "epochs=30", pictures=True))
+    run = completed(run_cli(*misfiled, "epochs=30", "label_smoothing=0", pictures=True))
     assert float(run.metrics[-1]["train_loss"]) < 0.03  # one wrong answer in 60 would cost more
     top = rows_of(run.folder / "mistakes.csv")[:3]
     assert list(top[0]) == ["path", "split", "label", "prediction", "probability"]

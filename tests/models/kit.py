@@ -1,6 +1,6 @@
 """The smallest member of each family, with the smallest images that it takes."""
 
-from runner.config.catalog import default_option, option_values
+from runner.config.catalog import option_values, plain_option
 from runner.config.groups import GROUPS
 from runner.config.schema import Config
 from runner.run.request import new_request
@@ -27,7 +27,7 @@ TIMM = {
 def request(folder, settings):
     """As the command line would, without the time that Hydra takes."""
     settings = {"workers": 0, "device": "cpu", "amp": "O0", "batch_size": 4, **settings}
-    values = default_values(Config) | {it: option_values(it, settings.get(it, default_option(it))) for it in GROUPS}
+    values = default_values(Config) | {it: option_values(it, settings.get(it, plain_option(it))) for it in GROUPS}
     for key in settings.keys() - GROUPS.keys():
         group, _, name = key.rpartition(".")
         (values[group] if group else values)[name] = settings[key]

@@ -10,7 +10,7 @@ from runner.config.load import load_config
 from runner.weights.migration import upgraded
 from tests.hardware.runs import completed, interrupted, stopping_at
 from tests.released.kit import summary_of, table
-from tests.support import TINY
+from tests.support import TINY, printed_values
 
 
 def sweep_of_format_1(folder, *overrides):
@@ -59,7 +59,7 @@ def test_a_users_class_is_owed_its_own_arguments_and_no_newer_ones(run_cli, tmp_
     (tmp_path / "mine" / group).mkdir(parents=True)
     (tmp_path / "mine" / group / "own.yaml").write_text(f"{text}\n_target_: mine.Own\n")
     printed = run_cli("--cfg", "job", "--config-dir", tmp_path / "mine", f"{group}=own").output
-    own = load_config(yaml.safe_load(printed)).user_classes[group]
+    own = load_config(printed_values(printed)).user_classes[group]
     assert {key: value for key, value in own.arguments.items() if key not in own.optional} == required
 
 

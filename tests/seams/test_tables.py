@@ -5,7 +5,7 @@ import re
 import pytest
 import yaml
 
-from runner.config.catalog import option_files
+from runner.config.catalog import default_option, option_files
 from runner.config.groups import GROUPS
 from tests.hardware.runs import completed
 from tests.seams.kit import column
@@ -92,5 +92,6 @@ def test_a_new_option_of_each_group_trains_and_has_its_settings_checked(run_cli,
 @pytest.mark.parametrize("group", GROUPS)
 def test_the_table_and_the_yaml_files_name_the_same_options(group):
     texts = "".join(path.read_text() for path in option_files(group).values())
-    assert set(re.findall(rf"/settings/{group}/(\w+)", texts)) == GROUPS[group].options.keys() - {"custom"}
+    kinds = GROUPS[group].options.keys() - {"custom"} | {default_option(group)} & {"auto"}
+    assert set(re.findall(rf"/settings/{group}/(\w+)", texts)) == kinds
     assert all(callable(GROUPS[group].builder(kind)) and GROUPS[group].settings(kind) for kind in GROUPS[group].options)

@@ -1,7 +1,5 @@
 """What a command gets for the settings that it leaves out."""
 
-import shutil
-
 import pytest
 import torch
 import yaml
@@ -156,19 +154,14 @@ def test_the_fitted_heads_loss_is_that_of_fits_that_each_leave_one_row_out(monke
     assert loss == pytest.approx(torch.nn.functional.cross_entropy(left_out, targets, label_smoothing=0.05).item())
 
 
-def test_a_cut_model_learns_from_the_uncut_one_and_resumes_without_its_folder(run_cli, tmp_path):
-    uncut = run_cli(*SHORT, "model.width=32").folder
-    cut = (f"weights={uncut}", "sparse=channels", "sparse.score_batches=1", "epochs=1", "workers=0", "device=cpu")
-    taught = run_cli(*cut)
-    assert (saved(taught)["preset"], saved(taught)["task"]["teacher"]) == ("recovery", str(uncut))
-    assert saved(run_cli(*cut, "task=classification"))["task"]["kind"] == "classification"
-    shutil.rmtree(uncut)
-    resumed = run_cli(f"resume={taught.folder.rename(tmp_path / 'moved')}", "epochs=2")
-    assert (resumed.code, resumed.summary["epochs"]) == (0, 2), resumed.output
-
-
 def test_a_sweep_with_a_preset_continues_and_gathers_its_seeds(run_cli):
     sweep = run_cli("-m", *SHORT, "seed=0,1")
     assert "0,1" in sweep.output
     again = run_cli(f"resume={sweep.folder}")
     assert (again.code, again.output.count("Already completed")) == (0, 2), again.output
+
+
+@pytest.mark.parametrize(("cut", "is_frozen"), [("channels", True), ("prune", False)])
+def test_a_recovery_is_long_and_keeps_the_statistics_only_where_they_still_fit(run_cli, planned, cut, is_frozen):
+    config = planned(f"weights={run_cli(*SHORT).folder}", f"sparse={cut}")
+    assert (config["preset"], config["epochs"], config["freeze_norm_stats"]) == ("recovery", 4800 / 64, is_frozen)

@@ -8,7 +8,7 @@ from tests.hardware.runs import SHORT, completed, interrupted, stopping_at, trai
 from tests.seams.kit import column
 
 MODEL = (*SHORT, "model.blocks=1")
-ON_CPU = ("batch_size=16", "workers=0", "device=cpu", "amp=O0", "optimizer.lr=0.02")
+ON_CPU = ("preset=none", "batch_size=16", "workers=0", "device=cpu", "amp=O0", "optimizer.lr=0.02")
 
 
 @pytest.fixture
