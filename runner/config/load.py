@@ -89,6 +89,8 @@ def _check_training(config: Config) -> None:
     key, budget = ("epochs", config.epochs) if config.steps is None else ("steps", config.steps)
     if not getattr(config.task, "teacher", True):
         raise UserError("task=distillation needs a trained model to learn from. Add task.teacher=RUN.")
+    if config.seconds is not None and not config.seconds > 0:
+        raise UserError(f"time={config.time} is not a length of time. Write it as 90s, 20m, 8h or 1h30m.")
     if budget == 0:
         raise UserError(f"{key}=0 leaves nothing to train. Give 1 or more, or use mode=eval or mode=plan.")
     if config.accumulate > 1 and config.compile in ("reduce-overhead", "max-autotune"):

@@ -42,6 +42,10 @@ def resumed_values(saved: Values, saved_overrides: list[str], composed: Values, 
         if f"dataset.{key}" not in map(key_of, overrides) and (table := _table_under_root(key, saved, values)):
             values["dataset"][key] = table
     values["config_dir"] = composed.get("config_dir") or saved.get("config_dir")
+    if (values["time"] is None) != (saved["time"] is None):
+        raise UserError("A resumed run keeps its kind of budget. Leave time= out, or start a new run with weights=.")
+    if saved["time"] is not None and (values["epochs"], values["steps"]) != (saved["epochs"], saved["steps"]):
+        raise UserError(f"This run's budget is time={saved['time']}, so epochs and steps have no effect. Change time.")
     if values["epochs"] != saved["epochs"] and values["steps"] is not None:
         raise UserError(f"This run's budget is steps={values['steps']}, so epochs has no effect. Change steps.")
     return values

@@ -9,6 +9,7 @@ from runner.data.options import DatasetOptions
 from runner.hardware.options import AmpOptions, DeviceOptions
 from runner.optim.options import EmaOptions, OptimizerOptions, WarmupOptions
 from runner.utils.bounds import Count, Positive, PositiveInt, Probability, Resumable
+from runner.utils.units import seconds_in
 from runner.utils.user_classes import UserClass
 from runner.weights.options import ExportOptions
 
@@ -47,6 +48,7 @@ class Config:
     preset: Literal["auto", "scratch", "finetune", "recovery", "none"] = "none"
     epochs: Resumable[Count] = 6
     steps: Resumable[Count | None] = None  # a budget in optimizer steps, instead of epochs
+    time: Resumable[float | str | None] = None  # a budget on the clock, instead of either: 90s, 20m, 8h
     start_epoch: Count = 0  # epochs to count as done, to take over another tool's run from weights=
     batch_size: PositiveInt = 64  # samples in an optimizer step, over all ranks
     accumulate: Resumable[PositiveInt] = 1  # micro-batches in a step
@@ -75,6 +77,10 @@ class Config:
 
     # By group. Such a group's options above then hold only the keys that the runner reads for any class.
     user_classes: dict[str, UserClass] = field(default_factory=dict)
+
+    @property
+    def seconds(self) -> float | None:
+        return None if self.time is None else seconds_in(self.time)
 
     @property
     def frozen(self) -> tuple[str, ...]:

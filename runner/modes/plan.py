@@ -33,6 +33,9 @@ def plan(run: Run) -> None:
         warn_of_waste(build_schedule(run.config), spans)
         *planned, dense = forecast(parts, spans + dense_spans, data)
     log.info("%s", forecast_table(planned, dense))
+    if seconds := run.config.seconds:
+        times = seconds / sum(item.seconds for item in planned)
+        log.info("time=%s would stretch each stage to about %.2g times its epochs here.", run.config.time, times)
     if data and any((item.load_seconds or 0) > item.step_seconds for item in planned):
         log.info("%s", cure_for_waiting(data, run.config, run.ranks.cores))
     figures = {"plan": [item.figures() for item in planned], "dense_plan": dense.figures()}

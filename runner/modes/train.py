@@ -1,6 +1,7 @@
 """`mode=train`, fresh or resumed."""
 
 import logging
+import shlex
 from contextlib import ExitStack, closing
 
 from runner.data.catalog import stored_description
@@ -13,6 +14,7 @@ from runner.reporting.outcome import outcome
 from runner.reporting.run import RunReporter
 from runner.reporting.summary import UNFINISHED, write_summary
 from runner.run.assembly import build_components
+from runner.run.budget import repeating_overrides, with_pace
 from runner.run.build import build_logger, build_schedule
 from runner.run.folder import record_config, record_going_back
 from runner.run.models import starting_weights
@@ -20,6 +22,7 @@ from runner.run.presets import apply_preset
 from runner.run.rank import Run
 from runner.run.validation import needs_validation, with_validation_split
 from runner.training.checkpoint import CheckpointWriter, RunIdentity, read_checkpoint
+from runner.training.clock import Clock
 from runner.training.evaluation import Scores
 from runner.training.forecast import try_largest_stage
 from runner.training.loop import Trainer
@@ -52,6 +55,7 @@ def train(run: Run) -> None:
             data.close()
             run, data = with_validation_split(run, source, teacher)
             stack.callback(data.close)
+        run, pace = (run, None) if config.time is None else with_pace(run, data, source, earlier)
         run = run if earlier else apply_preset(run, data.info, data, source)
         request, config, info, schedule = run.request, run.config, data.info, build_schedule(run.config)
         parts = build_components(run, info, data, source, earlier.base_architecture if earlier else None)
@@ -64,12 +68,16 @@ def train(run: Run) -> None:
                 "Resuming at step %d, in epoch %d, from %s",
                 *(state.progress.step, state.progress.epoch + 1, request.checkpoint),
             )
-        progress, spans = state.progress, parts.spans(stages)
+        progress = state.progress
+        clock = Clock(parts, stages, progress, pace, request.began) if pace else None
+        spans = clock.spans if clock else parts.spans(stages)
         if earlier is None or earlier.config["objective"] != config.objective:
             progress.best_by = deciding_figure(config.objective, metrics, config.ema.decay is not None)
             progress.stale_epochs = 0
         warn_of_waste(schedule, spans)
         try_largest_stage(parts, stages[progress.stage :], data)
+        if clock and (earlier is None or earlier.config["time"] != config.time):
+            clock.start()
 
         writer = reporter = None
         if run.ranks.is_main:
@@ -99,7 +107,7 @@ def train(run: Run) -> None:
         figures: Figures = {}
         scores: dict[str, Scores] = {}
         try:
-            trainer = Trainer(parts, data, spans, schedule, state, writer, reporter)
+            trainer = Trainer(parts, data, spans, schedule, state, writer, reporter, clock)
             if trainer.run():
                 figures, scores = score_result(parts, data, stages, request.folder, trainer.result_scores)
             summary["status"] = "completed" if scores else "interrupted"
@@ -110,6 +118,7 @@ def train(run: Run) -> None:
             raise
         finally:
             summary.update(results(progress, spans, metrics[0], bool(scores)) | figures)
+            summary["repeat"] = repeating_overrides(config, spans) if clock and scores else None
             summary["peak_memory_bytes"] = run.device.peak_memory()
             if reporter:
                 _report_end(run, reporter, data, scores, progress)
@@ -127,6 +136,8 @@ def _report_end(run: Run, reporter: RunReporter, data: Data, scores: dict[str, S
     reporter.console.show_stages(run.summary)
     if run.summary["stopped_early"]:
         log.info("Stopped early, since %s had stopped improving.", progress.best_by or "the score")
+    if run.summary["repeat"]:
+        log.info("To repeat this run by steps, add: %s", shlex.join(run.summary["repeat"]))
     if scores:
         log.info("%s", outcome(run.summary, run.task.metrics[0], data.info.noun))
         for path in report_findings(run.request, data, scores, persistent(progress.mistakes, progress.epoch)):

@@ -117,12 +117,18 @@ def _verdict(groups: Sequence[Group], objective: str) -> tuple[list[str], list[G
         return ["No run is named best, because these are test scores. Add dataset.val_fraction=0.1 to choose."], []
     if any(group.runs[0].scored_on != first.runs[0].scored_on for group in rivals):
         return ["No run is named best, because they were not all scored on the same data.", first_row], []
+    lead = _lead(first, rivals[0], objective) if rivals else []
     if tied := [group for group in rivals if is_within_noise(first, group, objective)]:
         line = f"No clear best: the {len(tied) + 1} rows ranked 1= are within noise of the first. More seeds may tell."
-        return [line, first_row], [first, *tied]
+        return [*lead, line, first_row], [first, *tied]
     caveat = "Each row is one run, so another seed may change the order. Try seed=0,1,2."
     is_one_seed = rivals and all(len(group.runs) == 1 for group in groups)
-    return [*([caveat] if is_one_seed else []), f"Best: {_command(first)}"], []
+    return [*lead, *([caveat] if is_one_seed else []), f"Best: {_command(first)}"], []
+
+
+def _lead(first: Group, second: Group, objective: str) -> list[str]:
+    one, two = first.statistic(objective), second.statistic(objective)
+    return [f"The first row leads the second by {abs(one[0] - two[0]):.3g} in {objective}."] if one and two else []
 
 
 def _draw(path: Path, groups: Sequence[Group], names: dict[str, list[str]], headline: Metric) -> None:

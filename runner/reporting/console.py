@@ -18,8 +18,6 @@ log = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_BARS = 0.2
 SECONDS_BETWEEN_LINES = 30.0
-# A step's time grows as about this power of its FLOPs, because small layers leave the hardware partly idle.
-_FIRST_GUESS_OF_POWER = 0.7
 
 
 class Bar(tqdm):
@@ -52,7 +50,7 @@ def seconds_left(outline: Sequence[StageOutline], stage: int, step: int, paces: 
     """From `paces`, the seconds a step of this stage and the earlier ones, and the later stages' FLOPs."""
     current = outline[stage]
     steps = float(max(sum(earlier.steps for earlier in outline[: stage + 1]) - step, 0))
-    power = _FIRST_GUESS_OF_POWER
+    power = units.STEP_TIME_POWER
     if paces.get(stage - 1) and paces[stage] and (growth := _cost_ratio(current, outline[stage - 1])) > 1.2:
         power = min(max(math.log(paces[stage] / paces[stage - 1], growth), 0), 1)
     steps += sum(later.steps * _cost_ratio(later, current) ** power for later in outline[stage + 1 :])
@@ -77,9 +75,11 @@ class Console(Logger):
         self._unit = "img/s"
 
     def start(self, run: RunInfo) -> None:
-        self._outline, self._headline, self._step = run.outline, run.metrics[0], run.step
-        self._epochs = sum(stage.epochs for stage in run.outline)
-        self._began = monotonic() - run.seconds
+        self._headline, self._step, self._began = run.metrics[0], run.step, monotonic() - run.seconds
+        self.follow(run.outline)
+
+    def follow(self, outline: list[StageOutline]) -> None:
+        self._outline, self._epochs = outline, sum(stage.epochs for stage in outline)
 
     def begin_epoch(self, epoch: int, stage: int, steps_in_epoch: int, done_in_epoch: int, of_images: bool) -> None:
         now, self._unit = monotonic(), "img/s" if of_images else "samples/s"
@@ -142,7 +142,7 @@ class Console(Logger):
             self._bar = Bar(
                 desc=place, total=total, bar_format=layout, file=sys.stderr, leave=False, dynamic_ncols=True
             )
-        self._bar.n = min(self._step, total)
+        self._bar.n, self._bar.total = min(self._step, total), total
         self._bar.set_description_str(f"{place}  {pace}")
 
     def _place(self, epoch: int, stage: int) -> str:

@@ -89,4 +89,6 @@ def _config_but_seed(config: dict[str, Any]) -> list[tuple[str, Any]]:
     rest = {key: value for key, value in config.items() if key not in ("seed", "resume", "workers")}
     if isinstance(device := rest.get("device"), dict):  # parallel jobs each get their own share of the machine
         rest["device"] = {key: value for key, value in device.items() if key not in ("index", "threads")}
+    if rest.get("time") is not None:  # each run has worked these out from its own speed
+        rest = {key: value for key, value in rest.items() if key not in ("steps", "scheduler", "dataset")}
     return sorted(rest.items())

@@ -1,9 +1,11 @@
 """One job, from its composed config to its summary: the checks, the folder, then the work."""
 
 import logging
+import time
 import traceback
 from collections.abc import Callable
 from contextlib import chdir, nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +37,7 @@ def run_job(
 
     With `continue_existing`, a folder that holds this same job is resumed, or skipped if it has completed.
     """
-    (values, left_open), writes = auto.resolve(cfg), is_first_rank()
+    began, (values, left_open), writes = time.monotonic(), auto.resolve(cfg), is_first_rank()
     _settle_paths(values)
     with logging_to(quiet=not writes), limits_as_messages(folder):
         # With hydra.job.chdir, paths as typed still start from where the command was given.
@@ -58,10 +60,12 @@ def run_job(
                 run_folder.refuse_if_used(folder)
             if request.is_complete and (summary := read_summary(folder)) and summary["status"] == "completed":
                 cures = ["raise early_stopping.patience"] * request.has_stalled
-                cures += ["give it more epochs or steps"] * (not summary.get("stopped_early"))
+                cures += [f"give it more {'epochs or steps' if request.config.time is None else 'time'}"] * (
+                    not summary.get("stopped_early")
+                )
                 log.info("This run is complete, so it stays as it is. To train on, %s.", " and ".join(cures))
                 return summary
-            return _run(work, request, writes)
+            return _run(work, replace(request, began=began), writes)
 
 
 def _run(work: Work, request: Request, writes: bool) -> dict[str, Any]:

@@ -44,7 +44,8 @@ def apply_preset(run: Run, info: DataInfo, data: Data | None, source: WeightsFil
     config = request.config
     is_small = info.train_samples < _FEW_IMAGES * len(info.classes)
     if config.origin is None and config.dataset.kind in ("folder", "huggingface") and is_small:
-        log.info("So few images learn much better from published weights: add model=resnet18 model.pretrained=true.")
+        model = "model=resnet18 " * ("model" not in chosen and not hasattr(config.model, "pretrained"))
+        log.info("So few images are learnt much better from published weights: add %smodel.pretrained=true.", model)
     if isinstance(data, Batches):
         data.augment = config.dataset.augment
     run.summary["hparams"] = hparams_of(values)

@@ -27,7 +27,7 @@ from runner.weights.migration import upgraded
 
 log = logging.getLogger(__name__)
 
-_BUDGET = ("epochs", "steps")
+_BUDGET = ("epochs", "steps", "time")
 # Of a resume's other settings, only these hold where nothing is left to train: the rest never shaped the result.
 _PLACEMENT = ("device", "workers", "dataset.root", "dataset.name", "config_dir", "logger")
 
@@ -42,8 +42,10 @@ class Request:
     is_complete: bool = False  # it is the end of the run that the folder holds
     has_stalled: bool = False  # it has spent early stopping's patience
     is_compared: bool = False  # with a sweep's other jobs, so that its score helps to choose
+    is_searched: bool = False  # its score also steers the sweep
     draws_pictures: bool = True
     left_open: frozenset[str] = frozenset()  # the keys that a preset may choose
+    began: float = 0.0  # on the monotonic clock
 
     def with_values(self, values: Values) -> "Request":
         return replace(self, config=load_config(values), values=values)
@@ -58,6 +60,8 @@ def new_request(values: Values, overrides: list[str], folder: Path, left_open: f
     named = set(map(key_of, overrides))
     if {"epochs", "steps"} & named == {"epochs"}:
         values["steps"] = None  # the command line's budget wins over a recipe's
+    if {"epochs", "steps"} & named and "time" not in named:
+        values["time"] = None
     keeps_images, names_data = False, bool(named & {"dataset", "recipe"})
     if values["weights"] is not None and (inherited := _from_weights(values, overrides)) is not None:
         values = inherited
@@ -167,6 +171,8 @@ def resume_request(composed: Values, overrides: list[str], folder: Path) -> Requ
 
     if same_budget := not changed.keys() & _BUDGET:
         is_over = (progress.stage + 1, progress.stage_step) == (len(stages), stages[-1].steps)
+    elif config.time is not None:
+        is_over = False
     else:
         is_over = config.epochs == progress.epoch if config.steps is None else config.steps == progress.step
     patiences = config.early_stopping.patience, before["early_stopping"]["patience"]

@@ -15,7 +15,7 @@ from runner.weights.read import WeightsFile
 log = logging.getLogger(__name__)
 
 _HELD_OUT = 0.1
-_NO_FAIR_DATA = "Early stopping and another objective need validation data, but {}, and test data must not choose."
+_NO_FAIR_DATA = "Stopping early, searching and other objectives need validation, but {}, and test data must not choose."
 
 
 def needs_validation(request: Request, earlier: RunIdentity | None) -> bool:
@@ -26,7 +26,8 @@ def needs_validation(request: Request, earlier: RunIdentity | None) -> bool:
         cause = _NO_FAIR_DATA.format("this run has trained on all of its training split")
         raise UserError(f"{cause} Resume without them, or start a new run with them.")
     # Weights from another run have trained on all that could be held out, so comparing alone is no reason to.
-    return not earlier and (config.asks_to_choose or (request.is_compared and config.weights is None))
+    is_compared = request.is_searched or (request.is_compared and config.weights is None)
+    return not earlier and (config.asks_to_choose or is_compared)
 
 
 def with_validation_split(run: Run, source: WeightsFile | None, teacher: WeightsFile | None) -> tuple[Run, Data]:

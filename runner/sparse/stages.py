@@ -136,6 +136,9 @@ class Strategy:
 
     # Whether `weights=` with channels removed grow back to the plain model, and do not keep their shape.
     regrows = False
+    # Under time=, a stage has `stretch` times the steps that `plan` gave it, which may change at any step.
+    stretch = 1.0
+    least_steps = 1  # that a stage may be squeezed to
 
     @property
     def keeps_masks(self) -> bool:
@@ -174,6 +177,10 @@ class Strategy:
     def attach(self, state: ModelState, index: int, live: LiveWeights) -> StepHook:
         """The hook for stage `index`. Runs whenever the live objects are built, so also in mid-stage."""
         return StepHook()
+
+    def as_planned(self, step: int) -> int:
+        """Where a step of the present stage lies in the plan, for whatever must end before the stage does."""
+        return round(step / self.stretch)
 
     def is_target(self, index: int, step: int) -> bool:
         """Whether the model is as the user asked, `step` steps into stage `index`: the last one that is no control."""

@@ -1,6 +1,7 @@
 """One job of a sweep. Whatever happens to it, it leaves a row for the table and lets the others run."""
 
 import gc
+import importlib
 import logging
 import math
 import os
@@ -59,7 +60,9 @@ def run_sweep_job(work: Work, cfg: DictConfig) -> float:
             if command and command.format_version < FORMAT_VERSION:
                 _restore_settings(cfg, command.format_version)
             elif set(map(key_of, swept)) - {"seed"}:
-                work = partial(_compared, work)
+                work = partial(_compared, work, uses(hydra.sweeper, "optuna"))
+            if cfg.time is not None:
+                importlib.import_module("runner.modes.train")  # or the first job alone would pay for loading torch
             summary = run_job(work, cfg, folder, overrides, continue_existing=True)
         except KeyboardInterrupt:
             pass
@@ -79,8 +82,8 @@ def run_sweep_job(work: Work, cfg: DictConfig) -> float:
     return _score(cfg.objective, summary)
 
 
-def _compared(work: Work, request: Request) -> dict[str, Any]:
-    return work(replace(request, is_compared=True))
+def _compared(work: Work, is_searched: bool, request: Request) -> dict[str, Any]:
+    return work(replace(request, is_compared=True, is_searched=is_searched))
 
 
 def _restore_settings(cfg: DictConfig, format_version: int) -> None:

@@ -27,6 +27,7 @@ _FIRST_PROBE = 4
 _LONGEST_PROBE_SECONDS = 0.8
 _SECONDS_PER_PROBE = 0.25
 _LOADED_BATCHES = 3
+_SAVED_A_SECOND = 2e7  # parameters, with their optimizer's state
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,34 @@ def forecast(parts: Components, spans: list[Span], data: Data | None = None) -> 
         samples = span.samples(parts.info.train_samples)
         forecasts.append(Forecast(span, cost, parts.image_size(stage), samples, *timings[shape]))
     return forecasts
+
+
+@dataclass(frozen=True)
+class Pace:
+    """Of the plain model."""
+
+    step_seconds: float
+    step_flops: float
+    epoch_end_seconds: float  # validation and the checkpoint
+
+
+def measure_pace(parts: Components, data: Data) -> Pace:
+    """Quickly, and without compiling: a run with a budget on the clock then measures its own steps."""
+    parts, stage = parts.spare(Strategy(), compile=False), Stage("dense", 1, parts.config.batch_size)
+    live, times = _spare_stage(parts, stage), []
+    with closing(live.engine), closing(data.eval_batches(live.eval_feed, "val", _LOADED_BATCHES)) as batches:
+        step_seconds, _ = _time_step(parts, live, stage)
+        with live.engine.evaluating() as forward:
+            start = time.perf_counter()
+            for batch in batches:
+                forward(batch.inputs)
+                parts.device.synchronize()
+                times.append((time.perf_counter() - start) / batch.global_size)
+                start = time.perf_counter()
+    scored = min(parts.info.val_samples, (parts.config.limit_val_batches or math.inf) * live.eval_feed.batch_size)
+    scoring = min(times, default=0) * scored * (1 + (live.ema is not None))
+    pace = Pace(step_seconds, live.cost.train_flops * stage.batch_size, scoring + live.cost.params / _SAVED_A_SECOND)
+    return parts.ranks.broadcast(pace)
 
 
 def forecast_table(stages: list[Forecast], dense: Forecast) -> str:

@@ -3,10 +3,11 @@
 import math
 import time
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
+from runner.data.batches import Batches
 from runner.data.source import Batch, Data, HeldOut
 from runner.optim.schedule import Schedule
 from runner.reporting.figures import Figures, epoch_columns
@@ -14,11 +15,13 @@ from runner.reporting.run import RunReporter
 from runner.sparse.pruning.masks import overall_sparsity
 from runner.sparse.stages import Tensors, enter_stage
 from runner.training.checkpoint import CheckpointWriter
+from runner.training.clock import Clock
 from runner.training.components import Components
 from runner.training.evaluation import EvaluationStoppedError, Scores, prefixed, score_split
 from runner.training.live import LiveStage
 from runner.training.mistakes import AnswerLog
 from runner.training.monitors import DataWait, DivergedError, LossBuffer, cure_for_waiting
+from runner.training.results import outline
 from runner.training.state import EpochTally, RunState
 from runner.training.timeline import Span, result_stage
 from runner.utils.signals import StopRequest, on_stop_signal
@@ -33,6 +36,7 @@ class Trainer:
     state: RunState
     writer: CheckpointWriter | None  # these two are None on all ranks but the first
     reporter: RunReporter | None
+    clock: Clock | None = None  # it owns `spans`, for a run with time=
 
     def __post_init__(self) -> None:
         self.progress, self._config, self._headline = self.state.progress, self.parts.config, self.parts.task.metrics[0]
@@ -107,13 +111,29 @@ class Trainer:
             self.reporter.console.begin_epoch(progress.epoch + 1, progress.stage, batches, tally.batches, of_images)
         self._clock = time.perf_counter()
         live.engine.train()
+        if self.clock and progress.stage_step < span.stage.steps:
+            batches, self.clock.next_fit = span.steps_per_epoch, progress.step  # the stage may yet grow longer
+            if isinstance(self.data, Batches):
+                ramp = self._config.dataset.augment.ramp_epochs * span.stretch
+                self.data.augment = replace(self.data.augment, ramp_epochs=ramp)
         with closing(self.data.train_batches(live.feed, progress.epoch, tally.batches, batches)) as loader:
             for batch in self._data_wait.timed(loader, tally):
+                if self.clock and progress.step >= self.clock.next_fit:
+                    self._refit(self.clock)
                 if self._step(batch) and not self._pause():
                     return False
+                if progress.stage_step == self._span.stage.steps:
+                    break
         self._log_losses()
         self._charge_time()
+        if self.clock:
+            self.clock.lap()
         return True
+
+    def _refit(self, clock: Clock) -> None:
+        clock.refit()
+        if self.reporter:
+            self.reporter.console.follow(outline(self.parts, self.spans))
 
     def _step(self, batch: Batch) -> bool:
         """Trains and reports. Returns whether a save or a stop is due."""
@@ -261,6 +281,8 @@ class Trainer:
             raise DivergedError("the weights are no longer finite", self.progress.step)
 
     def _write(self, *, is_best: bool = False, ends_stage: bool = False) -> None:
+        if self.clock:
+            self.progress.seconds = self.clock.spent
         if self.writer:
             self.writer.save(self.state, is_best=is_best, ends_stage=ends_stage)
         self._live.release()

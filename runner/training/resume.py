@@ -41,7 +41,10 @@ def resume_run(parts: Components, data: Data, earlier: RunIdentity, state: RunSt
     stages = _stages_for_ranks(earlier.stages, before, now, progress)
     stages = _stages_for_budget(parts.strategy, stages, before, now, progress)
     refuse_frozen_growth(parts, stages[progress.stage :])
-    if not progress.has_ended(stages[progress.stage], parts.config.early_stopping.patience):
+    has_new_time = earlier.config.get("time") != parts.config.time
+    if has_new_time and any(stage.restarts_schedule for stage in stages):
+        raise UserError("A run in rounds cannot change its time on resume: the rounds would not compare.")
+    if has_new_time or not progress.has_ended(stages[progress.stage], parts.config.early_stopping.patience):
         progress.tests.pop(progress.stage, None)  # that was the score of an end that is one no longer
     return stages
 

@@ -43,6 +43,9 @@ class Progress:
     best_by: str | None = None  # the column that chooses the best checkpoint; None: the headline
     best_row: Figures = field(default_factory=dict)  # of that checkpoint; epoch 0 is the starting weights
     stale_epochs: int = 0  # since then, of those that could have been the best
+    # Of a run with time=: the clock, over all its processes, and each stage's steps before they were fitted to it.
+    seconds: float = 0.0
+    planned_steps: list[int] = field(default_factory=list)
 
     def has_stalled(self, patience: int | None) -> bool:
         return patience is not None and self.stale_epochs >= patience and not self.tally.batches

@@ -31,13 +31,22 @@ class Span:
     schedule_start: float  # epochs into the schedule at the stage's first step
     schedule_epochs: float  # the schedule's whole length
     course: tuple[tuple[float, float], ...] = ()  # of each stage in the schedule: its epochs, and a sample's FLOPs
+    stretch: float = 1.0  # the epochs of training for each of the schedule's, where the run is fitted to the clock
 
     @property
     def epochs(self) -> int:
         return math.ceil(self.stage.steps / self.steps_per_epoch)
 
     def schedule_position(self, stage_step: float) -> float:
-        return self.schedule_start + stage_step / self.steps_per_epoch
+        return self.schedule_start + stage_step / self.steps_per_epoch / self.stretch
+
+    def with_schedule_of(self, planned: "Span") -> "Span":
+        """The planned schedule, stretched or squeezed to this one's length."""
+        stretch = self.schedule_epochs / planned.schedule_epochs
+        course = tuple((epochs / stretch, flops) for epochs, flops in self.course)
+        return Span(
+            self.stage, self.steps_per_epoch, self.schedule_start / stretch, planned.schedule_epochs, course, stretch
+        )
 
     def samples(self, train_samples: int) -> int:
         whole_epochs, extra_steps = divmod(self.stage.steps, self.steps_per_epoch)

@@ -1,8 +1,13 @@
 """Figures as people read them."""
 
 import math
+import re
 
 MISSING = "-"
+# A step's time grows as about this power of its FLOPs, because small layers leave the hardware partly idle.
+STEP_TIME_POWER = 0.7
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
+_PART = r"([0-9]+(?:\.[0-9]+)?)([smhd])"
 
 
 def duration(seconds: float) -> str:
@@ -15,6 +20,14 @@ def duration(seconds: float) -> str:
     if days:
         return f"{days}d{hours:02}h"
     return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{rest:02}s"
+
+
+def seconds_in(time: str | float) -> float:
+    """Of 90s, 20m, 1h30m or a bare number. NaN for anything else."""
+    if not isinstance(time, str):
+        return time
+    parts = re.findall(_PART, time) if re.fullmatch(f"(?:{_PART})+", time) else []
+    return sum(float(number) * _SECONDS[unit] for number, unit in parts) if parts else math.nan
 
 
 def si(value: float) -> str:

@@ -54,3 +54,11 @@ def test_a_model_that_has_seen_every_training_image_leaves_nothing_to_choose_by(
         refused = run_cli(command, "epochs=3", "early_stopping.patience=1")
         assert refused.code == 1 and "test data must not choose" in refused.output
     assert {line.split(",")[1] for line in (folder / "mistakes.csv").read_text().splitlines()[1:]} <= {"train", "test"}
+
+
+@pytest.mark.slow
+def test_test_data_does_not_steer_a_search_from_trained_weights(run_cli, only_test):
+    start = f"weights={completed(run_cli(*only_test, 'epochs=1')).folder}"
+    search = ("-m", "hydra/sweeper=optuna", "hydra.sweeper.n_trials=1", "optimizer.lr=interval(0.01,0.1)")
+    refused = run_cli(*search, start, "epochs=1")
+    assert refused.code == 1 and "test data must not choose" in refused.output

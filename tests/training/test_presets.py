@@ -3,9 +3,10 @@
 import pytest
 import torch
 import yaml
+from PIL import Image
 
 from runner.training.head import ridge_classifier
-from tests.support import assert_same_tensors
+from tests.support import assert_same_tensors, printed_values
 
 DATA = ("dataset=synthetic", "dataset.image_size=8", "dataset.train_samples=64", "dataset.val_samples=20")
 SMALL = (*DATA, "workers=0", "device=cpu", "amp=O0")
@@ -64,6 +65,21 @@ def test_photos_get_a_model_for_photos_and_no_more_memory_than_the_plain_batch_t
     assert (config["model"]["name"], config["model"]["pretrained"], config["batch_size"]) == ("resnet18", False, 64)
     assert planned("dataset=imagenet", "accumulate=4")["batch_size"] == 256
     assert planned("dataset=imagenet", "model.width=8")["model"]["kind"] == "convnet"
+
+
+def test_asking_for_published_weights_is_enough_to_get_a_model_that_has_them(run_cli):
+    printed = run_cli("--cfg", "job", "dataset=folder", "model.pretrained=true").output
+    assert printed_values(printed)["model"] == {"kind": "torchvision", "name": "resnet18", "pretrained": True}
+
+
+def test_a_small_folder_is_told_of_published_weights(run_cli, tmp_path):
+    for number in range(12):
+        (tmp_path / f"photos/{number % 2}").mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (8, 8), (number, 0, 0)).save(tmp_path / f"photos/{number % 2}/{number}.png")
+    run = run_cli(
+        "dataset=folder", f"dataset.root={tmp_path / 'photos'}", "dataset.image_size=8", "steps=1", "workers=0"
+    )
+    assert "add model.pretrained=true" in run.output
 
 
 @pytest.mark.parametrize("setting", ["optimizer.lr=0.1", "optimizer=sgd", "optimizer.weight_decay=0.0001"])

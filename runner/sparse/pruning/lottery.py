@@ -44,7 +44,7 @@ class Lottery(Strategy):
                 f"sparse.rewind_step={options.rewind_step} must come before the end of a round, which has "
                 f"{steps} steps. Lower it, or train longer."
             )
-        self._facts = facts
+        self._facts, self.least_steps = facts, options.rewind_step + 1
         self._layers = PrunableLayers(facts, options.exclude)
         self._groups = self._group_layers()
         self._refuse_certain_emptying({name: shape.numel() for name, shape in self._layers.shapes.items()})

@@ -108,7 +108,7 @@ class Prune(Strategy):
         return _FollowRamp(self, state, live)
 
     def is_target(self, index: int, step: int) -> bool:
-        return step >= self.ramp.end
+        return self.as_planned(step) >= self.ramp.end
 
     def choose(
         self, weights: Mapping[str, Tensor], masks: Tensors, start_sparsity: float, progress: float
@@ -157,7 +157,7 @@ class _FollowRamp(HoldMasks):
         self._warned_of: set[str] = set()
 
     def after_step(self, step: int) -> None:
-        progress = self._strategy.ramp.progress(step)
+        progress = self._strategy.ramp.progress(self._strategy.as_planned(step))
         if progress > self._progress:
             self._prune(progress)
         super().after_step(step)

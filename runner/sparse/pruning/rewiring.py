@@ -1,7 +1,7 @@
 """RigL's step: when to rewire and how much, and what becomes of the optimizer's state."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 
 import numpy as np
@@ -75,17 +75,26 @@ class Rewire(HoldMasks):
     """Rewires between the backward pass and the optimizer, so a new weight leaves zero in the step that chose it."""
 
     def __init__(
-        self, state: ModelState, live: LiveWeights, layers: PrunableLayers, flops: SparseFlops, seed: int, regrow: str
+        self,
+        state: ModelState,
+        live: LiveWeights,
+        layers: PrunableLayers,
+        flops: SparseFlops,
+        seed: int,
+        regrow: str,
+        as_planned: Callable[[int], int] = int,
     ) -> None:
         super().__init__(layers.masks_of(state), live)
         self._layers, self._flops, self._seed, self._by_gradient = layers, flops, seed, regrow == "gradient"
         self._schedule, self._counters = UpdateSchedule(**state.memory["timetable"]), Counters(**state.memory["tally"])
+        self._as_planned = as_planned
         self._movable = [name for name in layers.shapes if not self.masks[name].all()]
 
     def before_step(self, step: int) -> None:
         counters, schedule = self._counters, self._schedule
         counters.steps += 1
-        counters.is_due = step < schedule.end and (counters.is_due or step % schedule.every == 0)
+        is_open = self._as_planned(step) < schedule.end
+        counters.is_due = is_open and (counters.is_due or step % schedule.every == 0)
         if not counters.is_due:
             super().before_step(step)
 
@@ -115,7 +124,7 @@ class Rewire(HoldMasks):
         state.memory["tally"] = asdict(self._counters)
 
     def _rewire(self, step: int, gradients: Tensors) -> None:
-        fraction, random = self._schedule.fraction(step), np.random.default_rng([self._seed, step])
+        fraction, random = self._schedule.fraction(self._as_planned(step)), np.random.default_rng([self._seed, step])
         signed, moved = _signed_moments(self.live), {}
         for name, gradient in gradients.items():
             weight, before = self.live.parameters[name].detach().cpu(), self.masks[name]

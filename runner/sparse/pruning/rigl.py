@@ -71,7 +71,7 @@ class RigL(Strategy):
             f"Sparse kernels would need {flops.training_share(state.masks, {}, 0):.1%} of the dense FLOPs a step. "
             "This run uses dense kernels, which save no time."
         )
-        return Rewire(state, live, self._layers, flops, facts.seed, self.options.regrow)
+        return Rewire(state, live, self._layers, flops, facts.seed, self.options.regrow, self.as_planned)
 
     def _first_masks(self, weights: Tensors, given: Tensors, counts: dict[str, int]) -> Tensors:
         random, masks = np.random.default_rng([self._facts.seed, 0]), {}

@@ -1,0 +1,72 @@
+"""`time=`: a first length for a run that states none, and the overrides that repeat a finished one by steps."""
+
+import logging
+import time
+from dataclasses import replace
+from typing import Any
+
+from runner.config.schema import Config
+from runner.data.source import Data
+from runner.run.assembly import build_components
+from runner.run.presets import apply_preset
+from runner.run.rank import Run
+from runner.training.checkpoint import RunIdentity
+from runner.training.forecast import Pace, measure_pace
+from runner.training.timeline import Span
+from runner.utils.typed import shown
+from runner.weights.read import WeightsFile
+
+_LEAST_PLANNED_STEPS = 100  # so that any strategy can lay itself out. The clock refuses a budget that is too short
+_IN_EPOCHS = (
+    *("scheduler.warmup_epochs", "scheduler.step_size", "scheduler.milestones", "ema.warmup_epochs"),
+    *("dataset.augment.ramp_epochs", "sparse.start_epoch", "sparse.end_epoch"),
+)
+
+
+def with_pace(run: Run, data: Data, source: WeightsFile | None, earlier: RunIdentity | None) -> tuple[Run, Pace]:
+    """Times the plain model. A new run that states no length is planned for the steps that its time then allows."""
+    logging.disable(logging.WARNING)  # the run says it all when it builds its real parts
+    try:
+        trial = run if earlier else apply_preset(run, data.info, data, source)
+        parts = build_components(trial, data.info, data, source, earlier.base_architecture if earlier else None)
+        pace = measure_pace(parts, data)
+    finally:
+        logging.disable(logging.NOTSET)
+    request, config = run.request, trial.config
+    if "epochs" not in request.left_open or config.steps or getattr(config.sparse, "epochs_each_stage", None):
+        return run, pace
+    left = (config.seconds or 0) - (time.monotonic() - request.began)
+    step_seconds = pace.step_seconds + pace.epoch_end_seconds / parts.facts().steps_per_epoch(config.batch_size)
+    steps = run.ranks.broadcast(max(int(left / step_seconds), _LEAST_PLANNED_STEPS))
+    return replace(run, request=request.with_values(request.values | {"steps": steps})), pace
+
+
+def repeating_overrides(config: Config, spans: list[Span]) -> list[str]:
+    """To add to the run's command."""
+    steps, stretch = [span.stage.steps for span in spans], spans[0].stretch
+    is_in_rounds = any(span.stage.restarts_schedule for span in spans)
+    settings: dict[str, Any] = {"time": None, "steps": sum(steps) // (len(steps) if is_in_rounds else 1)}
+    for key in _IN_EPOCHS:
+        value: Any = config
+        for name in key.split("."):
+            value = getattr(value, name, None)
+        if value:
+            settings[key] = (
+                [_scaled(it, stretch) for it in value] if isinstance(value, tuple) else _scaled(value, stretch)
+            )
+    if getattr(config.sparse, "epochs_each_stage", None):
+        settings["sparse.epochs_each_stage"] = [
+            *(max(1, round(it.stage.steps / it.steps_per_epoch)) for it in spans[:-1]),
+            -1,
+        ]
+    elif getattr(config.sparse, "full_share", None) and len(steps) > 1:
+        settings["sparse.full_share"] = round(steps[-1] / sum(steps), 4)
+    augment = config.dataset.augment
+    if config.preset != "none" and augment.crop != "none":  # a preset chooses them by the run's length
+        key = "min_area" if augment.crop == "resized" else "padding"
+        settings[f"dataset.augment.{key}"] = getattr(augment, key)
+    return [f"{key}={shown(value)}" for key, value in settings.items()]
+
+
+def _scaled(epochs: float, stretch: float) -> float:
+    return float(f"{epochs * stretch:.4g}")
