@@ -18,7 +18,7 @@ finetune:
   warmup_share: 0.1
   # Times the size of the weights, which differs tenfold between publishers.
   relative_lr: {images: {0: 0.004, 600: 0.012}}
-  settings:
+  settings: &gentle
     batch_size: {images: {0: 16, 2000: 32, 10000: 64}}
     freeze_norm_stats: true
     label_smoothing: 0.1
@@ -34,13 +34,7 @@ recovery:
   warmup_share: 0.05
   relative_lr: {images: {0: {flops_kept: {0: 0.02, 0.2: 0.008}}, 2000: 0.04}}
   settings:
+    <<: *gentle
     batch_size: {images: {0: 16, 2000: 64, 20000: 256}}
     # After masks or a very deep cut, the stored statistics are too far off to train on.
     freeze_norm_stats: {images: {0: {flops_kept: {0: false, 0.2: true}}, 2000: false}}
-    label_smoothing: 0.1
-    optimizer: muon
-    optimizer.weight_decay: 0.01
-    scheduler: wsd
-    scheduler.decay_share: 0.9
-    dataset.augment.min_area: 0.5
-    dataset.augment.padding: 2

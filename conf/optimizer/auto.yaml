@@ -1,2 +1,2 @@
-# The preset's choice. With an optimizer setting and no preset named, it is sgd.
+# The preset's choice. With a rate and no preset named, it is sgd.
 defaults: [/settings/optimizer/auto]

@@ -1,2 +1,2 @@
-# The preset's choice. With an optimizer setting and no preset named, it is cosine.
+# The preset's choice. With an optimizer or a rate, and no preset named, it is cosine.
 defaults: [/settings/scheduler/auto]

@@ -91,6 +91,8 @@ def _check_training(config: Config) -> None:
         raise UserError("task=distillation needs a trained model to learn from. Add task.teacher=RUN.")
     if config.seconds is not None and not config.seconds > 0:
         raise UserError(f"time={config.time} is not a length of time. Write it as 90s, 20m, 8h or 1h30m.")
+    if config.preset in ("finetune", "recovery") and not config.origin:
+        raise UserError(f"preset={config.preset} is for trained weights. Add weights=RUN or model.pretrained=true.")
     if budget == 0:
         raise UserError(f"{key}=0 leaves nothing to train. Give 1 or more, or use mode=eval or mode=plan.")
     if config.accumulate > 1 and config.compile in ("reduce-overhead", "max-autotune"):

@@ -90,5 +90,6 @@ def _config_but_seed(config: dict[str, Any]) -> list[tuple[str, Any]]:
     if isinstance(device := rest.get("device"), dict):  # parallel jobs each get their own share of the machine
         rest["device"] = {key: value for key, value in device.items() if key not in ("index", "threads")}
     if rest.get("time") is not None:  # each run has worked these out from its own speed
-        rest = {key: value for key, value in rest.items() if key not in ("steps", "scheduler", "dataset")}
+        rest |= {"steps": None, "scheduler": rest["scheduler"] | {"warmup_epochs": None}}
+        rest["dataset"] = rest["dataset"] | {"augment": None}
     return sorted(rest.items())

@@ -54,18 +54,27 @@ def repeating_overrides(config: Config, spans: list[Span]) -> list[str]:
             settings[key] = (
                 [_scaled(it, stretch) for it in value] if isinstance(value, tuple) else _scaled(value, stretch)
             )
-    if getattr(config.sparse, "epochs_each_stage", None):
-        settings["sparse.epochs_each_stage"] = [
-            *(max(1, round(it.stage.steps / it.steps_per_epoch)) for it in spans[:-1]),
-            -1,
-        ]
-    elif getattr(config.sparse, "full_share", None) and len(steps) > 1:
-        settings["sparse.full_share"] = round(steps[-1] / sum(steps), 4)
+    if hasattr(config.sparse, "full_share") and len(steps) > 1:
+        settings |= _growth_schedule(config, spans)
     augment = config.dataset.augment
     if config.preset != "none" and augment.crop != "none":  # a preset chooses them by the run's length
         key = "min_area" if augment.crop == "resized" else "padding"
         settings[f"dataset.augment.{key}"] = getattr(augment, key)
     return [f"{key}={shown(value)}" for key, value in settings.items()]
+
+
+def _growth_schedule(config: Config, spans: list[Span]) -> dict[str, Any]:
+    options, steps = config.sparse, [span.stage.steps for span in spans]
+    settings: dict[str, Any] = {"sparse.full_share": round(steps[-1] / sum(steps), 4)}
+    if options.rewarm:
+        settings["sparse.rewarm_epochs"] = _scaled(options.rewarm_epochs, spans[-1].stretch)
+    if options.epochs_each_stage:
+        early = [span.stage.steps / span.steps_per_epoch for span in spans[:-1]]
+        # A share is exact for two stages, and can be less than an epoch. What followed from the list is spelt out.
+        settings["sparse.epochs_each_stage"] = [*map(round, early), -1] if len(early) > 1 and min(early) >= 1 else None
+        settings["sparse.batch_sizes"] = [span.stage.batch_size for span in spans]
+        settings |= {"scheduler.follows": config.scheduler.follows, "sparse.width_multiple": options.multiples[0]}
+    return settings
 
 
 def _scaled(epochs: float, stretch: float) -> float:

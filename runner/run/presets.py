@@ -8,7 +8,8 @@ from typing import Any
 
 import yaml
 
-from runner.config.catalog import CONF_DIR, option_values
+from runner.config.auto import PLAIN
+from runner.config.catalog import CONF_DIR, PLAIN_OPTIONS, option_values
 from runner.config.groups import GROUPS
 from runner.data.batches import Batches
 from runner.data.source import Data, DataInfo
@@ -28,7 +29,9 @@ _MOST_PIXELS = 64 * 224**2  # in a batch that is made larger than the plain one,
 _FEW_IMAGES = 500  # for each class
 _CROPS = {"min_area": "resized", "padding": "padded"}  # the kind of crop that each setting is for
 # A rate is found under one batch size, schedule and kind of normalisation, so a user's own keeps the plain ones.
-_WITH_THE_OPTIMIZER = ("optimizer", "scheduler", "batch_size", "freeze_norm_stats")
+_WITH_A_RATE = {
+    key: (PLAIN | PLAIN_OPTIONS)[key] for key in ("optimizer", "scheduler", "batch_size", "freeze_norm_stats")
+}
 
 
 def apply_preset(run: Run, info: DataInfo, data: Data | None, source: WeightsFile | None) -> Run:
@@ -58,7 +61,7 @@ def _choose(run: Run, info: DataInfo, source: WeightsFile | None) -> dict[str, A
     """By key, as on the command line."""
     config, left_open = run.config, _open_keys(run.request)
     preset = yaml.safe_load((CONF_DIR / "presets.yaml").read_bytes())[config.preset]
-    facts: dict[str, float] = {"images": info.train_samples, "pixels": min(info.input_shape[1:])}
+    facts: dict[str, float] = {"images": info.train_samples, "pixels": min(info.input_shape[1:], default=0)}
     facts["flops_kept"] = getattr(config.sparse, "flops", 0)
     batch_size = config.batch_size
     if "batch_size" in left_open:
@@ -71,26 +74,39 @@ def _choose(run: Run, info: DataInfo, source: WeightsFile | None) -> dict[str, A
         epochs = config.steps / steps_per_epoch(batch_size, **limits, limit=config.limit_train_batches)
     facts["epochs"] = epochs
 
-    wanted = {"epochs": epochs} | {key: _value(value, facts) for key, value in preset["settings"].items()}
-    wanted |= {"batch_size": batch_size, "scheduler.warmup_epochs": _rounded(preset["warmup_share"] * epochs)}
+    wanted = {key: _value(value, facts) for key, value in preset["settings"].items()}
+    wanted |= {"epochs": epochs, "batch_size": batch_size}
+    warmup = _rounded(preset["warmup_share"] * epochs)
+    wanted["scheduler.warmup_epochs"] = int(warmup) if config.scheduler.per_epoch else warmup
     if "relative_lr" in preset and source:
         wanted["optimizer.lr"] = _rounded(_value(preset["relative_lr"], facts) * _size_of_weights(source))
     groups = [group for group in GROUPS if f"{group}.kind" in left_open]
     given = {f"{group}.{key}" for group in groups for key in _given(run.request, group)}
     chosen = {key: wanted[key] for key in wanted.keys() - given if key in left_open or key.partition(".")[0] in groups}
+    if _has_own_rate(run.request):  # spelt out, so that the line means the same when it is pasted back
+        unset = {key.removesuffix(".kind") for key in run.request.left_open} - config.user_classes.keys()
+        chosen |= {key: value for key, value in _WITH_A_RATE.items() if key in unset}
     return {"preset": config.preset} | dict(sorted(chosen.items()))
 
 
 def _open_keys(request: Request) -> set[str]:
     config, closed = request.config, list(request.config.user_classes.keys() - {"dataset"})
-    if _given(request, "optimizer") and "preset" in request.left_open:
-        closed += _WITH_THE_OPTIMIZER
+    if _has_own_rate(request):
+        closed += _WITH_A_RATE
     if _given(request, "model"):
         closed.append("model")
     if config.steps is not None or getattr(config.sparse, "epochs_each_stage", None):
         closed.append("epochs")
     closed += [f"dataset.augment.{key}" for key, crop in _CROPS.items() if config.dataset.augment.crop != crop]
     return {key for key in request.left_open if not key.startswith(tuple(closed))}
+
+
+def _has_own_rate(request: Request) -> bool:
+    """Or an optimizer that brings one. Beside a preset that is named, a rate is meant for the preset's optimizer."""
+    config, given = request.config, _given(request, "optimizer")
+    in_groups = any(group.lr is not None for group in config.optimizer.param_groups)
+    has_rate = in_groups or bool(given.keys() & {"kind", "lr"}) or "scheduler" in config.user_classes
+    return has_rate and "preset" in request.left_open
 
 
 def _given(request: Request, group: str) -> dict[str, Any]:

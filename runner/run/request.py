@@ -65,7 +65,7 @@ def new_request(values: Values, overrides: list[str], folder: Path, left_open: f
     keeps_images, names_data = False, bool(named & {"dataset", "recipe"})
     if values["weights"] is not None and (inherited := _from_weights(values, overrides)) is not None:
         values = inherited
-        if values["dataset"].get("augment", {}).get("min_area") == AugmentOptions.min_area:
+        if not names_data and values["dataset"].get("augment", {}).get("min_area") == AugmentOptions.min_area:
             left_open |= {"dataset.augment.min_area"} - named  # crops that suit only a long run from scratch
         keeps_images = values["mode"] not in ("train", "plan") or not names_data
     elif values["model"].get("pretrained") and values["mode"] in ("predict", "export") and not names_data:
@@ -83,8 +83,9 @@ def new_request(values: Values, overrides: list[str], folder: Path, left_open: f
 
 
 def _preset_for(config: Config, named: set[str]) -> str:
-    # A recipe is a whole protocol, and so is another tool's run. The presets know only classification.
-    if config.mode not in ("train", "plan") or "recipe" in named or config.start_epoch or "task" in config.user_classes:
+    # A recipe is a whole protocol, and so is another tool's run. The presets know only our tasks and strategies.
+    is_spelt_out = "recipe" in named or config.start_epoch
+    if config.mode not in ("train", "plan") or is_spelt_out or config.user_classes.keys() & {"task", "sparse"}:
         return "none"
     if config.origin is None or config.sparse.kind in ("width", "depth", "compound"):  # new units start from scratch
         return "scratch"

@@ -90,7 +90,8 @@ def _restore_settings(cfg: DictConfig, format_version: int) -> None:
     """A job gets the defaults of the release that began its sweep."""
     values, _ = auto.resolve(cfg)
     with open_dict(cfg):
-        cfg.merge_with(job_of_format(format_version, values))
+        for key, value in job_of_format(format_version, values).items():
+            cfg[key] = value
 
 
 def _score(objective: str | None, summary: dict[str, Any]) -> float:

@@ -3,7 +3,9 @@
 import bisect
 import logging
 import math
+import statistics
 import time
+from collections import deque
 from dataclasses import replace
 
 from runner.errors import UserError
@@ -18,7 +20,7 @@ log = logging.getLogger(__name__)
 
 _USEFUL_STEPS = 20  # in each stage, on average
 _ENDING_SECONDS = 3.0  # for the pictures, and for Python to start and exit
-_LAP, _MEMORY = 0.01, 0.03  # of the budget: between two fits, and what the pace is averaged over
+_LAP = 0.01  # of the budget, between two fits
 _MOST_STEPS = 2**40
 
 
@@ -28,17 +30,17 @@ class Clock:
     def __init__(self, parts: Components, stages: list[Stage], progress: Progress, pace: Pace, began: float) -> None:
         self._parts, self._stages, self._progress = parts, stages, progress
         self._budget, self._began = parts.config.seconds or math.inf, began - progress.seconds
-        progress.planned_steps = progress.planned_steps or [stage.steps for stage in stages]
         self._steps_per_epoch = parts.facts().steps_per_epoch
-        self._planned = parts.spans(
-            [replace(it, steps=steps) for it, steps in zip(stages, progress.planned_steps, strict=True)]
-        )
-        # A step's time is its stage's weight times the pace. An epoch's end takes as long as so many of its steps.
-        self._weights = [
-            (max(self._flops(it) * it.batch_size, 1) / max(pace.step_flops, 1)) ** STEP_TIME_POWER for it in stages
-        ]
-        self._pace, self._epoch_end = pace.step_seconds, pace.epoch_end_seconds / pace.step_seconds
-        self._lap, self._timed = (0.0, -1, -1), 0.0  # its start, as a time, a step and a stage; the stage's time so far
+        progress.planned_steps = progress.planned_steps or [stage.steps for stage in stages]
+        self._planned = parts.spans(self._with_steps(progress.planned_steps))
+        # A step takes its stage's weight times the pace, and other work is counted in steps. Medians keep one stall
+        # from ending a stage or a ramp, which could not be undone.
+        shares = (max(self._flops(stage) * stage.batch_size, 1) / max(pace.step_flops, 1) for stage in stages)
+        self._weights = [share**STEP_TIME_POWER for share in shares]
+        self._paces = deque([pace.step_seconds], maxlen=5)
+        self._epoch_ends = deque([pace.epoch_end_seconds / pace.step_seconds], maxlen=3)
+        self._result = pace.result_seconds / pace.step_seconds
+        self._lap_start = 0.0, -1, -1  # its time, step and stage
         self._is_warm, self.next_fit = False, 0
         self.spans: list[Span] = []
         self._take([stage.steps for stage in stages])
@@ -49,49 +51,45 @@ class Clock:
 
     def start(self) -> None:
         """For a new budget. Raises UserError if it is too short."""
-        progress, planned = self._progress, self._progress.planned_steps
-        useful = 0 if progress.step else _USEFUL_STEPS * len(planned)
-        least = self._parts.ranks.broadcast(self.spent + self._seconds_for(self._steps_at(useful)))
+        has_begun = self._progress.step > 0
+        useful = self._steps_at(0 if has_begun else _USEFUL_STEPS * len(self._stages))
+        least = self._parts.ranks.broadcast(self.spent + self._seconds_for(useful))
         if least > self._budget:
-            purpose = "to finish this run" if progress.step else "for a useful run here"
             raise UserError(
-                f"time={self._parts.config.time} is too short {purpose}, where a step takes {self._pace:.2g} seconds. "
-                f"Give time={math.ceil(1.25 * least)}s or more."
+                f"time={self._parts.config.time} is too short {'to finish' if has_begun else 'for a useful run'} "
+                f"here, where a step takes {self._pace:.2g} seconds. Give time={math.ceil(1.25 * least)}s or more."
             )
-        self._fit()
+        self.fit()
         epochs = sum(span.stage.steps / span.steps_per_epoch for span in self.spans)
         log.info("Fitting the run to %s, which at the present speed is %.3g epochs.", duration(self._budget), epochs)
 
     def lap(self) -> None:
         """Notes how long the steps, or the end of an epoch, have taken since the last call."""
         self._parts.device.synchronize()
-        progress, (then, step, stage) = self._progress, self._lap
-        self._lap = self.spent, progress.step, progress.stage
-        seconds, weight = self._lap[0] - then, self._weights[progress.stage]
+        progress, (then, step, stage) = self._progress, self._lap_start
+        self._lap_start = self.spent, progress.step, progress.stage
+        seconds = (self._lap_start[0] - then) / self._weights[progress.stage]
         if stage != progress.stage:
-            self._is_warm, self._timed = False, 0.0
+            self._is_warm, self._paces = False, deque([self._pace], self._paces.maxlen)
         elif step == progress.step:
-            self._epoch_end = seconds / (self._pace * weight)
-        elif not self._is_warm:  # a stage's first step also compiles and allocates
+            self._epoch_ends.append(seconds / self._pace)
+        elif self._is_warm:
+            self._paces.append(seconds / (progress.step - step))
+        else:  # a stage's first step also compiles and allocates
             self._is_warm = True
-        else:
-            self._timed += seconds
-            memory = min(self._timed, _MEMORY * self._budget, (self._budget - then) / 4)
-            share = seconds / memory if memory > seconds else 1
-            self._pace += share * (seconds / (progress.step - step) / weight - self._pace)
 
-    def refit(self) -> None:
-        """Before a step, which the present stage always keeps."""
-        self.lap()
-        self._fit()
-
-    def _fit(self) -> None:
+    def fit(self) -> None:
+        """Only before a step, since the present stage always keeps one more."""
         left = self._budget - self.spent
-        total = bisect.bisect(range(_MOST_STEPS), left, key=lambda total: self._seconds_for(self._steps_at(total)))
+        too_many = bisect.bisect(range(_MOST_STEPS), left, key=lambda total: self._seconds_for(self._steps_at(total)))
         lap = min(_LAP * self._budget, left / 8) / (self._pace * self._weights[self._progress.stage])
-        decided = self._steps_at(total - 1), self._progress.step + max(1, int(lap) * self._is_warm)
+        decided = self._steps_at(too_many - 1), self._progress.step + max(1, int(lap) * self._is_warm)
         steps, self.next_fit = self._parts.ranks.broadcast(decided)
         self._take(steps)
+
+    @property
+    def _pace(self) -> float:
+        return statistics.median_low(self._paces)
 
     def _steps_at(self, total: int) -> list[int]:
         """Of each stage, had the whole plan been scaled to `total` steps. What is done stays done."""
@@ -103,23 +101,24 @@ class Clock:
 
     def _seconds_for(self, steps: list[int]) -> float:
         """From now to the command's end."""
-        progress, info, work = self._progress, self._parts.info, 0.0
+        progress, epoch_end = self._progress, statistics.median_low(self._epoch_ends)
+        work = self._weights[-1] * self._result
         for index in range(progress.stage, len(steps)):
             is_present = index == progress.stage
             left = steps[index] - progress.stage_step * is_present
-            epochs = math.ceil((left + progress.tally.batches * is_present) / self._planned[index].steps_per_epoch)
-            work += self._weights[index] * (
-                left + (epochs + (not is_present)) * self._epoch_end
-            )  # it is scored on entry
-        # The test split is scored at the end, and the result once more unless it is the last model.
-        work += self._weights[-1] * self._epoch_end * (info.test_samples / info.val_samples + 0.5)
+            ends = math.ceil((left + progress.tally.batches * is_present) / self._planned[index].steps_per_epoch)
+            ends += not is_present  # a later stage is also scored on entry
+            work += self._weights[index] * (left + ends * epoch_end)
         return self._pace * work + _ENDING_SECONDS
 
     def _take(self, steps: list[int]) -> None:
-        self._stages[:] = [replace(stage, steps=each) for stage, each in zip(self._stages, steps, strict=True)]
+        self._stages[:] = self._with_steps(steps)
         spans = lay_out(self._stages, self._steps_per_epoch, self._flops)
         self.spans[:] = map(Span.with_schedule_of, spans, self._planned)
         self._parts.strategy.stretch = steps[self._progress.stage] / self._progress.planned_steps[self._progress.stage]
+
+    def _with_steps(self, steps: list[int]) -> list[Stage]:
+        return [replace(stage, steps=each) for stage, each in zip(self._stages, steps, strict=True)]
 
     def _flops(self, stage: Stage) -> float:
         return self._parts.cost(stage.architecture, stage).train_flops

@@ -86,6 +86,7 @@ class Pace:
     step_seconds: float
     step_flops: float
     epoch_end_seconds: float  # validation and the checkpoint
+    result_seconds: float = 0.0  # scoring the result
 
 
 def measure_pace(parts: Components, data: Data) -> Pace:
@@ -101,10 +102,13 @@ def measure_pace(parts: Components, data: Data) -> Pace:
                 parts.device.synchronize()
                 times.append((time.perf_counter() - start) / batch.global_size)
                 start = time.perf_counter()
-    scored = min(parts.info.val_samples, (parts.config.limit_val_batches or math.inf) * live.eval_feed.batch_size)
-    scoring = min(times, default=0) * scored * (1 + (live.ema is not None))
-    pace = Pace(step_seconds, live.cost.train_flops * stage.batch_size, scoring + live.cost.params / _SAVED_A_SECOND)
-    return parts.ranks.broadcast(pace)
+    most = (parts.config.limit_val_batches or math.inf) * live.eval_feed.batch_size
+    val, test = (min(times, default=0) * min(it, most) for it in (parts.info.val_samples, parts.info.test_samples))
+    epoch_end = val * (1 + (live.ema is not None)) + live.cost.params / _SAVED_A_SECOND
+    # The result is validated again unless it is the last model, which it is as often as not.
+    return parts.ranks.broadcast(
+        Pace(step_seconds, live.cost.train_flops * stage.batch_size, epoch_end, test + val / 2)
+    )
 
 
 def forecast_table(stages: list[Forecast], dense: Forecast) -> str:

@@ -131,7 +131,8 @@ class Trainer:
         return True
 
     def _refit(self, clock: Clock) -> None:
-        clock.refit()
+        clock.lap()
+        clock.fit()
         if self.reporter:
             self.reporter.console.follow(outline(self.parts, self.spans))
 

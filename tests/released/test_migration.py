@@ -38,6 +38,14 @@ def test_jobs_that_had_not_begun_get_the_former_schedule_however_often_the_sweep
     assert stages == [[1, 3, 1]] * 2  # 25%, 55% and 20%
 
 
+def test_they_get_no_preset(run_cli, tmp_path):
+    small = (it for it in TINY if not it.startswith(("preset", "model", "batch_size", "epochs")))
+    folder = sweep_of_format_1(tmp_path / "sweep", *small, "steps=1")
+    assert run_cli(f"resume={folder}").code == 0
+    config = yaml.safe_load((folder / "01_seed=1" / ".hydra" / "config.yaml").read_bytes())
+    assert (config["model"]["kind"], config["optimizer"]["kind"], config["batch_size"]) == ("convnet", "sgd", 64)
+
+
 def test_they_get_a_recipe_as_it_was(run_cli, tmp_path):
     no_data = (f"dataset.root={tmp_path}/none", "dataset.download=false")
     folder = sweep_of_format_1(tmp_path / "sweep", "recipe=cifar10_resnet18_fast", *no_data)

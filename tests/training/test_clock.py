@@ -16,16 +16,20 @@ SMALL = (*(it for it in TINY if not it.startswith("epochs=")), "model.blocks=2",
 @pytest.fixture
 def machine(monkeypatch):
     """A step takes a second, and twice that from `slows_at` on. A validation takes two steps."""
-    state = SimpleNamespace(now=0.0, slows_at=float("inf"), stops_at=float("inf"), factors=[])
+    state = SimpleNamespace(now=0.0, slows_at=float("inf"), stops_at=float("inf"), factors=[], stalls={})
     train_step, evaluate, step = LiveStage.train_step, Trainer._evaluate, Trainer._step
 
     def spend(seconds):
         state.now += seconds * (2 if state.now >= state.slows_at else 1)
 
     def timed_step(self, batch, factor, number):
-        spend(1)
+        spend(1 + state.stalls.pop(len(state.factors), 0))
         state.factors.append(factor)
         return train_step(self, batch, factor, number)
+
+    def timed_scoring(*given, **more):
+        spend(2 + state.stalls.pop("validation", 0))
+        return evaluate(*given, **more)
 
     def stopping(self, batch):
         if state.now >= state.stops_at:
@@ -34,7 +38,7 @@ def machine(monkeypatch):
 
     monkeypatch.setattr(LiveStage, "train_step", timed_step)
     monkeypatch.setattr(Trainer, "_step", stopping)
-    monkeypatch.setattr(Trainer, "_evaluate", lambda *given, **more: spend(2) or evaluate(*given, **more))
+    monkeypatch.setattr(Trainer, "_evaluate", timed_scoring)
     monkeypatch.setattr("runner.run.budget.measure_pace", lambda parts, _: Pace(1.3, parts.config.batch_size * 3e5, 1))
     for module in ("training.clock", "run.budget", "run.job"):
         monkeypatch.setattr(f"runner.{module}.time", SimpleNamespace(monotonic=lambda: state.now))
@@ -80,6 +84,7 @@ def test_a_run_ends_on_time_with_its_rate_decayed_however_the_speed_changes(run_
         "rigl",
         "lottery sparse.rounds=1 sparse.rewind_step=3",
         "compound sparse.epochs_each_stage=[1,1,-1]",
+        "width sparse.epochs_each_stage=[4,-1] epochs=10 dataset.train_samples=3200",
     ],
 )
 @pytest.mark.slow_after(2)
@@ -91,6 +96,20 @@ def test_a_strategy_reaches_its_end_in_time_and_repeats_by_steps(run_cli, machin
     assert again["repeat"] is None and again["steps"] == pytest.approx(timed["steps"], abs=1)
     assert timed["sparsity"] == pytest.approx({"pru": 0.9, "rig": 0.9, "lot": 0.2}.get(strategy[:3], 0), abs=0.01)
     assert [stage["name"] for stage in timed["stages"]] == [stage["name"] for stage in again["stages"]]
+
+
+@pytest.mark.parametrize("stall", [{10: 20}, {"validation": 20}])
+@pytest.mark.slow_after(1)
+def test_one_stall_costs_its_own_time_and_ends_nothing_early(run_cli, machine, stall):
+    machine.stalls = stall
+    run = run_cli(*SMALL, "time=200", "sparse=prune")
+    ramp_done = (40 / completed(run)["steps"] - 0.1) / 0.6
+    assert float(run.metrics[1]["sparsity"]) == pytest.approx(0.9 * (1 - (1 - ramp_done) ** 3), abs=0.08)
+    assert machine.now == pytest.approx(200, abs=5)
+
+
+def test_a_squeezed_rigl_run_still_rewires(run_cli, machine):
+    assert completed(run_cli(*SMALL, "sparse=rigl", "epochs=200", "time=50"))["rewired_weights"] > 0
 
 
 def test_a_stated_schedule_is_squeezed_whole(run_cli, machine):

@@ -37,6 +37,11 @@ def planned(run_cli, monkeypatch):
     return config
 
 
+def test_the_chosen_line_pasted_beside_a_rate_keeps_that_rates_optimizer(run_cli):
+    first = run_cli(*SHORT, "optimizer.lr=0.05")
+    assert saved(run_cli(*SHORT, "optimizer.lr=0.05", *chosen(first))) == saved(first)
+
+
 def test_the_chosen_line_pasted_back_repeats_the_run_and_the_folder_holds_its_values(run_cli):
     first = run_cli(*SHORT)
     config = saved(first)
@@ -82,9 +87,9 @@ def test_a_small_folder_is_told_of_published_weights(run_cli, tmp_path):
     assert "add model.pretrained=true" in run.output
 
 
-@pytest.mark.parametrize("setting", ["optimizer.lr=0.1", "optimizer=sgd", "optimizer.weight_decay=0.0001"])
+@pytest.mark.parametrize("setting", ["optimizer.lr=0.1", "optimizer=sgd", "optimizer.param_groups=[{match:head,lr:1}]"])
 @pytest.mark.slow_after(1)
-def test_an_optimizer_setting_alone_means_sgd_with_the_batch_and_schedule_that_it_was_found_under(planned, setting):
+def test_a_rate_alone_means_sgd_with_the_batch_and_schedule_that_it_was_found_under(planned, setting):
     config = planned("dataset=cifar10", setting)
     assert (config["optimizer"]["kind"], config["optimizer"]["lr"], config["batch_size"]) == ("sgd", 0.1, 64)
     assert (config["scheduler"]["kind"], config["scheduler"]["warmup_epochs"]) == ("cosine", 0)
@@ -95,6 +100,18 @@ def test_beside_a_named_preset_a_setting_changes_only_itself(planned):
     optimizer, scheduler = config["optimizer"], config["scheduler"]
     assert (optimizer["kind"], optimizer["lr"], optimizer["momentum"], config["batch_size"]) == ("muon", 0.1, 0.8, 256)
     assert (scheduler["kind"], scheduler["warmup_epochs"]) == ("wsd", 0)
+
+
+def test_a_schedule_of_the_users_own_is_not_spoilt(planned, tmp_path):
+    assert planned("scheduler.per_epoch=true")["scheduler"]["warmup_epochs"] == 0  # or a whole epoch at 1% of the rate
+    (tmp_path / "scheduler").mkdir()
+    text = "_target_: torch.optim.lr_scheduler.OneCycleLR\nmax_lr: 0.4\ntotal_steps: 6\n"
+    (tmp_path / "scheduler/cycle.yaml").write_text(text)
+    assert planned("--config-dir", tmp_path, "scheduler=cycle")["optimizer"]["kind"] == "sgd"
+
+
+def test_a_preset_for_trained_weights_is_refused_without_them(run_cli):
+    assert "Add weights=RUN" in run_cli("preset=finetune").output
 
 
 def test_a_users_yaml_holds_even_where_it_repeats_a_plain_default(planned, tmp_path):

@@ -93,7 +93,7 @@ class Growth(Strategy):
     def attach(self, state: ModelState, index: int, live: LiveWeights) -> StepHook:
         if not (earlier := self._earlier_sizes(state, index)):
             return StepHook()
-        steps = self._options.rewarm_epochs * self._facts.steps_per_epoch(self._batch_sizes[index])
+        steps = self.stretch * self._options.rewarm_epochs * self._facts.steps_per_epoch(self._batch_sizes[index])
         return Cohorts(self._plan, earlier, self._sizes[index], live.parameters, steps)
 
     def _earlier_sizes(self, state: ModelState, index: int) -> list[AnySize]:

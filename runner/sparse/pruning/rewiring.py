@@ -93,8 +93,8 @@ class Rewire(HoldMasks):
     def before_step(self, step: int) -> None:
         counters, schedule = self._counters, self._schedule
         counters.steps += 1
-        is_open = self._as_planned(step) < schedule.end
-        counters.is_due = is_open and (counters.is_due or step % schedule.every == 0)
+        before, now = self._as_planned(step - 1), self._as_planned(step)
+        counters.is_due = now < schedule.end and (counters.is_due or now // schedule.every > before // schedule.every)
         if not counters.is_due:
             super().before_step(step)
 
