@@ -22,6 +22,15 @@ class EarlyStoppingOptions:
 
 
 @dataclass(frozen=True)
+class ReferencePoint:
+    """Where a run that is known to end well stood after an epoch."""
+
+    epoch: PositiveInt = 1
+    train_loss: float | None = None
+    score: float | None = None  # the task's headline, on the validation split
+
+
+@dataclass(frozen=True)
 class CheckOptions:
     only: tuple[str, ...] | str = ()  # names, their first parts or wildcards; none: every check
 
@@ -60,6 +69,7 @@ class Config:
     ema: EmaOptions = field(default_factory=EmaOptions)
     early_stopping: Resumable[EarlyStoppingOptions] = field(default_factory=EarlyStoppingOptions)
     objective: Resumable[str | None] = None  # chooses the best checkpoint and ranks a sweep; unset: the headline
+    reference: Resumable[tuple[ReferencePoint, ...]] = ()  # shown beside the run's own figures
 
     workers: Resumable[Annotated[int, Interval(ge=0, le=4096)] | None] = None  # of each rank; unset: its cores
     devices: Resumable[Annotated[int, Interval(ge=1, le=256)]] = 1  # processes on this machine

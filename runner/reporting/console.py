@@ -76,6 +76,7 @@ class Console(Logger):
 
     def start(self, run: RunInfo) -> None:
         self._headline, self._step, self._began = run.metrics[0], run.step, monotonic() - run.seconds
+        self._reference = run.reference
         self.follow(run.outline)
 
     def follow(self, outline: list[StageOutline]) -> None:
@@ -105,6 +106,9 @@ class Console(Logger):
         parts += [f"val {each.short_title} {each.show(figures[each.key])}" for each in dict.fromkeys((LOSS, headline))]
         if (averaged := figures[f"ema_{headline.key}"]) is not None:
             parts.append(f"EMA {headline.show(averaged)}")
+        if theirs := self._reference.get(figures["epoch"]):
+            shown = (headline.show(it) if key == headline.key else f"loss {it:.2f}" for key, it in theirs.items())
+            parts.append(f"(reference: {', '.join(shown)})")
         if figures["sparsity"]:
             parts.append(f"sparsity {figures['sparsity']:.1%}")
         parts += [f"lr {figures['lr']:.3g}", f"{figures['images_per_second']:,.0f} {self._unit}"]

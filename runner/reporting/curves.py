@@ -1,7 +1,8 @@
 """curves.png: a run's curves, each stage in its own colour."""
 
 import itertools
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,11 +17,17 @@ if TYPE_CHECKING:
 _MOST_MARKERS = 60
 _JUMPING = ("params", "images_per_second")  # these change at a growth, and not over the epoch after it
 _STAR: dict[str, Any] = {"marker": "*", "color": "black", "markersize": 11, "linestyle": ""}
+_CROSS: dict[str, Any] = {"marker": "x", "color": "black", "markersize": 7, "linestyle": ""}
 _HOLLOW: dict[str, Any] = {"marker": "o", "markerfacecolor": "none", "markersize": 7}
 
 
 def draw_curves(
-    path: Path, outline: Sequence[StageOutline], history: Sequence[Figures], headline: Metric, summary: Figures
+    path: Path,
+    outline: Sequence[StageOutline],
+    history: Sequence[Figures],
+    headline: Metric,
+    summary: Figures,
+    reference: Mapping[int, Figures],
 ) -> None:
     """`summary` is empty until the run ends."""
     palette, at_entry = colours(len(outline)), f"{headline.key}_after_change"
@@ -72,6 +79,10 @@ def draw_curves(
         if is_pruned:
             size.yaxis.set_major_formatter(lambda value, _: f"{100 * value:.4g}%")
 
+        if reached := {epoch: theirs for epoch, theirs in reference.items() if epoch <= epochs[-1]}:
+            for axes, name in ((by_epoch, headline.key), (loss, "train_loss")):
+                axes.plot(list(reached), [theirs.get(name, math.nan) for theirs in reached.values()], **_CROSS)
+            rate.plot([], label="the reference run", **_CROSS)
         if before := summary.get("before"):
             for axes in (by_epoch, by_time):
                 axes.axhline(before[headline.key], color="0.3", linestyle=":", linewidth=1)

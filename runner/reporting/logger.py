@@ -29,6 +29,13 @@ class RunInfo:
     step: int = 0
     seconds: float = 0.0
 
+    @property
+    def reference(self) -> dict[int, Figures]:
+        """Another run's figures by epoch, under this one's names. They say nothing of a run fitted to the clock."""
+        points = self.config.get("reference", ()) if self.config.get("time") is None else ()
+        names = {"train_loss": "train_loss", "score": self.metrics[0].key}
+        return {it.get("epoch", 1): {names[key]: it[key] for key in names if it.get(key) is not None} for it in points}
+
 
 class Logger:
     """Each method may be left out. Only the first rank logs."""

@@ -101,8 +101,9 @@ class RunReporter(Logger):
             return
         run = self._run
         try:
-            draw_curves(run.folder / "curves.png", run.outline, self._history, run.metrics[0], summary or {})
-            self.log_picture(run.folder / "curves.png")
+            curves = run.folder / "curves.png"
+            draw_curves(curves, run.outline, self._history, run.metrics[0], summary or {}, run.reference)
+            self.log_picture(curves)
             for name, draw in self._pictures.items() if summary else ():
                 with picture(run.folder / name, 8, 4.8) as figure:
                     draw(figure, summary or {})

@@ -56,6 +56,9 @@ class TensorBoardLogger(Logger):
         # purge_step cannot do this, since it would also purge the charts whose steps are milliseconds.
         old_files = sorted(self._root.rglob("events.out.tfevents.*"))
         self._whole = self._files[""] = EventFile(self._root)
+        self._reference = None
+        if run.reference and not in_sweep:
+            self._reference = self._cleanup.enter_context(EventFile(self._root / "reference"))
         self._replay([path for path in old_files if path.parent == self._root and run.step])
         swept = settings_of(read_overrides(run.folder)) if in_sweep else {}  # every job has the same keys
         hparams = {key: value for key, value in run.hparams.items() if f"optimizer.{key}" not in swept} | swept
@@ -105,6 +108,9 @@ class TensorBoardLogger(Logger):
         self._whole.add({self._tag(name, is_epoch): figures[name] for name in charted}, step, wall_time)
         if not is_epoch:
             return
+        if self._reference and (theirs := self._run.reference.get(figures["epoch"])):
+            self._reference.add({self._tag(name, True): value for name, value in theirs.items()}, step, wall_time)
+            self._reference.flush()
         stage = self._stage_file(figures["stage"]) if self._by_stage else None
         if stage:  # a grown stage's line starts at the growth, which shows any dip
             entry, began = figures[f"{key}_after_change"], wall_time - figures["train_seconds"]

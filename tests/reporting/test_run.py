@@ -16,7 +16,8 @@ from runner.reporting.logger import Logger
 from runner.reporting.run import RunReporter
 from runner.reporting.summary import new_summary
 from runner.sparse.pruning.lottery import draw_lottery
-from tests.reporting.samples import OUTLINE, board_values, epoch, run_info
+from tests.reporting.samples import OUTLINE, board_values, drawn_texts, epoch, run_info
+from tests.support import TINY
 
 
 @pytest.fixture
@@ -245,3 +246,17 @@ def test_on_a_terminal_lines_never_share_a_row_with_the_bar(tmp_path, monkeypatc
     assert second.startswith("epoch 2/6") and "|" not in first + second
     assert last == ""
     assert set(threading.enumerate()) <= threads
+
+
+def test_reference_points_are_shown_at_the_epochs_that_they_are_for(run_cli, tmp_path):
+    points = "reference=[{epoch:2,train_loss:3.84,score:31.5},{epoch:3,score:40},{epoch:90,score:75}]"
+    with drawn_texts(tmp_path / "run/curves.png") as texts:
+        done = run_cli(*TINY, points, folder=tmp_path / "run", pictures=True)
+    lines = (line for line in (done.folder / "train.log").read_text().splitlines() if "  lr " in line)
+    assert [line.partition("(reference: ")[2].partition(")")[0] for line in lines] == [
+        "",
+        "loss 3.84, 31.50%",
+        "40.00%",
+    ]
+    assert board_values(done.folder / "tensorboard")["reference"]["accuracy/val_acc1"] == [(8, 31.5), (12, 40)]
+    assert "the reference run" in texts
