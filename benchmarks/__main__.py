@@ -72,7 +72,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="NAME", help="default: all whose data is given")
     parser.add_argument("--mnist", type=_folder, metavar="DIR")
     parser.add_argument("--cifar10", type=_folder, metavar="DIR")
-    parser.add_argument("--photos", type=_folder, metavar="DIR", help="holds neu, cifar10, imagenette and mnist")
+    parser.add_argument("--photos", type=_folder, metavar="DIR", help="holds the datasets of benchmarks/presets.py")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda", "npu", "mps"])
     parser.add_argument("--repeats", type=int, default=3, help="rounds, each with its own seed (default: 3)")
     parser.add_argument("--slow-repeats", type=int, help="fewer rounds for baselines, controls and ablations")

@@ -1,4 +1,4 @@
-"""Whether a command with no settings does as well as a tuned one. None of these runs had a part in choosing them."""
+"""Whether a command with no settings does as well as a tuned one."""
 
 import math
 from collections.abc import Iterator
@@ -10,19 +10,20 @@ from runner.config.overrides import quote_literal
 _GREY = ("dataset.channels=1", "dataset.mean=0.2860", "dataset.std=0.3530", "dataset.augment.flip=false")
 _ANIMALS = ("bird", "cat", "deer", "dog", "horse")
 FINE_TUNING = [
-    Task("steel defects", "neu", 10, 64, "resnet18.a1_in1k"),
-    Task("five animals", "cifar10", 60, 64, "deit_tiny_patch16_224.fb_in1k", _ANIMALS),
-    Task("Imagenette", "imagenette", 30, 96, "convnext_atto.d2_in1k"),
-    Task("cats and dogs", "cifar10", 1000, 64, "mobilenetv3_small_100.lamb_in1k", ("cat", "dog")),
-    Task("digits", "mnist", 100, 28, settings=(*_GREY, "dataset.augment.crop=none", "model=lenet300")),
+    Task("steel defects", "neu", 10, 64, "resnet18.a1_in1k", 0.00099),
+    Task("five animals", "cifar10", 60, 64, "deit_tiny_patch16_224.fb_in1k", 0.0002, _ANIMALS),
+    Task("Imagenette", "imagenette", 30, 96, "convnext_atto.d2_in1k", 0.00018),
+    Task("cats and dogs", "cifar10", 1000, 64, "mobilenetv3_small_100.lamb_in1k", 0.00041, ("cat", "dog")),
+    Task("digits", "mnist", 100, 28, rate=0.00087, settings=(*_GREY, "dataset.augment.crop=none", "model=lenet300")),
+    Task("clothes", "fashion_mnist", 20, 64, "vit_tiny_patch16_224.augreg_in21k_ft_in1k", 0.0003),
 ]
 CUTS = [
     Task("steel defects 300", "neu", 50, 64, "resnet18.a1_in1k"),
-    Task("five animals 300", "cifar10", 60, 64, "resnet18.a1_in1k", _ANIMALS),
+    Task("five animals 300", "cifar10", 60, 64, "resnet18.a1_in1k", classes=_ANIMALS),
 ]
 SCRATCH = [
     Task("CIFAR-10", "cifar10", 1000, 32, settings=("dataset.augment.crop=padded", "model.width=32")),
-    Task("Imagenette 3000", "imagenette", 300, 48, settings=("model=resnet18", "epochs=3")),
+    Task("Imagenette 3000", "imagenette", 300, 48, settings=("model=resnet18", "epochs=2")),
 ]
 STRATEGIES = [
     *(f"sparse={kind}" for kind in ("none", "width", "depth", "resolution", "compound", "channels", "prune", "rigl")),
@@ -59,7 +60,7 @@ def finetune_rows(bench: Bench, task: Task) -> Rows:
     command = *task.data(bench), *_start(bench, task)
     default = task.run(bench, *command)
     yield _row(task.name, "no settings", default)
-    lr, epochs = default["hparams"]["lr"], default["hparams"]["epochs"]
+    lr, epochs = task.rate, default["hparams"]["epochs"]
     longer = f"epochs={math.ceil(_WITHOUT_MUON * epochs)}"
     plain = f"preset=none {longer} batch_size=16 dataset.augment.min_area=0.5"
     head = "fc3" if not task.model else {"res": "fc", "mob": "classifier"}.get(task.model[:3], "head")

@@ -18,6 +18,7 @@ class Task:
     per_class: int  # to train on. A fifth as many validate, which is all that a user with such a folder would spare
     pixels: int
     model: str = ""  # timm's name of the published weights
+    rate: float = 0.0  # the middle of its grid
     classes: tuple[str, ...] = ()  # none: all
     settings: tuple[str, ...] = ()
 

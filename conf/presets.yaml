@@ -16,8 +16,9 @@ scratch:
 finetune:
   least_images: 2400
   warmup_share: 0.1
-  # Times the size of the weights, which differs tenfold between publishers.
-  relative_lr: {images: {0: 0.004, 600: 0.012}}
+  # Times the size of the weights, which differs tenfold between publishers. The more a head alone gets wrong, the
+  # further the rest must move. Nothing holds the activations in check behind a frozen BatchNorm, so there it moves less.
+  relative_lr: {head_error: {0: 0.004, 0.15: 0.007, 0.25: 0.012, 0.45: {batchnorms: {0: 0.03, 1: 0.012}}}}
   settings: &gentle
     batch_size: {images: {0: 16, 2000: 32, 10000: 64}}
     freeze_norm_stats: true

@@ -18,13 +18,14 @@ from runner.run.budget import repeating_overrides, with_pace
 from runner.run.build import build_logger, build_schedule
 from runner.run.folder import record_config, record_going_back
 from runner.run.models import starting_weights
-from runner.run.presets import apply_preset
+from runner.run.presets import apply_preset, trial_parts
 from runner.run.rank import Run
 from runner.run.validation import needs_validation, with_validation_split
 from runner.training.checkpoint import CheckpointWriter, RunIdentity, read_checkpoint
 from runner.training.clock import Clock
 from runner.training.evaluation import Scores
 from runner.training.forecast import try_largest_stage
+from runner.training.head import with_fitted_head
 from runner.training.loop import Trainer
 from runner.training.mistakes import persistent
 from runner.training.results import outline, results, score_result
@@ -55,8 +56,11 @@ def train(run: Run) -> None:
             data.close()
             run, data = with_validation_split(run, source, teacher)
             stack.callback(data.close)
+        head_error = 0.0
+        if source and config.preset in ("finetune", "recovery"):
+            source, head_error = with_fitted_head(trial_parts(run, data, source), data, source)
         run, pace = (run, None) if config.time is None else with_pace(run, data, source, earlier)
-        run = run if earlier else apply_preset(run, data.info, data, source)
+        run = run if earlier else apply_preset(run, data.info, data, source, head_error)
         request, config, info, schedule = run.request, run.config, data.info, build_schedule(run.config)
         parts = build_components(run, info, data, source, earlier.base_architecture if earlier else None)
         if earlier is None or state is None:

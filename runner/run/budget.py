@@ -1,14 +1,12 @@
 """`time=`: a first length for a run that states none, and the overrides that repeat a finished one by steps."""
 
-import logging
 import time
 from dataclasses import replace
 from typing import Any
 
 from runner.config.schema import Config
 from runner.data.source import Data
-from runner.run.assembly import build_components
-from runner.run.presets import apply_preset
+from runner.run.presets import trial_parts
 from runner.run.rank import Run
 from runner.training.checkpoint import RunIdentity
 from runner.training.forecast import Pace, measure_pace
@@ -25,14 +23,8 @@ _IN_EPOCHS = (
 
 def with_pace(run: Run, data: Data, source: WeightsFile | None, earlier: RunIdentity | None) -> tuple[Run, Pace]:
     """Times the plain model. A new run that states no length is planned for the steps that its time then allows."""
-    logging.disable(logging.WARNING)  # the run says it all when it builds its real parts
-    try:
-        trial = run if earlier else apply_preset(run, data.info, data, source)
-        parts = build_components(trial, data.info, data, source, earlier.base_architecture if earlier else None)
-        pace = measure_pace(parts, data)
-    finally:
-        logging.disable(logging.NOTSET)
-    request, config = run.request, trial.config
+    parts = trial_parts(run, data, source, earlier)
+    request, config, pace = run.request, parts.config, measure_pace(parts, data)
     if "epochs" not in request.left_open or config.steps or getattr(config.sparse, "epochs_each_stage", None):
         return run, pace
     left = (config.seconds or 0) - (time.monotonic() - request.began)

@@ -13,10 +13,13 @@ from runner.config.catalog import CONF_DIR, PLAIN_OPTIONS, option_values
 from runner.config.groups import GROUPS
 from runner.data.batches import Batches
 from runner.data.source import Data, DataInfo
+from runner.run.assembly import build_components
 from runner.run.build import build_task
 from runner.run.folder import record_config
 from runner.run.rank import Run, hparams_of
 from runner.run.request import Request
+from runner.training.checkpoint import RunIdentity
+from runner.training.components import Components
 from runner.training.timeline import steps_per_epoch
 from runner.utils.typed import shown
 from runner.weights.read import WeightsFile
@@ -34,11 +37,11 @@ _WITH_A_RATE = {
 }
 
 
-def apply_preset(run: Run, info: DataInfo, data: Data | None, source: WeightsFile | None) -> Run:
+def apply_preset(run: Run, info: DataInfo, data: Data | None, source: WeightsFile | None, head_error: float = 0) -> Run:
     """The run with its preset's choices, which also go into its folder, its summary and `data`."""
     if run.config.preset == "none":
         return run
-    chosen = _choose(run, info, source)
+    chosen = _choose(run, info, source, head_error)
     log.info("Chosen: %s", " ".join(f"{key}={shown(value)}" for key, value in chosen.items()))
     values = run.request.values
     for key, value in chosen.items():
@@ -57,12 +60,23 @@ def apply_preset(run: Run, info: DataInfo, data: Data | None, source: WeightsFil
     return replace(run, request=request, task=build_task(config))
 
 
-def _choose(run: Run, info: DataInfo, source: WeightsFile | None) -> dict[str, Any]:
+def trial_parts(run: Run, data: Data, source: WeightsFile | None, earlier: RunIdentity | None = None) -> Components:
+    """For measuring what the choices depend on. They are built in silence, since the real ones say it all."""
+    logging.disable(logging.WARNING)
+    try:
+        trial = run if earlier else apply_preset(run, data.info, data, source)
+        return build_components(trial, data.info, data, source, earlier.base_architecture if earlier else None)
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def _choose(run: Run, info: DataInfo, source: WeightsFile | None, head_error: float) -> dict[str, Any]:
     """By key, as on the command line."""
     config, left_open = run.config, _open_keys(run.request)
     preset = yaml.safe_load((CONF_DIR / "presets.yaml").read_bytes())[config.preset]
     facts: dict[str, float] = {"images": info.train_samples, "pixels": min(info.input_shape[1:], default=0)}
-    facts["flops_kept"] = getattr(config.sparse, "flops", 0)
+    facts |= {"flops_kept": getattr(config.sparse, "flops", 0), "head_error": head_error}
+    facts["batchnorms"] = sum(name.endswith("running_var") for name in source.tensors) if source else 0
     batch_size = config.batch_size
     if "batch_size" in left_open:
         batch_size = _fitted_batch(_value(preset["settings"]["batch_size"], facts), run, info)

@@ -3,19 +3,20 @@
 import logging
 import math
 from contextlib import closing
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, one_hot
 
 from runner.data.source import Data
-from runner.sparse.stages import ModelState
 from runner.training.components import Components
 from runner.training.engine import Engine
 from runner.training.live import feed_for
 from runner.utils.patterns import is_frozen
-from runner.weights.fit import head_of, load_state
+from runner.weights.fit import head_of, load_weights, with_head_for
+from runner.weights.read import WeightsFile
 
 log = logging.getLogger(__name__)
 
@@ -26,28 +27,40 @@ _SCALES = 2 ** torch.arange(0, 7, 0.25)
 _SMOOTHING = 0.05  # or a head that gets every image right would be infinitely sure
 
 
-def fit_head(parts: Components, data: Data, start: ModelState) -> bool:
-    """Replaces the head in `start` where a fitted one does better. Returns whether the model now has a useful one."""
-    model, classes = parts.model_of(start.architecture), len(parts.info.classes)
-    load_state(model, start.weights)
+class Fit(NamedTuple):
+    weight: Tensor
+    bias: Tensor
+    loss: float  # this and the share of wrong answers are on rows that were left out of the fit
+    error: float
+
+
+def with_fitted_head(parts: Components, data: Data, source: WeightsFile) -> tuple[WeightsFile, float]:
+    """The weights, with a fitted head if the classes are new and it does better; and the error of such a head.
+
+    The error says how well the weights know these images. It is 0 where no head can be fitted.
+    """
+    model, classes = parts.build_model(), parts.info.classes
     keys = head_of(model)
     heads: dict[str, Any] = {name: model.get_submodule(name) for name in (key.rpartition(".")[0] for key in keys)}
-    is_bound = any(is_frozen(key, parts.config.frozen) or key in start.masks for key in keys)
-    if is_bound or not heads or not all(isinstance(head, nn.Linear) for head in heads.values()):
-        return False
+    is_bound = any(is_frozen(key, parts.config.frozen) or key in source.masks for key in keys)
+    is_linear = heads and all(isinstance(head, nn.Linear) for head in heads.values())
+    if is_bound or not is_linear or (source.architecture and not parts.base_architecture):
+        return source, 0.0
+    has_new_classes = not set(classes) <= set(source.classes or ())
+    load_weights(model, with_head_for(classes, model, source)[0].tensors, replace_head=True)
+    tensors, errors = {name: tensor.clone() for name, tensor in model.state_dict().items()}, []
     seen, labels = _pass_over_data(parts, data, model, heads)
-    targets = (labels if labels.is_floating_point() else one_hot(labels, classes)).double()
+    targets = (labels if labels.is_floating_point() else one_hot(labels, len(classes))).double()
     for name, (features, logits) in seen.items():
         if features.ndim != 2 or logits.shape != targets.shape or not features.isfinite().all():
-            return False
-        weight, bias, loss = ridge_classifier(features.double(), targets, heads[name].bias is not None)
-        if loss < cross_entropy(logits.double(), targets, label_smoothing=_SMOOTHING):
-            fitted = {f"{name}.weight".lstrip("."): weight, f"{name}.bias".lstrip("."): bias}
-            start.weights = start.weights | {key: fitted[key].float().contiguous() for key in fitted if key in keys}
-            log.info(
-                "Fitted the head (%s) to %s images, with the rest of the model as it is.", name, f"{len(labels):,}"
-            )
-    return True
+            return source, 0.0
+        fit = ridge_classifier(features.double(), targets, heads[name].bias is not None)
+        errors.append(fit.error)
+        if has_new_classes and fit.loss < cross_entropy(logits.double(), targets, label_smoothing=_SMOOTHING):
+            fitted = {f"{name}.weight".lstrip("."): fit.weight, f"{name}.bias".lstrip("."): fit.bias}
+            tensors |= {key: fitted[key].float().contiguous() for key in fitted if key in keys}
+            log.info("Fitted the head (%s) to the features of %s images.", name, f"{len(labels):,}")
+    return replace(source, tensors=tensors, classes=classes), min(errors, default=0.0)
 
 
 def _pass_over_data(
@@ -76,9 +89,9 @@ def _pass_over_data(
     return seen, joined(labels)  # type: ignore[return-value]
 
 
-def ridge_classifier(features: Tensor, targets: Tensor, has_bias: bool) -> tuple[Tensor, Tensor, float]:
-    """A weight, a bias and their loss. Ridge regression gives what each row would score had it been left out of the
-    fit, and those scores choose the penalty and turn the outputs into logits.
+def ridge_classifier(features: Tensor, targets: Tensor, has_bias: bool) -> Fit:
+    """Ridge regression gives what each row would score had it been left out of the fit. Those scores choose the
+    penalty, and the scale that turns the outputs into logits.
     """
     centre, prior = features.mean(0) * has_bias, targets.mean(0) * has_bias
     left, singular, right = torch.linalg.svd(features - centre, full_matrices=False)
@@ -93,4 +106,5 @@ def ridge_classifier(features: Tensor, targets: Tensor, has_bias: bool) -> tuple
     outputs = targets - errors_left_out(penalty)
     loss, scale = min((float(cross_entropy(it * outputs, targets, label_smoothing=_SMOOTHING)), it) for it in _SCALES)
     weight = scale * ((singular / (variances + penalty))[:, None] * projected).T @ right
-    return weight, scale * prior - weight @ centre, loss
+    error = (outputs.argmax(1) != targets.argmax(1)).double().mean()
+    return Fit(weight, scale * prior - weight @ centre, loss, float(error))

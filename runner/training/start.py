@@ -14,7 +14,6 @@ from runner.training.calibration import plan_stages, score_weights
 from runner.training.components import Components
 from runner.training.evaluation import prefixed
 from runner.training.freezing import refuse_frozen_growth, refuse_frozen_head
-from runner.training.head import fit_head
 from runner.training.results import size_of
 from runner.training.state import Progress, RunState
 from runner.weights.fit import load_weights, with_head_for
@@ -28,10 +27,8 @@ def start_run(parts: Components, data: Data, source: WeightsFile | None) -> tupl
     start, is_whole = _starting_state(parts, source)
     refuse_frozen_growth(parts, stages, start.weights if source else None)
     changes_shape = bool(start.architecture or (source and stages[0].is_sketch))
-    is_scored = changes_shape or (is_whole and config.weights is not None and not config.start_epoch)
-    has_new_classes = source is not None and not set(parts.info.classes) <= set(source.classes or ())
-    if has_new_classes and config.preset in ("finetune", "recovery"):
-        is_scored = fit_head(parts, data, start) or is_scored
+    has_head = is_whole and source is not None and (config.weights is not None or source.classes is not None)
+    is_scored = changes_shape or (has_head and not config.start_epoch)
     before = _score(parts, data, stages[0], start) if is_scored else {}
     began = time.perf_counter()
     state = RunState(enter_stage(parts.strategy, stages, 0, start), Progress(start=before))

@@ -253,7 +253,8 @@ def test_reference_points_are_shown_at_the_epochs_that_they_are_for(run_cli, tmp
     with drawn_texts(tmp_path / "run/curves.png") as texts:
         done = run_cli(*TINY, points, folder=tmp_path / "run", pictures=True)
     lines = (line for line in (done.folder / "train.log").read_text().splitlines() if "  lr " in line)
-    assert [line.partition("(reference: ")[2].partition(")")[0] for line in lines] == [
+    notes = [line.partition("(reference: ")[2].partition(")")[0] for line in lines]
+    assert notes == [
         "",
         "loss 3.84, 31.50%",
         "40.00%",

@@ -5,6 +5,7 @@ import torch
 import yaml
 from PIL import Image
 
+from runner.training import head
 from runner.training.head import ridge_classifier
 from tests.support import assert_same_tensors, printed_values
 
@@ -139,13 +140,15 @@ def test_the_chosen_crops_are_the_ones_that_training_gets(run_cli):
     assert left.metrics[0]["train_loss"] == given.metrics[0]["train_loss"] != plain.metrics[0]["train_loss"]
 
 
-def test_fine_tuning_scales_its_rate_to_the_weights_and_keeps_their_statistics(run_cli, tmp_path):
+@pytest.mark.parametrize(("size", "error", "rate"), [(0.05, 0.1, 0.0002), (0.5, 0.1, 0.002), (0.5, 0.6, 0.006)])
+def test_fine_tuning_fits_its_rate_to_the_weights_and_keeps_their_statistics(
+    run_cli, tmp_path, monkeypatch, size, error, rate
+):
     weights = run_cli(*SHORT).checkpoint()["state_dict"]
-    for size in (0.05, 0.5):
-        scaled = {name: it.sign() * size if it.ndim > 1 else it for name, it in weights.items()}
-        torch.save(scaled, tmp_path / "plain.pt")
-        run = run_cli(*SHORT, f"weights={tmp_path / 'plain.pt'}")
-        assert saved(run)["optimizer"]["lr"] == pytest.approx(0.004 * size)
+    torch.save({name: it.sign() * size if it.ndim > 1 else it for name, it in weights.items()}, tmp_path / "plain.pt")
+    monkeypatch.setattr(head, "ridge_classifier", lambda *given: ridge_classifier(*given)._replace(error=error))
+    run = run_cli(*SHORT, f"weights={tmp_path / 'plain.pt'}")
+    assert saved(run)["optimizer"]["lr"] == pytest.approx(rate)
     after = run.checkpoint()["state_dict"]
     assert torch.equal(after["stem.1.running_var"], weights["stem.1.running_var"])
     assert not torch.equal(after["stem.1.weight"], weights["stem.1.weight"])
@@ -182,8 +185,9 @@ def test_the_fitted_heads_loss_is_that_of_fits_that_each_leave_one_row_out(monke
         return 3 * torch.linalg.solve(design[kept].T @ design[kept] + ridge, design[kept].T @ targets[kept])
 
     left_out = torch.stack([design[row] @ solved(torch.arange(rows) != row) for row in range(rows)])
-    weight, bias, loss = ridge_classifier(features, targets, has_bias)
+    weight, bias, loss, error = ridge_classifier(features, targets, has_bias)
     torch.testing.assert_close(torch.cat([weight.T, bias[None]]), solved(slice(None)))
+    assert error == (left_out.argmax(1) != targets.argmax(1)).sum().item() / rows
     assert loss == pytest.approx(torch.nn.functional.cross_entropy(left_out, targets, label_smoothing=0.05).item())
 
 
