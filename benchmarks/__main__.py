@@ -56,11 +56,12 @@ BENCHMARKS: dict[Callable[[Bench], None], str | None] = {
     growth.growth_elsewhere: "cifar10",
     growth.from_trained: "cifar10",
     levers.levers: "cifar10",
-    channels.channels: "cifar10",
+    channels.channels: "imagenette",
+    channels.speedups: "imagenette",
 }
 # The packages that a benchmark needs beside the runner's own.
-PACKAGES = {"time_to_accuracy": ["msmodelslim"], "channels": ["torch_pruning", "onnx", "onnxruntime", "onnxscript"]}
-PACKAGES |= {"finetune": ["timm", "fastai"], "recovery": ["timm"]}
+PACKAGES = {"time_to_accuracy": ["msmodelslim"], "channels": ["torch_pruning", "timm", "onnxruntime"]}
+PACKAGES |= {"finetune": ["timm", "fastai"], "recovery": ["timm"], "speedups": ["timm", "onnxruntime"]}
 
 
 def main() -> None:
@@ -72,6 +73,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="NAME", help="default: all whose data is given")
     parser.add_argument("--mnist", type=_folder, metavar="DIR")
     parser.add_argument("--cifar10", type=_folder, metavar="DIR")
+    parser.add_argument("--imagenette", type=_folder, metavar="DIR")
     parser.add_argument("--photos", type=_folder, metavar="DIR", help="holds the datasets of benchmarks/presets.py")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda", "npu", "mps"])
     parser.add_argument("--repeats", type=int, default=3, help="rounds, each with its own seed (default: 3)")
@@ -95,7 +97,8 @@ def main() -> None:
             parser.error(problem)
     flags.out.mkdir(parents=True, exist_ok=True)
     repeats = flags.repeats, flags.slow_repeats or flags.repeats
-    bench = Bench(flags.device, *repeats, flags.out, flags.mnist, flags.cifar10, flags.photos, flags.reuse)
+    data = flags.mnist, flags.cifar10, flags.photos, flags.imagenette
+    bench = Bench(flags.device, *repeats, flags.out, *data, flags.reuse)
     for name in flags.names or by_name:
         if problem := lacks(name):
             print(f"Skipped: {problem}", file=sys.stderr)

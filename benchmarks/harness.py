@@ -30,6 +30,7 @@ class Bench:
     mnist: Path | None
     cifar10: Path | None
     photos: Path | None
+    imagenette: Path | None
     reuse: bool = False
 
     def runner(self, *overrides: str, seed: int, keep: Path | None = None, of: Sequence[str] = ()) -> Result:
@@ -69,7 +70,7 @@ class Bench:
 
     def show(self, module: str, *arguments: str) -> None:
         """A benchmark that prints its own table."""
-        print(_run([sys.executable, "-m", f"benchmarks.{module}", *arguments])[0], flush=True)
+        print(output_of(module, *arguments), flush=True)
 
     def alternate(
         self, name: str, contenders: dict[str, Callable[..., Result]], slow: Sequence[str] = ()
@@ -104,6 +105,10 @@ def save_table(bench: Bench, name: str, header: Sequence[str], rows: Sequence[Se
     print_table(name, header, rows)
     with (bench.out / f"{name}.csv").open("w", newline="") as file:
         csv.writer(file, lineterminator="\n").writerows([header, *rows])
+
+
+def output_of(module: str, *arguments: str) -> str:
+    return _run([sys.executable, "-m", f"benchmarks.{module}", *arguments])[0]
 
 
 def _run(command: list[str]) -> tuple[str, float]:

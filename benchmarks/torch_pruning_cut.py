@@ -1,44 +1,58 @@
-"""Cuts a run's model with Torch-Pruning's group-norm pruner, and saves it as a file that the runner can train on."""
+"""Cuts a run's model with Torch-Pruning until it is as fast as an ONNX file, and saves it for the runner to train on.
+
+It tries each multiple for the widths, and takes the one that keeps the most FLOPs at that speed.
+"""
 
 import argparse
+import copy
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 import torch_pruning
+from torch import Tensor, nn
 
 import runner
-from benchmarks.convnets import IMAGE_SHAPE, forward_flops
+from benchmarks.time_onnx import latencies
 
-_STEPS = 400
+_MULTIPLES, _HALVINGS = (8, 16, 32), 6
+_SLACK = 1.02  # it may be this much slower, so that a coarse search never counts against it
 
 
-def cut(source: Path, share: float, multiple: int | None, target: Path) -> None:
+def cut(model: nn.Module, image: Tensor, ratio: float, multiple: int) -> nn.Module:
+    model, importance = copy.deepcopy(model), torch_pruning.importance.GroupMagnitudeImportance(p=2)
+    torch_pruning.pruner.GroupNormPruner(
+        model, image, importance, global_pruning=True, pruning_ratio=ratio, round_to=multiple, ignored_layers=[model.fc]
+    ).step()
+    return model
+
+
+def mildest(model: nn.Module, image: Tensor, multiple: int, like: Path) -> nn.Module:
+    slow, fast = 0.0, 0.8
+    with TemporaryDirectory() as folder:
+        for _ in range(_HALVINGS):
+            ratio, path = (slow + fast) / 2, f"{folder}/cut.onnx"
+            torch.onnx.export(cut(model, image, ratio, multiple), (image,), path, dynamo=False)
+            own, wanted = latencies([path, str(like)])
+            slow, fast = (slow, ratio) if own <= _SLACK * wanted else (ratio, fast)
+    return cut(model, image, fast, multiple)
+
+
+def main(run: Path, like: Path, target: Path) -> None:
+    source = run / "checkpoint.pth.tar"
     model, checkpoint = runner.load_model(source), torch.load(source, weights_only=True)
-    image = torch.zeros(1, *IMAGE_SHAPE)
-    budget = share * forward_flops(model)
-    pruner = torch_pruning.pruner.GroupNormPruner(
-        model,
-        image,
-        torch_pruning.importance.GroupMagnitudeImportance(p=2),
-        global_pruning=True,
-        pruning_ratio=1.0,
-        iterative_steps=_STEPS,
-        round_to=multiple,
-        ignored_layers=[model.fc],
-    )
-    for _ in range(_STEPS):
-        if forward_flops(model) <= budget:
-            break
-        pruner.step()
-    weights = model.state_dict()
+    image = torch.zeros(1, *checkpoint["data"]["input_shape"])
+    cuts = {multiple: mildest(model, image, multiple, like) for multiple in _MULTIPLES}
+    products = {multiple: torch_pruning.utils.count_ops_and_params(it, image)[0] for multiple, it in cuts.items()}
+    best = max(products, key=products.__getitem__)
+    print(f"Torch-Pruning's best multiple is {best}. Multiply-adds by multiple: {products}")
+    weights = cuts[best].state_dict()
     shapes = {name: list(it.shape) for name, it in weights.items() if it.shape != checkpoint["state_dict"][name].shape}
     torch.save(checkpoint | {"state_dict": weights, "architecture": {"shapes": shapes, "pruned": True}}, target)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("source", type=Path)
-    parser.add_argument("target", type=Path)
-    parser.add_argument("--share", type=float, required=True)
-    parser.add_argument("--multiple", type=int)
-    cut(**vars(parser.parse_args()))
+    for name in ("run", "like", "target"):
+        parser.add_argument(name, type=Path)
+    main(**vars(parser.parse_args()))

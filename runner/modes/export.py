@@ -11,6 +11,7 @@ from runner.modes.export_data import ExportData
 from runner.modes.export_table import report_files
 from runner.modes.input_spec import InputSpec, input_spec
 from runner.run.rank import Run
+from runner.sparse.structure.architecture import PRUNED
 from runner.training.cost import measure_cost
 from runner.weights.export import export_model
 from runner.weights.metadata import new_model_spec
@@ -36,7 +37,8 @@ def export(run: Run) -> None:
                     validation = data.validation(measure_cost(model, task, info, size))
                 except UserError as error:
                     log.info("Not scoring the files. %s", error)
-            run.summary.update(report_files(paths, model, graph, task, validation, info.noun, options.reduce_range))
+            uncut = run.build_model(info) if (source.architecture or {}).get(PRUNED) else None
+            run.summary.update(report_files(paths, model, graph, task, validation, info.noun, options, uncut))
     run.summary["status"] = "completed"
 
 

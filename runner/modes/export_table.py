@@ -2,10 +2,10 @@
 
 import logging
 import math
-import statistics
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
-from time import perf_counter
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import torch
@@ -21,14 +21,17 @@ from runner.utils.model_calls import ModelInputs, call
 from runner.utils.torch_private import tree_leaves, tree_map_only
 from runner.weights import onnx_file, pt2_file
 from runner.weights.export import FILE_NAMES
+from runner.weights.int8_file import FLOAT_LAYERS
+from runner.weights.latency import latencies_ms, with_noise
+from runner.weights.options import ExportOptions
 from runner.weights.signature import ONE_TENSOR, Runtime, Signature
 
 log = logging.getLogger(__name__)
 
 _FORMATS = {name: format_ for format_, name in FILE_NAMES.items()}
+_INT8 = FILE_NAMES["onnx_int8"]
 _RUNTIMES = {".safetensors": "PyTorch", ".onnx": "onnxruntime", ".pt2": "torch.export"}
 _OPENERS = {".onnx": onnx_file.open_runtime, ".pt2": pt2_file.open_runtime}
-_FEWEST_TURNS, _MOST_TURNS, _SECONDS_A_FILE = 5, 50, 0.5
 # What int8 may lose without a warning: points of a percentage, or a share of any other figure.
 _TOLERATED_POINTS, _TOLERATED_SHARE = 1.0, 0.02
 
@@ -41,9 +44,13 @@ def report_files(
     task: Task,
     batches: Iterable[Batch] | None,
     noun: str,
-    reduce_range: bool,
+    options: ExportOptions,
+    uncut: nn.Module | None = None,
 ) -> Figures:
-    """Logs the table, and returns its figures for the summary. Without `batches` nothing is scored."""
+    """Logs the table, and returns its figures for the summary. Without `batches` nothing is scored.
+
+    `uncut` is the model before its channels were removed, with any weights.
+    """
     headline, threads = task.metrics[0], torch.get_num_threads()
 
     def eager(inputs: ModelInputs) -> Tensor:
@@ -52,8 +59,10 @@ def report_files(
     model.eval()
     # The safetensors files hold the model's very weights, so the model stands for both.
     opened = {path: _OPENERS[path.suffix](path) if path.suffix in _OPENERS else eager for path in paths}
-    latencies = latencies_ms(opened.values(), graph.probe(1))
-    quantised = next((run for path, run in opened.items() if _FORMATS[path.name] == "onnx_int8"), None)
+    baselines = _baselines(with_noise(uncut), paths, graph, options.opset) if uncut else {}
+    latencies = latencies_ms([*opened.values(), *baselines.values()], graph.probe(1))
+    in_float = next((onnx_file.read_notes(it).record[FLOAT_LAYERS] for it in paths if it.name == _INT8), [])
+    quantised = next((run for path, run in opened.items() if path.name == _INT8), None)
     unquantised = next((run for run in opened.values() if run is not quantised), eager)
 
     scores: dict[Runtime, _Score] = {}
@@ -68,31 +77,30 @@ def report_files(
         {"file": path.name, "format": _FORMATS[path.name], "bytes": path.stat().st_size}
         | {"runtime": _RUNTIMES[path.suffix], "latency_ms": latencies[run]}
         | {headline.key: scores[run].headline if scores else None}
+        | ({"speedup": latencies[baselines[path]] / latencies[run]} if baselines else {})
+        | ({FLOAT_LAYERS: in_float} if run is quantised else {})
         for path, run in opened.items()
     ]
     caption = f"Latency is the median for a batch of one, on {threads} CPU thread{'s' * (threads > 1)}."
     caption += f" Scored on {samples:,} validation {noun}s." if scores else ""
+    caption += " The speed-up is over the uncut fp32 model, in onnxruntime or else in PyTorch." * bool(baselines)
+    caption += f"\nTo keep its accuracy, {_INT8} leaves these in float: {', '.join(in_float)}." * bool(in_float)
     log.info("%s\n%s", _table(rows, headline if scores else None), caption)
     figures: Figures = {"exports": rows, "latency_threads": threads, "val_samples": samples}
     if scores and quantised:
         figures[f"fp32_{headline.key}"] = scores[unquantised].headline
-        _say_what_int8_loses(headline, scores[unquantised], scores[quantised], reduce_range)
+        _say_what_int8_loses(headline, scores[unquantised], scores[quantised], options.reduce_range)
     return figures
 
 
-def latencies_ms(runs: Iterable[Runtime], inputs: ModelInputs) -> dict[Runtime, float]:
-    """They take turns, so that whatever else the machine does slows them all alike."""
-    seconds: dict[Runtime, list[float]] = {run: [] for run in runs}
-    deadline = perf_counter() + _SECONDS_A_FILE * len(seconds)
-    for turn in range(1, _MOST_TURNS + 1):
-        for run, times in seconds.items():
-            run(inputs)  # it brings the weights back into the cache
-            start = perf_counter()
-            run(inputs)
-            times.append(perf_counter() - start)
-        if turn >= _FEWEST_TURNS and perf_counter() > deadline:
-            break
-    return {run: 1000 * statistics.median(times) for run, times in seconds.items()}
+def _baselines(uncut: nn.Module, paths: list[Path], graph: Signature, opset: int) -> dict[Path, Runtime]:
+    in_torch: Runtime = partial(call, uncut)
+    in_onnx = in_torch
+    if any(path.suffix == ".onnx" for path in paths):
+        with TemporaryDirectory() as folder:
+            onnx_file.write(uncut, graph, Path(folder, "uncut.onnx"), opset)
+            in_onnx = onnx_file.open_runtime(Path(folder, "uncut.onnx"))
+    return {path: in_onnx if path.suffix == ".onnx" else in_torch for path in paths}
 
 
 class _Score(NamedTuple):
@@ -131,13 +139,17 @@ def _shaped_like(form: Any, logits: Tensor) -> Any:
 
 
 def _table(rows: list[Figures], headline: Metric | None) -> str:
-    header = ["file", "bytes", "runtime", "latency"] + ([f"val {headline.title}"] if headline else [])
-    cells = [
-        [row["file"], f"{row['bytes']:,}", row["runtime"], f"{row['latency_ms']:.3f} ms"]
-        + ([headline.show(row[headline.key])] if headline else [])
-        for row in rows
-    ]
-    return format_table(header, cells)
+    columns: dict[str, Callable[[Any], str]] = {
+        "file": lambda row: row["file"],
+        "bytes": lambda row: f"{row['bytes']:,}",
+        "runtime": lambda row: row["runtime"] + ", partly in float" * bool(row.get(FLOAT_LAYERS)),
+        "latency": lambda row: f"{row['latency_ms']:.3f} ms",
+    }
+    if "speedup" in rows[0]:
+        columns["speed-up"] = lambda row: f"{row['speedup']:.2f}x"
+    if headline:
+        columns[f"val {headline.title}"] = lambda row: headline.show(row[headline.key])
+    return format_table(list(columns), [[cell(row) for cell in columns.values()] for row in rows])
 
 
 def _say_what_int8_loses(headline: Metric, before: _Score, after: _Score, reduce_range: bool) -> None:

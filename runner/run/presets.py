@@ -75,7 +75,7 @@ def _choose(run: Run, info: DataInfo, source: WeightsFile | None, head_error: fl
     config, left_open = run.config, _open_keys(run.request)
     preset = yaml.safe_load((CONF_DIR / "presets.yaml").read_bytes())[config.preset]
     facts: dict[str, float] = {"images": info.train_samples, "pixels": min(info.input_shape[1:], default=0)}
-    facts |= {"flops_kept": getattr(config.sparse, "flops", 0), "head_error": head_error}
+    facts |= {"flops_kept": getattr(config.sparse, "share", 0), "head_error": head_error}
     facts["batchnorms"] = sum(name.endswith("running_var") for name in source.tensors) if source else 0
     batch_size = config.batch_size
     if "batch_size" in left_open:

@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from runner.utils.model_calls import ModelInputs
+from runner.hardware.ranks import Ranks
+from runner.utils.model_calls import ModelInputs, logits_of
 from runner.utils.patterns import is_frozen
 
 log = logging.getLogger(__name__)
+_CPU = torch.device("cpu")
 Tensors = dict[str, Tensor]
 Picture = Callable[[Any, dict[str, Any]], None]  # draws on a matplotlib figure, from the run's summary
 
@@ -75,6 +77,9 @@ class RunFacts:
     # (state, live weights -> hook, steps): training steps for the hook to watch, on a copy, at a rate of zero
     rehearse: Callable[[ModelState, Callable[["LiveWeights"], "StepHook"], int], None] = _without_data
     freeze: tuple[str, ...] = ()  # the setting's patterns
+    select_outputs: Callable[[Any], Any] = logits_of  # the task's choice among what the model returns
+    device: torch.device = _CPU
+    ranks: Ranks = field(default_factory=Ranks)
 
     def frozen(self, model: nn.Module) -> set[str]:
         """The state_dict keys that must stay as they are, by `freeze` or by the model's own code."""
@@ -99,6 +104,7 @@ class LiveWeights:
     snapshot: Callable[[], Tensors]  # an fp32 CPU copy of the state_dict
     moments: Callable[[str], list[Tensor]] = lambda name: []  # a parameter's per-element optimizer state
     multiplies_integers: bool = True  # the device's capability of that name
+    model: nn.Module = field(default_factory=nn.Module)  # to watch, with hooks
 
 
 class StepHook:

@@ -72,6 +72,9 @@ class Components:
             example=lambda side: self.task.example(info, 2, side or config.dataset.train_size).inputs,
             base_architecture=self.base_architecture,
             freeze=config.frozen,
+            select_outputs=self.task.outputs,
+            device=self.device.torch_device,
+            ranks=self.ranks,
         )
 
     def plan(self, facts: RunFacts) -> list[Stage]:

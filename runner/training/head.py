@@ -39,14 +39,17 @@ def with_fitted_head(parts: Components, data: Data, source: WeightsFile) -> tupl
 
     The error says how well the weights know these images. It is 0 where no head can be fitted.
     """
-    model, classes = parts.build_model(), parts.info.classes
+    classes = parts.info.classes
+    has_new_classes = not set(classes) <= set(source.classes or ())
+    if not has_new_classes and parts.config.preset != "finetune":  # the only one whose rate depends on the error
+        return source, 0.0
+    model = parts.build_model()
     keys = head_of(model)
     heads: dict[str, Any] = {name: model.get_submodule(name) for name in (key.rpartition(".")[0] for key in keys)}
     is_bound = any(is_frozen(key, parts.config.frozen) or key in source.masks for key in keys)
     is_linear = heads and all(isinstance(head, nn.Linear) for head in heads.values())
     if is_bound or not is_linear or (source.architecture and not parts.base_architecture):
         return source, 0.0
-    has_new_classes = not set(classes) <= set(source.classes or ())
     load_weights(model, with_head_for(classes, model, source)[0].tensors, replace_head=True)
     tensors, errors = {name: tensor.clone() for name, tensor in model.state_dict().items()}, []
     seen, labels = _pass_over_data(parts, data, model, heads)

@@ -65,7 +65,7 @@ class LiveStage:
         if config.ema.decay is not None:
             self.ema = MovingAverage(config.ema, saved.ema or saved.weights, engine.state_tensors)
         averages, capability = self.ema.tensors if self.ema else None, parts.device.multiplies_integers
-        live = LiveWeights(engine.parameters, averages, engine.weights, engine.moments, capability)
+        live = LiveWeights(engine.parameters, averages, engine.weights, engine.moments, capability, model)
         self.hook = parts.strategy.attach(saved, state.progress.stage, live)
         self._inherited = HoldMasks(saved.masks if parts.strategy.keeps_masks else {}, live)
         engine.publish()

@@ -3,7 +3,10 @@
 import importlib.util
 import json
 import math
+import re
 import warnings
+from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,6 +23,7 @@ from runner.weights.signature import Runtime, Signature, compare
 
 _FIRST_DYNAMO_OPSET = 18  # torch's newer exporter starts here; the tracing one reaches the opsets that ATC takes
 _TRACED_SAMPLES = 2
+PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _SKIP = "leave ONNX out with 'export.formats=[safetensors]'"
 
 
@@ -97,12 +101,11 @@ def _adaptive_average(input: Tensor, output_size: Any) -> Tensor:
 
 def write_checked(model: nn.Module, graph: Signature, path: Path, opset: int, notes: Notes | None = None) -> float:
     """Writes a graph to `logits` that takes any batch size. Returns its largest difference from the model."""
-    wrapped = _Positional(model, graph).eval()
-    _write(wrapped, graph.named(graph.probe(_TRACED_SAMPLES)), path, opset)
+    write(model, graph, path, opset)
     finish(path, notes or Notes({}, {}))
     # Other batch sizes than the traced one show whether that size was baked in.
     run = open_runtime(path)
-    return max(_compare(wrapped, graph, samples, run) for samples in (_TRACED_SAMPLES, 3, 1))
+    return max(_compare(_Positional(model, graph), graph, samples, run) for samples in (_TRACED_SAMPLES, 3, 1))
 
 
 def finish(path: Path, notes: Notes) -> None:
@@ -143,18 +146,57 @@ def read_notes(path: Path) -> Notes:
 
 def open_runtime(path: Path) -> Runtime:
     """On the CPU, with as many threads as torch has."""
+    return _runtime(_session(path))
+
+
+def layers_of(nodes: Iterable[Any]) -> list[list[Any]]:
+    """Each convolution or matrix product, with the other nodes up to the next one."""
+    layers: list[list[Any]] = [[]]
+    for node in nodes:
+        if node.op_type in PRODUCTS and any(earlier.op_type in PRODUCTS for earlier in layers[-1]):
+            layers.append([])
+        layers[-1].append(node)
+    return layers
+
+
+def layer_times(path: Path, inputs: ModelInputs, calls: int) -> list[float]:
+    """The least time of each of `layers_of`, by onnxruntime's profiler."""
+    import onnx
+
+    layers = layers_of(onnx.load(path).graph.node)
+    places = {name: at for at, layer in enumerate(layers) for node in layer for name in (node.name, *node.output)}
+    # A fused kernel's name contains that of a node, or of an output, that it stands for.
+    known = re.compile("|".join(map(re.escape, sorted(filter(None, places), key=len, reverse=True))))
+    session, by_kernel = _session(path, profile=path.with_suffix(".profile")), defaultdict(list)
+    for _ in range(calls):
+        _runtime(session)(inputs)
+    for event in json.loads(Path(session.end_profiling()).read_bytes()):
+        if event["name"].endswith("_kernel_time"):
+            by_kernel[event["name"]].append(event["dur"])
+    times, at = [0.0] * len(layers), 0
+    for name, durations in by_kernel.items():
+        at = places[found[0]] if (found := known.search(name)) else at
+        times[at] += min(durations)
+    return times
+
+
+def _session(path: Path, profile: Path | None = None) -> Any:
     import onnxruntime
 
     settings = onnxruntime.SessionOptions()
+    settings.enable_profiling, settings.profile_file_prefix = profile is not None, str(profile)
     settings.intra_op_num_threads = torch.get_num_threads()
     settings.log_severity_level = 4
     settings.add_session_config_entry("session.force_spinning_stop", "1")  # idle threads would slow what runs next
     try:
-        session = onnxruntime.InferenceSession(str(path), settings, providers=["CPUExecutionProvider"])
+        return onnxruntime.InferenceSession(str(path), settings, providers=["CPUExecutionProvider"])
     except Exception as error:  # onnxruntime's errors share no base class
         raise UserError(
             f"onnxruntime cannot load the graph: {first_line(error)}. Export it with another export.opset."
         ) from error
+
+
+def _runtime(session: Any) -> Runtime:
     used = [entry.name for entry in session.get_inputs()]
 
     def run(inputs: ModelInputs) -> Tensor:
@@ -167,13 +209,13 @@ def open_runtime(path: Path) -> Runtime:
     return run
 
 
-def _write(model: nn.Module, inputs: dict[str, Tensor], path: Path, opset: int) -> None:
-    dynamo = opset >= _FIRST_DYNAMO_OPSET
+def write(model: nn.Module, graph: Signature, path: Path, opset: int) -> None:
+    dynamo, inputs = opset >= _FIRST_DYNAMO_OPSET, graph.named(graph.probe(_TRACED_SAMPLES))
     try:
         # With gradients on, attention avoids its fused inference kernel, which has no ONNX form.
         with warnings.catch_warnings(action="ignore"), torch.enable_grad():
             torch.onnx.export(
-                model,
+                _Positional(model, graph).eval(),
                 tuple(inputs.values()),
                 str(path),
                 input_names=list(inputs),

@@ -5,25 +5,26 @@ import logging
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from runner.errors import UserError
-from runner.sparse.channels.allocation import ByAxis, Sizes, Taylor, allocate, allowed_sizes, magnitudes
+from runner.errors import UserError, install_command
+from runner.sparse.channels.allocation import ByAxis, Sizes, Taylor, allocate, allowed_in, magnitudes, roundings
+from runner.sparse.channels.latency import Timer
 from runner.sparse.channels.options import ChannelsOptions
-from runner.sparse.stages import LiveWeights, ModelState, RunFacts, Stage, StepHook, Strategy
+from runner.sparse.stages import LiveWeights, ModelState, RunFacts, Stage, StepHook, Strategy, Tensors
 from runner.sparse.structure.channels import Channels
 from runner.sparse.structure.widths import warn_kept_whole
+from runner.weights import onnx_file
 
 log = logging.getLogger(__name__)
 
-# For width_multiple=auto, each a multiple and the least width, tried in turn. Vector kernels pad channels to 8 or 16.
-_ROUNDINGS = ((16, 8), (8, 8), (4, 4), (2, 2), (1, 1))
 _CLOSE = 0.92  # of the budget
 # The shares of a run at which its first cut and its last are made.
 _FROM_SCRATCH, _FROM_WEIGHTS = (0.25, 0.5), (0.0, 0.4)
-_KEPT = "flops_kept"
+_SURE = 0.97  # of a measured speed-up, so that the next measurement allows it too
 _SETS_SHOWN = 16
 
 
@@ -35,19 +36,26 @@ class ChannelPruning(Strategy):
 
     def plan(self, facts: RunFacts) -> list[Stage]:
         options, self._facts, starts = self._options, facts, _cut_steps(self._options, facts)
+        self._name = facts.model_name or "the model"
+        if options.speedup and options.runtime == "onnxruntime" and not onnx_file.is_installed():
+            raise UserError(
+                f"sparse.speedup times the model in onnxruntime, of the onnx extra. {install_command('onnx')}. "
+                "Or add sparse.runtime=torch, if torch will serve the model."
+            )
         # `freeze` is left to `begin`, since a resume may change it after the cuts.
         channels = Channels(replace(facts, freeze=()), ModelState({}), options.exclude)
         self._whole = channels.flops({})
         self._parameters = [name for name, _ in facts.build_model(facts.seed).named_parameters()]
         # Each cut takes the same share of what is left.
-        self._shares = [options.flops ** (cut / options.cuts) for cut in range(1, options.cuts + 1)]
+        self._shares = [options.share ** (cut / options.cuts) for cut in range(1, options.cuts + 1)]
         # The real sizes follow from the weights. Even scores show that the target can be met, and at about what cost.
         estimates = [channels.architecture(self._even_sizes(channels, share)) for share in self._shares]
         warn_kept_whole(channels.kept_whole())
         lengths = [end - start for start, end in itertools.pairwise([*starts, facts.total_steps])]
+        names = [f"{1 / it:.3g}x faster" if options.speedup else f"{100 * it:.3g}% of the FLOPs" for it in self._shares]
         stages = [
-            Stage(f"{100 * share:.3g}% of the FLOPs", steps, facts.batch_size, architecture=shape, is_sketch=True)
-            for share, steps, shape in zip(self._shares, lengths, estimates, strict=True)
+            Stage(name, steps, facts.batch_size, architecture=shape, is_sketch=True)
+            for name, steps, shape in zip(names, lengths, estimates, strict=True)
         ]
         if starts[0]:
             stages.insert(0, Stage("uncut", starts[0], facts.batch_size))
@@ -55,33 +63,67 @@ class ChannelPruning(Strategy):
         return stages
 
     def begin(self, state: ModelState) -> ModelState:
-        state = super().begin(state)
-        if self._facts.freeze:
-            self._even_sizes(Channels(self._facts, state, self._options.exclude), self._shares[-1])
+        state, options, facts = super().begin(state), self._options, self._facts
+        channels, timer = self._channels(state), self._timer()
+        if timer and (most := 1 / timer.least_share(channels)) < 1 / options.share:
+            raise self._out_of_reach(
+                f"speedup={options.speedup:g}", "most", max(1, math.floor(100 * _SURE * most) / 100)
+            )
+        if facts.freeze:
+            self._even_sizes(channels, options.share)
             log.info("Frozen layers keep their channels, and so do the layers coupled with them.")
-        return state if self._shares[0] == 1 else self.enter(state, 0)
+        return state if self._shares[0] == 1 else self._cut(state, 0, channels, timer)
 
     def enter(self, state: ModelState, index: int) -> ModelState:
-        channels = Channels(self._facts, state, self._options.exclude)
-        scores = self._scores(channels, state)
-        if self._options.score == "taylor" and not (index or self._facts.from_weights):
-            _require_gradients(scores)
-        sizes = self._sizes(channels, scores, self._shares[index])
-        cut = {name: size for name, size in sizes.items() if size < len(scores[name])}
-        state.memory[_KEPT] = kept = channels.flops(sizes) / self._whole
-        shown = [f"{_layer(name)} {channels.width(name, {})} to {channels.width(name, cut)}" for name in cut]
-        shown[_SETS_SHOWN:] = [f"and {len(shown) - _SETS_SHOWN} more"] * (len(shown) > _SETS_SHOWN)
-        log.info("Cut to %.1f%% of the FLOPs. Channels: %s", 100 * kept, ", ".join(shown) or "as they were")
-        return channels.keep({name: scores[name].argsort(stable=True)[-size:].tolist() for name, size in cut.items()})
+        return self._cut(state, index, self._channels(state), self._timer())
 
     def attach(self, state: ModelState, index: int, live: LiveWeights) -> StepHook:
-        return _Report(state.memory.get(_KEPT, 1.0))
+        uncut = {"flops_kept": 1.0} | ({"speedup": 1.0} if self._options.speedup else {})
+        return _Report({name: state.memory.get(name, value) for name, value in uncut.items()})
 
-    def _scores(self, channels: Channels, state: ModelState) -> dict[str, Tensor]:
+    def _channels(self, state: ModelState) -> Channels:
+        return Channels(self._facts, state, self._options.exclude, blocks=bool(self._options.speedup))
+
+    def _timer(self) -> Timer | None:
+        """Only the first rank has one, since no two would measure alike."""
+        return Timer(self._facts, self._options) if self._options.speedup and self._facts.ranks.is_main else None
+
+    def _cut(self, state: ModelState, index: int, channels: Channels, timer: Timer | None) -> ModelState:
+        sums, grams, share, faster = ByAxis(), Tensors(), self._shares[index], ""
+        self._facts.rehearse(state, lambda live: Taylor(live, sums, grams), self._options.score_batches)
+        scores = self._scores(channels, state, sums)
+        if self._options.score == "taylor" and not (index or self._facts.from_weights):
+            _require_gradients(scores)
+        if self._options.speedup:
+            chosen: Any = timer and timer.fit(channels, scores, share)
+            sizes, state.memory["speedup"] = self._facts.ranks.broadcast(chosen)
+            channels.runs_at(sizes)  # the other ranks learn which of the model's attributes must follow
+            faster = f", which runs {state.memory['speedup']:.2f} times as fast in {self._options.runtime}"
+        else:
+            sizes = self._sizes(channels, scores, share)
+        absent = [name for name in channels.blocks if sizes[name] == 0]
+        gone = {name for block in absent for name in channels.blocks[block]}
+        cut = {
+            name: sizes[name] for name in scores if name not in gone and sizes.get(name, math.inf) < len(scores[name])
+        }
+        state.memory["flops_kept"] = kept = channels.flops(sizes) / self._whole
+        shown = [f"{_layer(name)} {channels.width(name, {})} to {channels.width(name, cut)}" for name in cut]
+        shown[_SETS_SHOWN:] = [f"and {len(shown) - _SETS_SHOWN} more"] * (len(shown) > _SETS_SHOWN)
+        removed = f" Removed: {', '.join(absent)}." * bool(absent)
+        log.info(
+            "Cut to %.1f%% of the FLOPs%s.%s Channels: %s",
+            100 * kept,
+            faster,
+            removed,
+            ", ".join(shown) or "as they were",
+        )
+        best = {name: scores[name].argsort(stable=True)[-size:].tolist() for name, size in cut.items()}
+        # Each rank saw other images, and all must end with the same weights.
+        return channels.keep(best, absent, self._facts.ranks.broadcast({name: it.cpu() for name, it in grams.items()}))
+
+    def _scores(self, channels: Channels, state: ModelState, sums: ByAxis) -> dict[str, Tensor]:
         if self._options.score == "magnitude":
             return _by_cost(channels, channels.totals(magnitudes(state.weights, self._parameters)))
-        sums: ByAxis = {}
-        self._facts.rehearse(state, lambda live: Taylor(live, sums), self._options.score_batches)
         totals = channels.totals({name: [each.cpu() for each in axes] for name, axes in sums.items()})
         if not sums or not all(total.isfinite().all() for total in totals.values()):
             raise UserError(
@@ -96,47 +138,48 @@ class ChannelPruning(Strategy):
     def _sizes(self, channels: Channels, scores: Mapping[str, Tensor], share: float) -> Sizes:
         while not channels.runs_at(sizes := self._rounded_sizes(channels, scores, share * self._whole)):
             pass
-        if (flops := channels.flops(sizes)) > share * self._whole or not flops:
-            raise UserError(self._out_of_reach(channels, flops))
-        return sizes
+        flops, options = channels.flops(sizes), self._options
+        if not channels.sizes or not flops:
+            why = next((f" {layers[0]} stays whole: {why}." for why, layers in channels.kept_whole().items()), "")
+            cure = ", or ".join(self._limits()).capitalize() or "Use sparse=prune"
+            raise UserError(f"No channels of {self._name} can be removed.{why} {cure}.")
+        if flops <= share * self._whole or options.speedup:  # only timing can tell what speed is out of reach
+            return sizes
+        if flops == self._whole and options.width_multiple not in ("auto", 1):
+            multiple = options.width_multiple
+            raise UserError(f"No layer of {self._name} can be cut to a sparse.width_multiple of {multiple}. Lower it.")
+        raise self._out_of_reach(f"flops={options.share:g}", "least", math.ceil(1e4 * flops / self._whole) / 1e4)
 
     def _rounded_sizes(self, channels: Channels, scores: Mapping[str, Tensor], budget: float) -> Sizes:
         """At the coarsest rounding that comes close to the budget, or else at the one that comes closest."""
-        given, tried = self._options.width_multiple, []
-        for multiple, least in _ROUNDINGS if given == "auto" else [(given, given)]:
-            allowed = {
-                name: allowed_sizes(size, channels.step(name, multiple), channels.step(name, least))
-                for name, size in channels.sizes.items()
-            }
-            tried.append(allocate(scores, allowed, channels.flops, budget))
+        tried = []
+        for rounding in roundings(self._options):
+            tried.append(allocate(scores, allowed_in(channels, *rounding), channels.flops, budget, {}))
             if _CLOSE * budget <= channels.flops(tried[-1]) <= budget:
                 return tried[-1]
         within = [sizes for sizes in tried if channels.flops(sizes) <= budget]
         return max(within, key=channels.flops, default=tried[-1])
 
-    def _out_of_reach(self, channels: Channels, least: int) -> str:
-        options, name = self._options, self._facts.model_name or "the model"
+    def _out_of_reach(self, setting: str, bound: str, value: float) -> UserError:
+        cures = ", or ".join(["Raise it" if bound == "least" else "Lower it", *self._limits()])
+        return UserError(f"sparse.{setting} is out of reach: the {bound} for {self._name} is {value:g}. {cures}.")
+
+    def _limits(self) -> list[str]:
+        """What the user could change so that more may be cut."""
         limits = {
-            "lower sparse.width_multiple": options.width_multiple not in ("auto", 1),
-            "exclude fewer layers": options.exclude,
+            "lower sparse.width_multiple": self._options.width_multiple not in ("auto", 1),
+            "exclude fewer layers": self._options.exclude,
             "freeze fewer layers": self._facts.freeze,
         }
-        cures = ", or ".join(cure for cure, applies in limits.items() if applies)
-        if not channels.sizes or not least:
-            why = next((f" {layers[0]} stays whole: {why}." for why, layers in channels.kept_whole().items()), "")
-            return f"No channels of {name} can be removed.{why} {cures.capitalize() or 'Use sparse=prune'}."
-        if least == self._whole and options.width_multiple not in ("auto", 1):
-            return f"No layer of {name} can be cut to a sparse.width_multiple of {options.width_multiple}. Lower it."
-        floor, cure = math.ceil(1e4 * least / self._whole) / 1e4, f"Raise it, or {cures}" if cures else "Raise it"
-        return f"sparse.flops={options.flops:g} is out of reach: the least for {name} is {floor:g}. {cure}."
+        return [cure for cure, applies in limits.items() if applies]
 
 
 @dataclass
 class _Report(StepHook):
-    kept: float
+    measured: dict[str, float]
 
     def figures(self) -> dict[str, float]:
-        return {_KEPT: self.kept}
+        return self.measured
 
 
 def _by_cost(channels: Channels, scores: Mapping[str, Tensor]) -> dict[str, Tensor]:

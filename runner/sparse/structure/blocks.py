@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from torch import nn
 
 from runner.sparse.structure.architecture import is_within, tied_names
-from runner.sparse.structure.trace import MATRIX_PRODUCTS, Inputs, Op, Trace, Value, record, scratch_copy
+from runner.sparse.structure.trace import LAYERS, Inputs, Op, Trace, Value, record, scratch_copy
 
 # Behind one of these, a branch that is exactly zero would get no gradient.
 _CLOSED_AT_ZERO = ("relu", "hardtanh", "threshold", "clamp", "clamp_min")
@@ -19,6 +19,10 @@ class Block:
     modules: tuple[str, ...]  # several in a flat Sequential, such as a convolution, its norm and its activation
     placeholder: str = "input"  # what is returned in its place while it is absent
     zero_init: dict[str, float] = field(default_factory=dict)  # factors on parameters that close its residual branches
+
+    def ops(self, trace: Trace) -> list[Op]:
+        marks = [event.ops_before for event in trace.events if event.module in self.modules]
+        return trace.ops[marks[0] : marks[-1]]
 
     def holds(self, name: str) -> bool:
         return is_within(name, self.modules)
@@ -203,7 +207,7 @@ def _joins_branches(op: Op) -> bool:
 
 
 def _is_layer(op: Op) -> bool:
-    return op.name in ("convolution", *MATRIX_PRODUCTS)
+    return op.name in LAYERS
 
 
 def _has_weights(module: nn.Module) -> bool:

@@ -1,30 +1,35 @@
 """A model's sets of coupled channels, and their removal from a run's state as a strategy enters a stage."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from runner.errors import UserError, suggest
-from runner.sparse.stages import ModelState, RunFacts
-from runner.sparse.structure.architecture import PRUNED, apply_architecture, combined
+from runner.sparse.stages import ModelState, RunFacts, Tensors
+from runner.sparse.structure.architecture import PRUNED, apply_architecture, combined, is_within
+from runner.sparse.structure.blocks import absent_modules, repeated_blocks
 from runner.sparse.structure.extents import Extent, LeafSize
 from runner.sparse.structure.flops import ChannelFlops
+from runner.sparse.structure.refit import refitted
 from runner.sparse.structure.resizing import IndexMap, Resizing
 from runner.sparse.structure.trace import Inputs, record_both_modes
 from runner.sparse.structure.widths import Widths
 from runner.utils.model_calls import as_arguments
 from runner.utils.patterns import matches, require_matches
 
-Sizes = Mapping[str, int]  # by set; one that is left out is whole
+Sizes = Mapping[str, int]  # by set; one that is left out is whole. A block has 1, or 0 to remove it
 
 
 class Channels:
     """The channels of the model as `state` has it now. Each coupled set goes by the first weight that produces it."""
 
-    def __init__(self, facts: RunFacts, state: ModelState, exclude: Sequence[str] = ()) -> None:
+    def __init__(
+        self, facts: RunFacts, state: ModelState, exclude: Sequence[str] = (), *, blocks: bool = False
+    ) -> None:
         """Frozen layers keep their shape, those that `exclude` names their outputs, and coupled layers follow."""
         model, inputs = facts.build_model(facts.seed), Inputs(*as_arguments(facts.example_inputs()))
         apply_architecture(model, state.architecture or {})
@@ -41,12 +46,25 @@ class Channels:
             for index, leaf in enumerate(leaves := channels.free_leaves()):
                 known_as = self._names.setdefault(leaf, name if len(leaves) == 1 else f"{name}:{index}")
                 self._outputs.setdefault(known_as, channels if len(leaves) == 1 else leaf)
+        runs = repeated_blocks(model, inputs, traces[0]) if blocks else []
+        excluded = [name for name in self._widths.dims if any(matches(name, pattern) for pattern in exclude)]
+        residual = (block for run in runs for block in run[1:] if block.zero_init)
+        self._blocks = {block.modules[0]: block for block in residual if not any(map(block.holds, excluded))}
+        self._names |= {Extent(1, whole_because=""): name for name in self._blocks}
         self._leaves = {name: leaf for leaf, name in self._names.items()}
-        self._flops = ChannelFlops(self._widths.coupling, traces[0])
+        ops = {self._leaves[name]: set(block.ops(traces[0])) for name, block in self._blocks.items()}
+        self._flops = ChannelFlops(self._widths.coupling, traces[0], ops)
 
     @property
     def sizes(self) -> dict[str, int]:
         return {name: leaf.size for name, leaf in self._leaves.items() if leaf.whole_because is None}
+
+    @property
+    def blocks(self) -> dict[str, list[str]]:
+        """The residual blocks that can be removed, each with the sets that only it has."""
+        layers = {name: self.layer_flops({}, name).keys() for name in self._leaves}
+        inner = {block: [name for name in self.sizes if layers[name] <= layers[block]] for block in self._blocks}
+        return {block: names for block, names in inner.items() if names}
 
     def kept_whole(self) -> dict[str, list[str]]:
         """The layers that cannot be cut, by reason. Those that were excluded need none."""
@@ -58,7 +76,10 @@ class Channels:
 
     def flops(self, sizes: Sizes, only: str | None = None) -> int:
         """Of the example's forward pass. With `only`, of just the layers that depend on that set."""
-        return self._flops.total(self._leaf_size(sizes), None if only is None else self._leaves[only])
+        return sum(self.layer_flops(sizes, only).values())
+
+    def layer_flops(self, sizes: Sizes, only: str | None = None) -> dict[int, int]:
+        return self._flops.by_layer(self._leaf_size(sizes), None if only is None else self._leaves[only])
 
     def step(self, name: str, multiple: int) -> int:
         """How many of the set's members go together, if its layers' widths are to stay multiples of `multiple`."""
@@ -83,14 +104,29 @@ class Channels:
 
     def runs_at(self, sizes: Sizes) -> bool:
         """Makes a trial run. If the model's code does not take these sizes, `self.sizes` loses the sets at fault."""
+        sizes = {name: size for name, size in sizes.items() if name not in self._blocks}
         self._widths.verify({self._leaves[name]: size for name, size in sizes.items()})
         return all(name in self.sizes or size == self._leaves[name].size for name, size in sizes.items())
 
-    def architecture(self, sizes: Sizes) -> dict[str, Any]:
-        return combined(self._before, self._widths.architecture(self._leaf_size(sizes))) | {PRUNED: True}
+    def runnable(self, sizes: Sizes) -> dict[str, int]:
+        """These sizes, without the sets that turn out to be fixed in the model's code."""
+        while not self.runs_at(sizes):
+            sizes = {name: size for name, size in sizes.items() if name in self.sizes or name in self._blocks}
+        return dict(sizes)
 
-    def keep(self, kept: Mapping[str, Iterable[int]]) -> ModelState:
-        """The state with only these channels of each named set: weights, optimizer state, EMA and masks alike."""
+    def architecture(self, sizes: Sizes) -> dict[str, Any]:
+        architecture = combined(self._before, self._widths.architecture(self._leaf_size(sizes)))
+        if absent := absent_modules([block for name, block in self._blocks.items() if sizes.get(name) == 0]):
+            architecture |= {part: _outside(absent, it) for part, it in architecture.items() if part != PRUNED}
+            architecture = combined(architecture, {"absent": absent})
+        return architecture | {PRUNED: True}
+
+    def keep(
+        self, kept: Mapping[str, Iterable[int]], without: Iterable[str] = (), grams: Tensors | None = None
+    ) -> ModelState:
+        """The state with only these channels of each named set, and without these blocks: weights, optimizer state,
+        EMA and masks alike. Layers that have `grams` are refitted, unless that would fill in masked weights.
+        """
         chosen, whole = {}, self.sizes
         for name, indices in kept.items():
             if name not in whole:
@@ -99,10 +135,15 @@ class Channels:
             if not source or source[0] < 0 or source[-1] >= whole[name]:
                 raise UserError(f"{name} must keep one or more of its channels, 0 to {whole[name] - 1}.")
             chosen[self._leaves[name]] = torch.tensor(source)
-        cut, state = Cut(self._widths, chosen), self._state
+        state = self._state
+        masked = {name for name, mask in state.masks.items() if not mask.all()}
+        cut = Cut(self._widths, chosen, {name: gram for name, gram in (grams or {}).items() if name not in masked})
         cut.resize_training_state(state)
-        state.weights, state.ema = cut.weights(state.weights), state.ema and cut.weights(state.ema)
-        state.architecture = self.architecture({self._names[leaf]: len(chosen[leaf]) for leaf in chosen})
+        sizes = {self._names[leaf]: len(chosen[leaf]) for leaf in chosen} | dict.fromkeys(without, 0)
+        state.architecture = self.architecture(sizes)
+        rest = partial(_outside, state.architecture.get("absent", ()))
+        state.weights, state.ema = cut.weights(rest(state.weights)), state.ema and cut.weights(rest(state.ema))
+        state.optimizer, state.masks = rest(state.optimizer), rest(state.masks)
         return state
 
     def _leaf_size(self, sizes: Sizes) -> LeafSize:
@@ -125,9 +166,10 @@ class Channels:
 class Cut(Resizing):
     """Keeps the chosen channels. Narrower attention heads keep their temperature."""
 
-    def __init__(self, widths: Widths, chosen: Mapping[Extent, Tensor]) -> None:
+    def __init__(self, widths: Widths, chosen: Mapping[Extent, Tensor], grams: Tensors) -> None:
         super().__init__(widths, lambda leaf: IndexMap.keeping(leaf.size, chosen.get(leaf, torch.arange(leaf.size))))
         sizes = {leaf: len(kept) for leaf, kept in chosen.items() if len(kept) < leaf.size}
+        self._grams = grams
         self._corrections = {
             term: (gain, widths.constant_factor(gain, 1) / widths.constant_factor(gain, sizes))
             for gain in widths.gains
@@ -136,11 +178,17 @@ class Cut(Resizing):
         }
 
     def weight(self, name: str, tensor: Tensor) -> Tensor:
+        if name in self._grams and (inputs := self._changed_axes(name).get(1)):
+            tensor = refitted(tensor, self._grams[name], inputs.source)
         tensor = super().weight(name, tensor)
         for term, (gain, factor) in self._corrections.items():
             if term.name == self._widths.first_name[name] and factor != 1:
                 tensor = self.scaled(tensor, term, gain, {}, factor)
         return tensor
+
+
+def _outside(modules: Collection[str], by_name: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in by_name.items() if not is_within(name, modules)}
 
 
 def _by_leaf(extent: Extent, values: Tensor) -> Iterator[tuple[Extent, Tensor]]:

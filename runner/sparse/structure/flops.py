@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 from runner.sparse.structure.coupling import Coupling
@@ -32,18 +32,19 @@ def flops_by_weight(trace: Trace) -> Counter[str]:
 
 
 class ChannelFlops:
-    def __init__(self, coupling: Coupling, trace: Trace) -> None:
-        # Each operator's count is a constant times a product of the extents that can change.
-        self._terms: Counter[tuple[Extent, ...]] = Counter()
-        for _, dims in layer_ops(trace, coupling.dims):
-            free = tuple(dim.resolved() for dim in dims if dim.free_leaves())
-            self._terms[free] += 2 * math.prod(dim.size for dim in dims if not dim.free_leaves())
-        self._touching: dict[Extent, list[tuple[Extent, ...]]] = {}
-        for term in self._terms:
-            for leaf in {leaf for dim in term for leaf in dim.leaves()}:
-                self._touching.setdefault(leaf, []).append(term)
+    def __init__(self, coupling: Coupling, trace: Trace, blocks: Mapping[Extent, Collection[Op]]) -> None:
+        """Each of `blocks` is a leaf of size 1, or 0 if its operators are left out."""
+        # A layer's count is a constant times a product of the extents that can change.
+        self._terms: list[tuple[int, list[Extent]]] = []
+        self._touching: dict[Extent, list[int]] = {}
+        for index, (op, dims) in enumerate(layer_ops(trace, coupling.dims)):
+            free = [dim.resolved() for dim in dims if dim.free_leaves()] + [it for it in blocks if op in blocks[it]]
+            self._terms.append((2 * math.prod(dim.size for dim in dims if not dim.free_leaves()), free))
+            for leaf in {leaf for dim in free for leaf in dim.leaves()}:
+                self._touching.setdefault(leaf, []).append(index)
 
-    def total(self, leaf_size: LeafSize, only: Extent | None = None) -> int:
-        """With `only`, just the operators that depend on that leaf."""
-        terms = self._terms if only is None else self._touching.get(only, [])
-        return sum(self._terms[term] * math.prod(dim.size_with(leaf_size) for dim in term) for term in terms)
+    def by_layer(self, leaf_size: LeafSize, only: Extent | None = None) -> dict[int, int]:
+        """By its place in the forward pass. With `only`, just the layers that depend on that leaf."""
+        places = range(len(self._terms)) if only is None else self._touching.get(only, [])
+        terms = ((index, *self._terms[index]) for index in places)
+        return {index: factor * math.prod([dim.size_with(leaf_size) for dim in free]) for index, factor, free in terms}

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, fields, is_dataclass
 from functools import cached_property, partial
+from time import perf_counter
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from runner.sparse.structure.architecture import apply_architecture, saved_tenso
 from runner.utils.torch_private import TorchDispatchMode, tree_leaves, tree_map_only
 
 MATRIX_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")
+LAYERS = ("convolution", *MATRIX_PRODUCTS)
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,7 @@ class Op:
     inputs: list[Value]
     is_pointwise: bool
     outputs: list[Value] = field(default_factory=list)
+    seconds: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -110,9 +113,14 @@ def record_both_modes(model: nn.Module, inputs: Inputs) -> list[Trace]:
     return traces
 
 
-def record(model: nn.Module, inputs: Inputs, *, training: bool, operators: bool = True) -> Trace:
-    """Changes `model`'s mode and statistics. A forward pass that raises ends the trace, with its error."""
-    recorder = _Recorder(model)
+def record(
+    model: nn.Module, inputs: Inputs, *, training: bool, operators: bool = True, wait: Callable[[], object] = int
+) -> Trace:
+    """Changes `model`'s mode and statistics. A forward pass that raises ends the trace, with its error.
+
+    On a card, an operator's time counts only with a `wait` for its end.
+    """
+    recorder = _Recorder(model, wait)
     with ExitStack() as stack:
         stack.enter_context(_plain_kernels(next(model.parameters()).device))
         for name, module in model.train(training).named_modules():
@@ -168,9 +176,9 @@ _KEPT_WHOLE_ON_CARDS = (torch.ops.aten.linear.default, torch.ops.aten.matmul.def
 
 
 class _Recorder(TorchDispatchMode):
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, wait: Callable[[], object]) -> None:
         super().__init__()
-        self.trace = Trace()
+        self.trace, self._wait = Trace(), wait
         # Each tensor is kept, so that no other can take its id.
         self._known: dict[int, tuple[Tensor, Value]] = {}
         for name, tensor in saved_tensors(model):
@@ -192,7 +200,10 @@ class _Recorder(TorchDispatchMode):
         name = func.overloadpacket.__name__.rstrip("_")
         arguments = tree_map_only(Tensor, self._value, given)
         op = Op(name, arguments, self._values(given), torch.Tag.pointwise in func.tags)
+        start = perf_counter()
         result = func(*args, **(kwargs or {}))
+        self._wait()
+        op.seconds = perf_counter() - start
         made_of = tuple(dict.fromkeys(source for value in op.inputs for source in value.made_of))
         if not all(value.made_of or not value.shape for value in op.inputs):
             made_of = ()
