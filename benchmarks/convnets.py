@@ -4,17 +4,13 @@ import statistics
 from collections.abc import Callable
 from functools import partial
 
-import torch
-
 from benchmarks.harness import Bench, Result
-from runner.utils.model_calls import counting_flops
 
 Settings = tuple[str, ...]
 
 DATA = ("dataset=cifar10", "dataset.val_fraction=0.1", "dataset.augment.padding=1", "label_smoothing=0.1")
 MUON = ("optimizer=muon", "scheduler=wsd", "batch_size=256", "scheduler.warmup_epochs=0.2")
 SGD = ("recipe=cifar10_resnet18",)  # for its optimizer, schedule and batch size
-IMAGE_SHAPE = (3, 32, 32)
 STEPS_PER_EPOCH = 176  # of 45,000 images
 
 
@@ -29,12 +25,6 @@ def train(bench: Bench, *settings: str) -> Callable[..., Result]:
     """A contender. Of two settings of one key, the later holds."""
     by_key = {setting.partition("=")[0]: setting for setting in (*DATA, *settings)}
     return partial(bench.runner, *by_key.values(), f"dataset.root={bench.cifar10}")
-
-
-def forward_flops(model: torch.nn.Module) -> int:
-    with counting_flops() as counter:
-        model(torch.zeros(1, *IMAGE_SHAPE))
-    return counter.get_total_flops()
 
 
 def mean_score(runs: list[Result]) -> float:

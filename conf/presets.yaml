@@ -33,9 +33,10 @@ finetune:
 recovery:
   least_images: 4800
   warmup_share: 0.05
-  relative_lr: {images: {0: {flops_kept: {0: 0.02, 0.2: 0.008}}, 2000: 0.04}}
+  # A cut that was refitted still knows much, and a high rate loses that, unless there is the data to learn it again.
+  relative_lr: {flops_kept: {0: {images: {0: 0.02, 2000: 0.04}}, 0.2: {images: {0: 0.008, 2000: 0.012, 20000: 0.04}}}}
   settings:
     <<: *gentle
-    batch_size: {images: {0: 16, 2000: 64, 20000: 256}}
+    batch_size: {images: {0: 16, 2000: {flops_kept: {0: 64, 0.2: 32}}, 20000: 256}}
     # After masks or a very deep cut, the stored statistics are too far off to train on.
-    freeze_norm_stats: {images: {0: {flops_kept: {0: false, 0.2: true}}, 2000: false}}
+    freeze_norm_stats: {images: {0: {flops_kept: {0: false, 0.2: true}}, 20000: false}}

@@ -10,7 +10,7 @@ import torchvision
 from torch import nn
 
 import runner
-from runner.modes import export_table, run_mode
+from runner.modes import run_mode
 from tests.models.kit import TIMM, TORCHVISION, request
 from tests.support import without_pictures
 
@@ -46,7 +46,7 @@ def shortened(build):
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    monkeypatch.setattr(export_table, "_MOST_TURNS", 1)
+    monkeypatch.setattr("runner.weights.latency._MOST_TURNS", 1)
     for library, name in ((timm, "create_model"), (torchvision.models, "get_model")):
         monkeypatch.setattr(library, name, shortened(getattr(library, name)))
     yield tmp_path

@@ -20,9 +20,10 @@ from runner.data import archives
 from runner.errors import UserError
 from runner.models.residual import ConvNet
 from runner.models.small import BatchNormMlp
-from runner.modes import export_data, export_table
+from runner.modes import export_data
+from runner.weights import latency, onnx_file
 from runner.weights.export import export_model
-from runner.weights.int8_file import balanced
+from runner.weights.int8_file import balanced, expected_loss
 from runner.weights.options import ExportOptions
 from runner.weights.read import WeightsFile
 from runner.weights.signature import Signature
@@ -285,5 +286,23 @@ def test_a_machine_that_turns_busy_slows_every_file_alike(monkeypatch):
     def taking(seconds):
         return lambda inputs: clock.append(clock[-1] + seconds * (1 if clock[-1] < 0.1 else 3))
 
-    monkeypatch.setattr(export_table, "perf_counter", lambda: clock[-1])
-    assert list(export_table.latencies_ms([taking(0.001), taking(0.002)], None).values()) == pytest.approx([3, 6])
+    monkeypatch.setattr(latency, "perf_counter", lambda: clock[-1])
+    assert list(latency.latencies_ms([taking(0.001), taking(0.002)], None).values()) == pytest.approx([3, 6])
+
+
+def test_the_expected_loss_is_the_probability_that_other_answers_give_up():
+    logits = torch.tensor([[0.7, 0.2, 0.1], [0.5, 0.4, 0.1], [0.1, 0.1, 0.8]]).log()
+    assert expected_loss(logits, torch.eye(3)[[2, 1, 2]]) == pytest.approx((0.6 + 0.1 + 0) / 3)
+
+
+@pytest.mark.parametrize(("outlier", "in_float"), [(1, []), (3000, ["/model/model.4/Gemm"])])
+def test_int8_leaves_only_the_layer_that_spoils_it_in_float(tmp_path, outlier, in_float):
+    model = nn.Sequential(*(layer for _ in range(4) for layer in (nn.Linear(3, 3), nn.ReLU())))[:-1]
+    # The third layer's input has a channel that is of no use, and so large that the other two round to zero.
+    for layer, last in zip(model[::2], (1, outlier, 0, 1), strict=True):
+        layer.weight.data, layer.bias.data = torch.diag(torch.tensor([1.0, 1.0, last])), torch.zeros(3)
+    inputs = 4 * torch.rand(256, 3, generator=torch.Generator().manual_seed(0))
+    path = export(model, tmp_path, "onnx_int8", inputs[:3], inputs.split(32))
+    assert onnx_file.read_notes(path).record["float_layers"] == in_float
+    assert (onnx_file.open_runtime(path)(inputs).argmax(1) == model(inputs).argmax(1)).float().mean() > 0.97
+    assert any(node.op_type == "QuantizeLinear" for node in onnx.load(path).graph.node)

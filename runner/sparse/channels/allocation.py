@@ -16,8 +16,8 @@ ByAxis = dict[str, list[Tensor]]  # a score for each position along each axis of
 Sizes = dict[str, int]
 # The FLOPs or the time at these sizes: of the whole model, or of just the layers that depend on the named set.
 Cost = Callable[[Sizes, str | None], float]
-# Removing a block is taken to lose this many times the scores of all its own channels.
-_BLOCK_LOSS = float(__import__("os").environ.get("BL", 1))
+# Removing a block is taken to lose this share of its own channels' scores. In trials, 1 and 0.1 both did worse.
+_BLOCK_LOSS = 0.3
 
 
 def magnitudes(weights: Tensors, parameters: list[str]) -> ByAxis:

@@ -196,10 +196,10 @@ def _renumbered(tensors: Tensors, model: nn.Module, runs: list[list[Block]]) -> 
         theirs: dict[str, set[str]] = {}
         for key, _, rest in inside.values():
             theirs.setdefault(key, set()).add(rest)
-        numberings = itertools.islice(_numberings(list(children), by_parent[prefix]), _MOST_NUMBERINGS)
+        numberings = _numberings(list(children), by_parent[prefix], theirs)
         renamings = (
             {name: f"{prefix}{keys[key]}.{rest}" for name, (key, _, rest) in inside.items()}
-            for keys in numberings
+            for keys in itertools.islice(numberings, _MOST_NUMBERINGS)
             if _agree(keys, theirs, children)
         )
         names = min(renamings, key=partial(_shape_distance, tensors, model.state_dict()), default={})
@@ -214,13 +214,19 @@ def _shape_distance(tensors: Tensors, own: Tensors, names: dict[str, str]) -> tu
     return sum(ratio > 1 for ratio in ratios), len(set(ratios))
 
 
-def _numberings(keys: list[str], runs: list[list[Block]]) -> Iterator[dict[str, str]]:
+def _numberings(keys: list[str], runs: list[list[Block]], theirs: Collection[str]) -> Iterator[dict[str, str]]:
     """For each choice of blocks to leave out: the model's key for each of the file's, with gaps and without."""
+    # A cut may have removed a block from the middle of a run. The later ones then move up.
+    moved = {}
+    for run in runs:
+        own = [[name.rpartition(".")[2] for name in block.modules] for block in run]
+        present_first = sorted(own, key=lambda block: not any(key in theirs for key in block))
+        moved |= dict(zip(itertools.chain(*own), itertools.chain(*present_first), strict=True))
     for counts in itertools.product(*(range(len(run), 0, -1) for run in runs)):
         blocks = (block for run, count in zip(runs, counts, strict=True) for block in run[count:])
         absent = {name.rpartition(".")[2] for block in blocks for name in block.modules}
         kept = [key for key in keys if key not in absent]
-        yield dict(zip(kept, kept, strict=True))
+        yield {moved.get(key, key): key for key in kept}
         yield {str(number): key for number, key in enumerate(kept)}
 
 

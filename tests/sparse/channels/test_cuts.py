@@ -19,6 +19,7 @@ from runner.sparse.channels.strategy import ChannelPruning
 from runner.sparse.stages import LiveWeights, ModelState
 from runner.sparse.structure.architecture import apply_architecture
 from runner.sparse.structure.channels import Channels
+from runner.sparse.structure.refit import InputProducts
 from tests.sparse.growth.nets import Branches, SizeInAttribute, Transformer, Tutorial, from_torchvision, roughen
 from tests.sparse.marks import slow
 from tests.sparse.pruning.harness import run_facts
@@ -30,7 +31,9 @@ def _seeded():
 
 
 def facts_of(model, inputs, **changes):
-    return run_facts(lambda: copy.deepcopy(model), example=lambda side: inputs, **{"from_weights": True, **changes})
+    """With no steps to watch, nothing is refitted."""
+    changes = {"from_weights": True, "rehearse": lambda *_: None, **changes}
+    return run_facts(lambda: copy.deepcopy(model), example=lambda side: inputs, **changes)
 
 
 def built(model, state):
@@ -182,7 +185,7 @@ def test_equal_magnitudes_give_an_even_cut_though_the_narrow_layers_cost_the_mos
 
 def test_the_taylor_score_is_the_squared_gradient_of_a_gate_on_the_channel():
     model, sums, expected = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 3)), {}, 0
-    hook = Taylor(LiveWeights(dict(model[2].named_parameters("2")), None, dict), sums)
+    hook = Taylor(LiveWeights(dict(model[2].named_parameters("2")), None, dict), sums, {})
     for step, skipped in enumerate([False, True, False]):
         gates = torch.ones(6, requires_grad=True)
         model.zero_grad()
@@ -194,6 +197,27 @@ def test_the_taylor_score_is_the_squared_gradient_of_a_gate_on_the_channel():
     torch.testing.assert_close(totals["0.weight"].float(), expected)
 
 
+@pytest.mark.parametrize("layer", [nn.Linear, lambda *sizes: nn.Conv2d(*sizes, 3, padding=1)])
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_a_layer_makes_up_for_inputs_that_are_multiples_of_those_it_keeps(layer, is_masked):
+    model, grams = nn.Sequential(layer(4, 6), nn.ReLU(), layer(6, 3)), {}
+    inputs = torch.randn(64, 4, *[5] * (model[0].weight.ndim - 2))
+    for tensor in model[0].parameters():
+        tensor.data[3:] = 2 * tensor.data[:3]
+    hook = InputProducts(LiveWeights({}, None, dict, model=model), grams)
+    expected = model(inputs)
+    hook.with_gradients(1, torch.tensor(False))
+    weights = copy.deepcopy(model.state_dict())
+    masks = {"2.weight": weights["2.weight"] > 0} if is_masked else {}
+    state = ModelState(dict(weights), ema=dict(weights), masks=masks)
+    state = Channels(facts_of(model, inputs[:2]), state).keep({"0.weight": range(3)}, grams=grams)
+    torch.testing.assert_close(state.ema, state.weights)
+    if is_masked:
+        assert torch.equal(state.weights["2.weight"], weights["2.weight"][:, :3])
+    else:
+        assert (built(model, state)(inputs) - expected).norm() < 0.02 * expected.norm()
+
+
 @settings(max_examples=60, deadline=None, derandomize=True)
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=5), st.integers(1, 8), st.floats(0, 1), st.booleans())
 def test_an_allocation_fits_where_any_can_and_leaves_no_room_for_another_step(widths, step, share, are_dead):
@@ -203,7 +227,7 @@ def test_an_allocation_fits_where_any_can_and_leaves_no_room_for_another_step(wi
     allowed = {str(index): allowed_sizes(width, step, step) for index, width in enumerate(widths)}
     scores = {name: torch.rand(choices[0]) * (not are_dead) for name, choices in allowed.items()}
     budget = share * cost({name: choices[0] for name, choices in allowed.items()}, None)
-    sizes, least = allocate(scores, allowed, cost, budget), {name: choices[-1] for name, choices in allowed.items()}
+    sizes, least = allocate(scores, allowed, cost, budget, {}), {name: choices[-1] for name, choices in allowed.items()}
     assert all(size > 0 and (size % step == 0 or size == allowed[name][0]) for name, size in sizes.items())
     assert cost(sizes, None) <= budget or sizes == least
     for name, choices in allowed.items():
