@@ -60,7 +60,8 @@ def contenders(bench: Bench, model: str) -> Iterator[tuple[tuple[str, str], Resu
         yield row, ours
         theirs, like = _folder(bench, model, f"{times}x").with_suffix(".pt"), _folder(bench, model, *row)
         if not (bench.reuse and theirs.exists()):
-            bench.show("torch_pruning_cut", str(uncut), str(like / "export" / "model.onnx"), str(theirs))
+            paths = uncut, bench.imagenette / "train", like / "export" / "model.onnx", theirs
+            bench.show("torch_pruning_cut", *map(str, paths))
         same = (f"optimizer.lr={ours['hparams']['lr']}", f"batch_size={ours['hparams']['batch_size']}")
         yield run("Torch-Pruning", f"{times}x", _weights(theirs), "preset=recovery", *same)
 

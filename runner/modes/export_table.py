@@ -61,7 +61,7 @@ def report_files(
     opened = {path: _OPENERS[path.suffix](path) if path.suffix in _OPENERS else eager for path in paths}
     baselines = _baselines(with_noise(uncut), paths, graph, options.opset) if uncut else {}
     latencies = latencies_ms([*opened.values(), *baselines.values()], graph.probe(1))
-    in_float = next((onnx_file.read_notes(it).record[FLOAT_LAYERS] for it in paths if it.name == _INT8), [])
+    in_float = [name for it in paths if it.name == _INT8 for name in onnx_file.read_notes(it).record[FLOAT_LAYERS]]
     quantised = next((run for path, run in opened.items() if path.name == _INT8), None)
     unquantised = next((run for run in opened.values() if run is not quantised), eager)
 

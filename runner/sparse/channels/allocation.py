@@ -16,8 +16,8 @@ ByAxis = dict[str, list[Tensor]]  # a score for each position along each axis of
 Sizes = dict[str, int]
 # The FLOPs or the time at these sizes: of the whole model, or of just the layers that depend on the named set.
 Cost = Callable[[Sizes, str | None], float]
-# Removing a block is taken to lose this share of its own channels' scores. In trials, 1 and 0.1 both did worse.
-_BLOCK_LOSS = 0.3
+# Removing a block is taken to lose this share of its channels' scores. ResNet-18 did best at 0.3, and ResNet-50 at 1.
+_BLOCK_LOSS = 0.5
 
 
 def magnitudes(weights: Tensors, parameters: list[str]) -> ByAxis:

@@ -103,20 +103,9 @@ class ChannelPruning(Strategy):
             sizes = self._sizes(channels, scores, share)
         absent = [name for name in channels.blocks if sizes[name] == 0]
         gone = {name for block in absent for name in channels.blocks[block]}
-        cut = {
-            name: sizes[name] for name in scores if name not in gone and sizes.get(name, math.inf) < len(scores[name])
-        }
+        cut = {name: size for name, size in sizes.items() if name not in gone and size < channels.sizes.get(name, 0)}
         state.memory["flops_kept"] = kept = channels.flops(sizes) / self._whole
-        shown = [f"{_layer(name)} {channels.width(name, {})} to {channels.width(name, cut)}" for name in cut]
-        shown[_SETS_SHOWN:] = [f"and {len(shown) - _SETS_SHOWN} more"] * (len(shown) > _SETS_SHOWN)
-        removed = f" Removed: {', '.join(absent)}." * bool(absent)
-        log.info(
-            "Cut to %.1f%% of the FLOPs%s.%s Channels: %s",
-            100 * kept,
-            faster,
-            removed,
-            ", ".join(shown) or "as they were",
-        )
+        log.info("Cut to %.1f%% of the FLOPs%s. %s", 100 * kept, faster, _changes(channels, cut, absent))
         best = {name: scores[name].argsort(stable=True)[-size:].tolist() for name, size in cut.items()}
         # Each rank saw other images, and all must end with the same weights.
         return channels.keep(best, absent, self._facts.ranks.broadcast({name: it.cpu() for name, it in grams.items()}))
@@ -180,6 +169,12 @@ class _Report(StepHook):
 
     def figures(self) -> dict[str, float]:
         return self.measured
+
+
+def _changes(channels: Channels, cut: Sizes, absent: list[str]) -> str:
+    shown = [f"{_layer(name)} {channels.width(name, {})} to {channels.width(name, cut)}" for name in cut]
+    shown[_SETS_SHOWN:] = [f"and {len(shown) - _SETS_SHOWN} more"] * (len(shown) > _SETS_SHOWN)
+    return f"Removed: {', '.join(absent)}. " * bool(absent) + f"Channels: {', '.join(shown) or 'as they were'}"
 
 
 def _by_cost(channels: Channels, scores: Mapping[str, Tensor]) -> dict[str, Tensor]:

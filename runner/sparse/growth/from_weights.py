@@ -217,7 +217,7 @@ def _shape_distance(tensors: Tensors, own: Tensors, names: dict[str, str]) -> tu
 def _numberings(keys: list[str], runs: list[list[Block]], theirs: Collection[str]) -> Iterator[dict[str, str]]:
     """For each choice of blocks to leave out: the model's key for each of the file's, with gaps and without."""
     # A cut may have removed a block from the middle of a run. The later ones then move up.
-    moved = {}
+    moved: dict[str, str] = {}
     for run in runs:
         own = [[name.rpartition(".")[2] for name in block.modules] for block in run]
         present_first = sorted(own, key=lambda block: not any(key in theirs for key in block))
