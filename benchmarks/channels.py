@@ -14,6 +14,8 @@ OTHERS = "mobilenetv3_small_100.lamb_in1k", "convnext_atto.d2_in1k", "vit_tiny_p
 PIXELS, SMALLER, SPEEDUPS = 128, (96, 64), (2, 3)
 # One epoch leaves no checkpoint to choose, so the validation images serve as a test.
 _LENGTH = "epochs=1"
+# Its cuts start further off, and on held-out training images did best with a higher rate and new statistics.
+_THEIR_RECOVERY = "preset=recovery", "batch_size=32", "freeze_norm_stats=false", "optimizer.lr=0.007"
 _HEADER = ["model", "method", "setting", "top1", "ms", "int8_top1", "int8_ms", "mflop", "train_seconds", "tflop"]
 
 
@@ -62,8 +64,7 @@ def contenders(bench: Bench, model: str) -> Iterator[tuple[tuple[str, str], Resu
         if not (bench.reuse and theirs.exists()):
             paths = uncut, bench.imagenette / "train", like / "export" / "model.onnx", theirs
             bench.show("torch_pruning_cut", *map(str, paths))
-        same = (f"optimizer.lr={ours['hparams']['lr']}", f"batch_size={ours['hparams']['batch_size']}")
-        yield run("Torch-Pruning", f"{times}x", _weights(theirs), "preset=recovery", *same)
+        yield run("Torch-Pruning", f"{times}x", _weights(theirs), *_THEIR_RECOVERY)
 
 
 def latencies(files: list[Path]) -> list[float]:

@@ -34,7 +34,7 @@ recovery:
   least_images: 4800
   warmup_share: 0.05
   # A cut that was refitted still knows much, and a high rate loses that, unless there is the data to learn it again.
-  relative_lr: {flops_kept: {0: {images: {0: 0.02, 2000: 0.04}}, 0.2: {images: {0: 0.008, 2000: 0.012, 20000: 0.04}}}}
+  relative_lr: {flops_kept: {0: {images: {0: 0.02, 2000: 0.04}}, 0.2: {images: {0: 0.008, 2000: 0.006, 20000: 0.04}}}}
   settings:
     <<: *gentle
     batch_size: {images: {0: 16, 2000: {flops_kept: {0: 64, 0.2: 32}}, 20000: 256}}

@@ -78,6 +78,7 @@ class RunFacts:
     rehearse: Callable[[ModelState, Callable[["LiveWeights"], "StepHook"], int], None] = _without_data
     freeze: tuple[str, ...] = ()  # the setting's patterns
     select_outputs: Callable[[Any], Any] = logits_of  # the task's choice among what the model returns
+    served_size: int | None = None  # the height of the images that the model is scored on
     device: torch.device = _CPU
     ranks: Ranks = field(default_factory=Ranks)
 

@@ -73,6 +73,7 @@ class Components:
             base_architecture=self.base_architecture,
             freeze=config.frozen,
             select_outputs=self.task.outputs,
+            served_size=info.input_shape[1] if info.input_shape else None,
             device=self.device.torch_device,
             ranks=self.ranks,
         )

@@ -1,6 +1,5 @@
 """An ONNX file with 8-bit weights and activations, by onnxruntime's static quantisation."""
 
-import itertools
 import logging
 import math
 import tempfile
@@ -27,7 +26,6 @@ _PRODUCTS = ["Conv", "Gemm", "MatMul"]
 _LEVELS, _REDUCED_LEVELS = 127, 64  # of onnxruntime's weights, on either side of zero
 _CURE = "Leave onnx_int8 out of export.formats."
 FLOAT_LAYERS = "float_layers"  # in the file's record
-_TRIAL_BATCHES = 16
 _TOLERATED = 0.005  # of accuracy. It is half of what matters, since unseen images are less sure than training ones
 
 Layer = list[Any]  # of ONNX nodes
@@ -48,11 +46,10 @@ def write(
         onnx_file.write_checked(model, graph, plain, options.opset)
         try:
             layers, quantise = _quantiser(plain, path, graph, options.reduce_range)
-            batches = iter(calibration)
-            trial = list(itertools.islice(batches, _TRIAL_BATCHES))
-            run = quantise([], itertools.chain(trial, batches))
+            run = quantise([], batches := list(calibration))
             is_classifier = len(notes.about.get("classes", ())) > 1
-            kept = _keep_in_float(layers, quantise, run, onnx_file.open_runtime(plain), trial) if is_classifier else []
+            fp32 = onnx_file.open_runtime(plain)
+            kept = _keep_in_float(layers, quantise, run, fp32, batches) if is_classifier else []
             names = [node.name for layer in kept for node in layer if node.op_type in onnx_file.PRODUCTS]
             onnx_file.finish(path, notes._replace(record=notes.record | {FLOAT_LAYERS: names}))
             logits = onnx_file.open_runtime(path)(graph.probe(3))
@@ -81,9 +78,12 @@ def _keep_in_float(
         return []
     log.info("int8 would lose about %.1f points. Trying each of the %d layers alone.", 100 * at_first, len(layers))
     ranked, count = sorted(layers, key=error_of, reverse=True), 1
-    while lost(quantise(ranked[:count], batches)) > _TOLERATED and count < len(layers) // 2:
+    while (loss := lost(quantise(ranked[:count], batches))) > _TOLERATED and count < len(layers) // 2:
         count = min(math.ceil(1.5 * count), len(layers) // 2)
-    return ranked[:count]
+    if loss < at_first:
+        return ranked[:count]
+    quantise([], batches)
+    return []
 
 
 def expected_loss(logits: Tensor, others: Tensor) -> float:

@@ -37,7 +37,7 @@ def latencies_ms(runs: Iterable[Runtime], inputs: ModelInputs, seconds_each: flo
 def with_noise(model: nn.Module) -> nn.Module:
     """Fills a model that is only to be timed. A new one has layers of zeros, which an exporter stores just once."""
     generator = torch.Generator().manual_seed(0)
-    for weight in model.parameters():
+    for weight in filter(torch.is_floating_point, model.parameters()):
         bound = (3 * len(weight) / weight.numel()) ** 0.5 if weight.ndim > 1 and weight.numel() else 0.5
         weight.uniform_(-bound if weight.ndim > 1 else bound / 2, bound, generator=generator)
     return model.eval()

@@ -306,3 +306,9 @@ def test_int8_leaves_only_the_layer_that_spoils_it_in_float(tmp_path, outlier, i
     assert onnx_file.read_notes(path).record["float_layers"] == in_float
     assert (onnx_file.open_runtime(path)(inputs).argmax(1) == model(inputs).argmax(1)).float().mean() > 0.97
     assert any(node.op_type == "QuantizeLinear" for node in onnx.load(path).graph.node)
+
+
+def test_a_model_to_be_timed_gets_noise_in_its_floats_alone():
+    model = nn.ParameterDict({"scale": torch.zeros(4), "order": nn.Parameter(torch.arange(4), requires_grad=False)})
+    latency.with_noise(model)
+    assert model["scale"].all() and model["order"].tolist() == [0, 1, 2, 3]

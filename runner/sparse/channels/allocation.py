@@ -22,7 +22,7 @@ _BLOCK_LOSS = 0.5
 
 def magnitudes(weights: Tensors, parameters: list[str]) -> ByAxis:
     """The squared weights of the layers."""
-    return {name: _axis_sums(weights[name].square()) for name in parameters if weights[name].ndim > 1}
+    return {name: _axis_sums(it.square()) for name, it in weights.items() if name in parameters and it.ndim > 1}
 
 
 class Taylor(InputProducts):

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import math
+import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -31,6 +32,7 @@ log = logging.getLogger(__name__)
 _WIDTHS = (1, 0.75, 0.5, 0.375, 0.25, 0.125)
 _PROFILED_CALLS = 9
 _CLOSE, _TRIES = 0.96, 4  # the search ends within this of the target, or after so many cuts if one has met it
+_SURPRISE = 1.4
 _BY_FLOPS = 0.1  # the part of a layer's time that is taken to follow its FLOPs, so that every step saves something
 
 Served = tuple[Runtime, Callable[[], list[float]]]  # the model, and what profiles its layers
@@ -41,7 +43,7 @@ class Timer:
 
     def __init__(self, facts: RunFacts, options: ChannelsOptions) -> None:
         log.info("Timing the model in %s", options.runtime)
-        self._device, example = facts.device, facts.example_inputs()
+        self._device, example = facts.device, facts.example_inputs(facts.served_size)
         self._model = with_noise(facts.build_model(facts.seed))
         self._graph = Signature(example, select=facts.select_outputs)
         self._inputs = each_tensor(lambda it: it[[0] * options.timed_batch], self._graph.probe(1))
@@ -65,9 +67,10 @@ class Timer:
             sizes = allocate(scores, self._allowed(channels), cost, budget, channels.blocks)
             if not channels.runs_at(sizes):
                 continue
+            planned = cost(sizes, None)
             if repr(sizes) not in tried:
-                tried[repr(sizes)] = sizes, self._share_at(channels, sizes)
-            share, planned = tried[repr(sizes)][1], cost(sizes, None)
+                tried[repr(sizes)] = sizes, self._share_near(planned, channels, sizes)
+            share = tried[repr(sizes)][1]
             log.debug("A cut planned for %.3f of the time takes %.3f.", planned, share)
             too_slow, fast_enough = (too_slow, budget) if share <= target else (min(budget, planned), fast_enough)
             is_least = share > target and planned > budget
@@ -83,6 +86,13 @@ class Timer:
 
     def _allowed(self, channels: Channels) -> dict[str, list[int]]:
         return allowed_in(channels, *self._rounding)
+
+    def _share_near(self, planned: float, channels: Channels, sizes: Sizes) -> float:
+        """One wild reading would mislead the whole search, so a surprise is timed twice more."""
+        share = self._share_at(channels, sizes)
+        if 1 / _SURPRISE < share / planned < _SURPRISE:
+            return share
+        return statistics.median([share, self._share_at(channels, sizes), self._share_at(channels, sizes)])
 
     def _share_at(self, channels: Channels, sizes: Sizes) -> float:
         with self._serve(scratch_copy(self._model, channels.architecture(sizes))) as (run, _):
@@ -152,5 +162,5 @@ def _curve(points: Mapping[int, list[float]]) -> Callable[[int], float]:
     """From a layer's FLOPs to its time. Only removing the layer saves the time that is left at its narrowest."""
     flops = np.array(sorted(points), dtype=float)
     times = np.minimum.accumulate([min(points[each]) for each in sorted(points, reverse=True)])[::-1]
-    slope = _BY_FLOPS * times[-1] / max(flops[-1], 1)
-    return cache(lambda count: count and (1 - _BY_FLOPS) * float(np.interp(count, flops, times)) + slope * count)
+    measured, slope = (1 - _BY_FLOPS) * times, _BY_FLOPS * times[-1] / max(flops[-1], 1)
+    return cache(lambda count: float(np.interp(count, flops, measured)) + slope * count if count else 0.0)

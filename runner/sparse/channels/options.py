@@ -17,11 +17,11 @@ class ChannelsOptions:
     timed_batch: PositiveInt = 1
     flops: Annotated[float, Interval(gt=0, lt=1)] | None = None  # or the share of the FLOPs to keep; with neither, 0.5
     score: Literal["taylor", "magnitude"] = "taylor"  # what ranks channels; taylor is their effect on the loss
-    score_batches: PositiveInt = 16  # that the Taylor score is taken on, before each cut
+    score_batches: PositiveInt = 16  # for the Taylor score and the refit, before each cut
     cuts: Annotated[int, Interval(ge=1, le=100)] = 1  # each takes the same share of what is left
     start_epoch: NonNegative | None = None  # unset: at once from weights=, else after a quarter of the run
     end_epoch: NonNegative | None = None  # of the last of several cuts; unset: fitted to the run
-    width_multiple: PositiveInt | Literal["auto"] = "auto"  # auto: 16, or less where the target needs it
+    width_multiple: PositiveInt | Literal["auto"] = "auto"  # auto: 16, or less where the layer or `flops` needs it
     exclude: tuple[str, ...] = ()  # layers that keep their output channels, by name or wildcard
 
     @property

@@ -66,9 +66,11 @@ class ChannelPruning(Strategy):
         state, options, facts = super().begin(state), self._options, self._facts
         channels, timer = self._channels(state), self._timer()
         if timer and (most := 1 / timer.least_share(channels)) < 1 / options.share:
-            raise self._out_of_reach(
-                f"speedup={options.speedup:g}", "most", max(1, math.floor(100 * _SURE * most) / 100)
-            )
+            sure = math.floor(100 * _SURE * most) / 100
+            if sure <= 1:
+                cures = ", or ".join(self._limits()).capitalize() or "Use sparse.flops for a smaller model"
+                raise UserError(f"No cut makes {self._name} faster in {options.runtime}. {cures}.")
+            raise self._out_of_reach(f"speedup={options.speedup:g}", "most", sure)
         if facts.freeze:
             self._even_sizes(channels, options.share)
             log.info("Frozen layers keep their channels, and so do the layers coupled with them.")
@@ -101,7 +103,7 @@ class ChannelPruning(Strategy):
             faster = f", which runs {state.memory['speedup']:.2f} times as fast in {self._options.runtime}"
         else:
             sizes = self._sizes(channels, scores, share)
-        absent = [name for name in channels.blocks if sizes[name] == 0]
+        absent = [name for name in channels.blocks if sizes.get(name) == 0]
         gone = {name for block in absent for name in channels.blocks[block]}
         cut = {name: size for name, size in sizes.items() if name not in gone and size < channels.sizes.get(name, 0)}
         state.memory["flops_kept"] = kept = channels.flops(sizes) / self._whole
@@ -156,6 +158,7 @@ class ChannelPruning(Strategy):
     def _limits(self) -> list[str]:
         """What the user could change so that more may be cut."""
         limits = {
+            "set sparse.width_multiple=4": self._options.width_multiple == "auto" and self._options.speedup,
             "lower sparse.width_multiple": self._options.width_multiple not in ("auto", 1),
             "exclude fewer layers": self._options.exclude,
             "freeze fewer layers": self._facts.freeze,

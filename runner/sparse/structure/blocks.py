@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
-from runner.sparse.structure.architecture import is_within, tied_names
+from runner.sparse.structure.architecture import AbsentBlock, is_within, tied_names
 from runner.sparse.structure.trace import LAYERS, Inputs, Op, Trace, Value, record, scratch_copy
 
 # Behind one of these, a branch that is exactly zero would get no gradient.
@@ -107,6 +107,8 @@ class _BlockFinder:
         units: list[tuple[str, ...]] = []
         after_layer = False
         for key, child in parent.named_children():
+            if isinstance(child, AbsentBlock):  # an earlier cut removed it, and the run goes on behind it
+                continue
             name = f"{path}.{key}" if path else key
             call = self._call((name,))
             if after_layer and not _has_weights(child) and call and call.input.shape == call.output.shape:

@@ -26,10 +26,12 @@ class InputProducts(StepHook):
             if is_dense and owners[id(layer.weight)] == 1 and layer.weight.shape[1] <= _MOST_INPUTS:  # type: ignore[index]
                 layer.register_forward_pre_hook(partial(self._sample, f"{name}.weight"))
 
-    def _sample(self, name: str, layer: nn.Module, inputs: Any) -> None:
+    def _sample(self, name: str, layer: Any, inputs: Any) -> None:
         for given in inputs[:1]:
             rows = given.detach().movedim(-1 if isinstance(layer, nn.Linear) else 1, -1)
             rows = rows.reshape(-1, rows.shape[-1])
+            if rows.shape[1] != layer.weight.shape[1]:  # a subclass may take its channels elsewhere
+                return
             # An odd step does not keep to one column of an image.
             self._rows[name] = rows[:: math.ceil(len(rows) / _ROWS) | 1].to(torch.float32, copy=True)
 

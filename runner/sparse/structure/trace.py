@@ -24,6 +24,7 @@ from runner.utils.torch_private import TorchDispatchMode, tree_leaves, tree_map_
 
 MATRIX_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")
 LAYERS = ("convolution", *MATRIX_PRODUCTS)
+Wait = Callable[[], object] | None
 
 
 @dataclass(frozen=True)
@@ -114,7 +115,12 @@ def record_both_modes(model: nn.Module, inputs: Inputs) -> list[Trace]:
 
 
 def record(
-    model: nn.Module, inputs: Inputs, *, training: bool, operators: bool = True, wait: Callable[[], object] = int
+    model: nn.Module,
+    inputs: Inputs,
+    *,
+    training: bool,
+    operators: bool = True,
+    wait: Wait = None,
 ) -> Trace:
     """Changes `model`'s mode and statistics. A forward pass that raises ends the trace, with its error.
 
@@ -176,7 +182,7 @@ _KEPT_WHOLE_ON_CARDS = (torch.ops.aten.linear.default, torch.ops.aten.matmul.def
 
 
 class _Recorder(TorchDispatchMode):
-    def __init__(self, model: nn.Module, wait: Callable[[], object]) -> None:
+    def __init__(self, model: nn.Module, wait: Wait) -> None:
         super().__init__()
         self.trace, self._wait = Trace(), wait
         # Each tensor is kept, so that no other can take its id.
@@ -202,7 +208,8 @@ class _Recorder(TorchDispatchMode):
         op = Op(name, arguments, self._values(given), torch.Tag.pointwise in func.tags)
         start = perf_counter()
         result = func(*args, **(kwargs or {}))
-        self._wait()
+        if self._wait:
+            self._wait()
         op.seconds = perf_counter() - start
         made_of = tuple(dict.fromkeys(source for value in op.inputs for source in value.made_of))
         if not all(value.made_of or not value.shape for value in op.inputs):

@@ -218,6 +218,18 @@ def test_a_layer_makes_up_for_inputs_that_are_multiples_of_those_it_keeps(layer,
         assert (built(model, state)(inputs) - expected).norm() < 0.02 * expected.norm()
 
 
+def test_a_layer_that_takes_its_channels_along_another_axis_is_not_refitted():
+    class ChannelsFirst(nn.Linear):
+        def forward(self, x):
+            return super().forward(x.movedim(1, -1)).movedim(-1, 1)
+
+    model, grams = nn.Sequential(ChannelsFirst(4, 6), nn.Conv1d(6, 2, 1)), {}
+    hook = InputProducts(LiveWeights({}, None, dict, model=model), grams)
+    model(torch.ones(2, 4, 5))
+    hook.with_gradients(1, torch.tensor(False))
+    assert list(grams) == ["1.weight"]
+
+
 @settings(max_examples=60, deadline=None, derandomize=True)
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=5), st.integers(1, 8), st.floats(0, 1), st.booleans())
 def test_an_allocation_fits_where_any_can_and_leaves_no_room_for_another_step(widths, step, share, are_dead):

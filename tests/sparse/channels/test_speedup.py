@@ -46,7 +46,7 @@ def cut_in(monkeypatch):
     now, chance = [0.0], random.Random(0)
     monkeypatch.setattr("runner.weights.latency.perf_counter", lambda: now[0])
 
-    def cut(times, model, speedup):
+    def cut(times, model, speedup, cuts=1):
         def whole(model):
             return sum(times(model)) + 5e-4
 
@@ -58,9 +58,11 @@ def cut_in(monkeypatch):
             yield run, lambda: times(model)
 
         monkeypatch.setattr(Timer, "_in_torch", serve)
-        strategy = ChannelPruning(ChannelsOptions(speedup=speedup, runtime="torch", score="magnitude"))
+        strategy = ChannelPruning(ChannelsOptions(speedup=speedup, runtime="torch", score="magnitude", cuts=cuts))
         strategy.plan(facts_of(model, IMAGES))
         state = strategy.begin(ModelState(copy.deepcopy(model.state_dict())))
+        for index in range(1, cuts):
+            state = strategy.enter(state, index)
         small = built(model, state)
         return small, whole(model) / whole(small), state.memory["speedup"]
 
@@ -85,6 +87,24 @@ def test_whole_blocks_go_where_a_layer_costs_the_same_at_any_width_and_more_is_r
     # Of its 16 layers, three blocks of two can go.
     most = float(re.search(r"is (\d\.\d+)", str(refusal.value))[1])
     assert most == pytest.approx(16.5 / 10.5, rel=0.04) and cut_in(by_layers, model, most)[1] >= most
+
+
+def test_a_later_cut_can_remove_the_block_behind_one_that_is_gone(cut_in):
+    small, real, _ = cut_in(by_layers, CifarResNet(depth=20), 2.05, cuts=2)
+    assert real >= 2.05 and len(layers(small)) == 22 - 6 * 2
+
+
+def test_a_model_that_no_cut_makes_faster_is_refused(cut_in):
+    with pytest.raises(UserError, match="No cut makes the model faster"):
+        cut_in(by_layers, CifarResNet(depth=8), 1.1)
+
+
+def test_the_model_is_timed_at_the_size_that_it_is_scored_at(run_cli, timed, monkeypatch):
+    seen, serve = set(), Timer._in_torch
+    monkeypatch.setattr(Timer, "_in_torch", lambda self, model: seen.add(self._inputs.shape) or serve(self, model))
+    cut = ("sparse=channels", "sparse.speedup=1.5", "sparse.runtime=torch", "sparse.timed_batch=5")
+    completed(run_cli(*SHORT, "model.blocks=1", "dataset.train_size=4", "epochs=2", *cut))
+    assert seen == {(5, 3, 8, 8)}
 
 
 def test_the_block_that_matters_least_goes_first():
