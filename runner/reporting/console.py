@@ -79,8 +79,9 @@ class Console(Logger):
         self._reference = run.reference
         self.follow(run.outline)
 
-    def follow(self, outline: list[StageOutline]) -> None:
+    def follow(self, outline: list[StageOutline], steps_in_epoch: int = 0) -> None:
         self._outline, self._epochs = outline, sum(stage.epochs for stage in outline)
+        self._epoch_steps = steps_in_epoch
 
     def begin_epoch(self, epoch: int, stage: int, steps_in_epoch: int, done_in_epoch: int, of_images: bool) -> None:
         now, self._unit = monotonic(), "img/s" if of_images else "samples/s"

@@ -86,7 +86,7 @@ class Pace:
     step_seconds: float
     step_flops: float
     epoch_end_seconds: float  # validation and the checkpoint
-    result_seconds: float = 0.0  # scoring the result
+    result_seconds: float = 0.0  # scoring the result on the test split
 
 
 def measure_pace(parts: Components, data: Data) -> Pace:
@@ -105,10 +105,7 @@ def measure_pace(parts: Components, data: Data) -> Pace:
     most = (parts.config.limit_val_batches or math.inf) * live.eval_feed.batch_size
     val, test = (min(times, default=0) * min(it, most) for it in (parts.info.val_samples, parts.info.test_samples))
     epoch_end = val * (1 + (live.ema is not None)) + live.cost.params / _SAVED_A_SECOND
-    # The result is validated again unless it is the last model, which it is as often as not.
-    return parts.ranks.broadcast(
-        Pace(step_seconds, live.cost.train_flops * stage.batch_size, epoch_end, test + val / 2)
-    )
+    return parts.ranks.broadcast(Pace(step_seconds, live.cost.train_flops * stage.batch_size, epoch_end, test))
 
 
 def forecast_table(stages: list[Forecast], dense: Forecast) -> str:

@@ -40,7 +40,7 @@ class Trainer:
 
     def __post_init__(self) -> None:
         self.progress, self._config, self._headline = self.state.progress, self.parts.config, self.parts.task.metrics[0]
-        self.result_scores: Scores | None = None  # on the validation split, while the latest weights are the result
+        self.result_scores: Scores | None = None  # on the validation split, if this process has scored the result
         self._stop = StopRequest()
         self._losses, self._answers = LossBuffer(self.progress, self.parts.ranks), AnswerLog()
         self._data_wait = DataWait(lambda: cure_for_waiting(self.data, self._config, self.parts.ranks.cores))
@@ -65,6 +65,11 @@ class Trainer:
     @property
     def _span(self) -> Span:
         return self.spans[self.progress.stage]
+
+    @property
+    def _epoch_steps(self) -> int:
+        left = self._span.stage.steps - self.progress.stage_step
+        return min(self._span.steps_per_epoch, self.progress.tally.batches + left)
 
     def _has_stage_ended(self) -> bool:
         return self.progress.has_ended(self._span.stage, self._config.early_stopping.patience)
@@ -105,7 +110,7 @@ class Trainer:
             tally.figures = {before: progress.history[-1][self._headline.key]}
         if before in tally.figures and after not in tally.figures:
             tally.figures[after] = self._evaluate().figures[self._headline.name]
-        batches = min(span.steps_per_epoch, tally.batches + span.stage.steps - progress.stage_step)
+        batches = self._epoch_steps
         if self.reporter:
             of_images = bool(self.data.info.input_shape)
             self.reporter.console.begin_epoch(progress.epoch + 1, progress.stage, batches, tally.batches, of_images)
@@ -134,7 +139,7 @@ class Trainer:
         clock.lap()
         clock.fit()
         if self.reporter:
-            self.reporter.console.follow(outline(self.parts, self.spans))
+            self.reporter.console.follow(outline(self.parts, self.spans), self._epoch_steps)
 
     def _step(self, batch: Batch) -> bool:
         """Trains and reports. Returns whether a save or a stop is due."""
@@ -199,8 +204,8 @@ class Trainer:
         progress.tally, progress.stale_epochs = EpochTally(), stale_epochs
         if not stage.is_control:
             progress.sparsity_by_layer = by_layer
-        self.result_scores = scores if is_best and progress.best_by != f"ema_{headline.key}" else None
         if is_best:
+            self.result_scores = None if progress.best_by == f"ema_{headline.key}" else scores
             progress.choose(row, headline)
         self._write(is_best=is_best, ends_stage=ends_stage)
         if self.reporter:

@@ -43,7 +43,7 @@ def score_result(
 ) -> tuple[Figures, dict[str, Scores]]:
     """Reads the model back as `weights=` does. Returns its figures, and its scores by split.
 
-    `known` are those on the validation split, if training has just taken them.
+    `known` are those on the validation split, if training has taken them.
     """
     source = cast(WeightsFile, parts.ranks.broadcast(read_weights(folder) if parts.ranks.is_main else None))
     model = ModelState(source.tensors, masks=source.masks, architecture=source.architecture)

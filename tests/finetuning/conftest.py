@@ -28,7 +28,8 @@ def first_epoch_wins(monkeypatch):
 
     def falling(self, *arguments, **more):
         scores = evaluate(self, *arguments, **more)
-        scores.figures.update(acc1=-self.progress.epoch)
+        if self.progress.epoch:
+            scores.figures.update(acc1=-self.progress.epoch)
         return scores
 
     monkeypatch.setattr(Trainer, "_evaluate", falling)

@@ -1,5 +1,6 @@
 """`time=`, on a clock that only steps and validation move."""
 
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -153,3 +154,10 @@ def test_a_sweep_gives_each_job_the_whole_budget_and_gathers_the_seeds(run_cli, 
 def test_ranks_agree_on_the_real_clock(run_cli):
     summary = completed(run_cli(*SMALL, "devices=2", "sparse=width", "time=45"))
     assert [stage["name"] for stage in summary["stages"]] == ["width 50%", "full size"]
+
+
+def test_the_progress_line_follows_an_epoch_that_has_grown(run_cli, machine, monkeypatch):
+    monkeypatch.setattr("runner.reporting.console.SECONDS_BETWEEN_LINES", 0)
+    run = run_cli(*SMALL, "dataset.train_samples=1600", "time=40")
+    places = [tuple(map(int, each)) for each in re.findall(r"step (\d+)/(\d+)", run.output)]
+    assert places[0][1] < places[-1][1] == places[-1][0] and all(step <= steps for step, steps in places)
