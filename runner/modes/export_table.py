@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 
 _FORMATS = {name: format_ for format_, name in FILE_NAMES.items()}
 _INT8 = FILE_NAMES["onnx_int8"]
+_SHOWN = 3  # of the layers that stay in float
 _RUNTIMES = {".safetensors": "PyTorch", ".onnx": "onnxruntime", ".pt2": "torch.export"}
 _OPENERS = {".onnx": onnx_file.open_runtime, ".pt2": pt2_file.open_runtime}
 # What int8 may lose without a warning: points of a percentage, or a share of any other figure.
@@ -84,7 +85,9 @@ def report_files(
     caption = f"Latency is the median for a batch of one, on {threads} CPU thread{'s' * (threads > 1)}."
     caption += f" Scored on {samples:,} validation {noun}s." if scores else ""
     caption += " The speed-up is over the uncut fp32 model, in onnxruntime or else in PyTorch." * bool(baselines)
-    caption += f"\nTo keep its accuracy, {_INT8} leaves these in float: {', '.join(in_float)}." * bool(in_float)
+    if in_float:
+        names = ", ".join(in_float[:_SHOWN]) + " and more, listed in summary.json" * (len(in_float) > _SHOWN)
+        caption += f"\nTo keep its accuracy, {_INT8} leaves {len(in_float)} of its layers in float: {names}."
     log.info("%s\n%s", _table(rows, headline if scores else None), caption)
     figures: Figures = {"exports": rows, "latency_threads": threads, "val_samples": samples}
     if scores and quantised:

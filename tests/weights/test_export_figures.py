@@ -21,6 +21,8 @@ from runner.errors import UserError
 from runner.models.residual import ConvNet
 from runner.models.small import BatchNormMlp
 from runner.modes import export_data
+from runner.modes.export_table import report_files
+from runner.tasks.classification import Classification
 from runner.weights import latency, onnx_file
 from runner.weights.export import export_model
 from runner.weights.int8_file import balanced, expected_loss
@@ -296,14 +298,17 @@ def test_the_expected_loss_is_the_probability_that_other_answers_give_up():
 
 
 @pytest.mark.parametrize(("outlier", "in_float"), [(1, []), (3000, ["/model/model.4/Gemm"])])
-def test_int8_leaves_only_the_layer_that_spoils_it_in_float(tmp_path, outlier, in_float):
+def test_int8_leaves_only_the_layer_that_spoils_it_in_float(tmp_path, caplog, outlier, in_float):
     model = nn.Sequential(*(layer for _ in range(4) for layer in (nn.Linear(3, 3), nn.ReLU())))[:-1]
     # The third layer's input has a channel that is of no use, and so large that the other two round to zero.
     for layer, last in zip(model[::2], (1, outlier, 0, 1), strict=True):
         layer.weight.data, layer.bias.data = torch.diag(torch.tensor([1.0, 1.0, last])), torch.zeros(3)
     inputs = 4 * torch.rand(256, 3, generator=torch.Generator().manual_seed(0))
     path = export(model, tmp_path, "onnx_int8", inputs[:3], inputs.split(32))
-    assert onnx_file.read_notes(path).record["float_layers"] == in_float
+    caplog.set_level("INFO")
+    figures = report_files([path], model, Signature(inputs[:3]), Classification(), None, "row", ExportOptions())
+    assert figures["exports"][0]["float_layers"] == in_float
+    assert ("partly in float" in caplog.text) == ("leaves 1 of its layers in float" in caplog.text) == bool(in_float)
     assert (onnx_file.open_runtime(path)(inputs).argmax(1) == model(inputs).argmax(1)).float().mean() > 0.97
     assert any(node.op_type == "QuantizeLinear" for node in onnx.load(path).graph.node)
 
