@@ -1,6 +1,7 @@
 # Evci et al. 2020, "Rigging the Lottery", appendix B: LeNet-300-100 on MNIST, its layers 99%, 89% and 0% sparse.
 # Published error: 1.48% at the end, 1.44% at best. The other settings are the defaults of the authors' MNIST script.
-# Their network starts from a uniform distribution; model=lenet300 starts from a Gaussian of the same variance.
+# Their code differs in three ways. Its network starts from a uniform distribution, and ours from a Gaussian of the same
+# variance. It skips the optimizer's step when it rewires. And it regrows places whose gradient is zero.
 # Add sparse.regrow=none for the static control, or sparse.regrow=random for SET.
 defaults:
   - override /model: lenet300

@@ -186,6 +186,7 @@ def test_the_tutorials_commands_end_in_a_smaller_int8_file(hub, tmp_path, monkey
     """As they are written, but on a tiny ResNet and for two steps each."""
     monkeypatch.chdir(tmp_path)
     page = (ROOT / "docs/tutorial.md").read_text().replace("\\\n", " ").replace("resnet18.a1_in1k", NAME)
+    page = page.replace("sparse.speedup=4", "sparse.flops=0.25")  # what so tiny a model can gain depends on the machine
     make, *commands = map(shlex.split, re.findall(r"^python (.*)", page, re.MULTILINE))
     monkeypatch.setattr("sys.argv", make)
     runpy.run_path(str(ROOT / make[0]), run_name="__main__")
