@@ -60,6 +60,8 @@ def test_a_command_composes(arguments, monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(cli, "run_job", check)
     monkeypatch.chdir(ROOT)
     flag = [] if "--cfg" in arguments else ["--run"]
+    if arguments == ["weights=RUN", "dataset.root=DIR"]:
+        flag.append("dataset=folder")  # which a real RUN would bring
     assert cli.main([*flag, *arguments, f"hydra.run.dir={tmp_path}"]) == 0, capsys.readouterr().err
     assert configs or capsys.readouterr().out
 

@@ -42,8 +42,9 @@ def _calibrate(
     parts: Components, data: Data, state: ModelState, make_hook: Callable[[LiveWeights], StepHook], steps: int
 ) -> None:
     """Training steps for a hook to watch: at a rate of zero, on the run's first batches, and at most an epoch's."""
-    # Trained weights are watched as they will be used: with their norms' stored statistics, and not a batch's.
-    is_still, batch_size = parts.config.freeze_norm_stats or parts.config.origin is not None, parts.config.batch_size
+    config, batch_size = parts.config, parts.config.batch_size
+    # Trained weights are refitted as they will be used: with their norms' stored statistics, and not a batch's.
+    is_still = config.freeze_norm_stats or (config.origin is not None and getattr(config.sparse, "refit", False))
     parts = parts.spare(_Watching(make_hook), compile=False, capture=False, freeze=(), freeze_norm_stats=is_still)
     steps = min(steps, parts.facts().steps_per_epoch(batch_size))
     spare = ModelState(state.weights, architecture=state.architecture)

@@ -51,7 +51,7 @@ sparse:
     keep_stem: false
     shrink_trained: false
   prune: {sparsity: 0.9, schedule: gradual, updates: 100, scope: global}
-  channels: {flops: 0.5, score: taylor, score_batches: 16, cuts: 1, width_multiple: auto}
+  channels: {flops: 0.5, score: taylor, score_batches: 16, refit: false, cuts: 1, width_multiple: auto}
   lottery: {rounds: 3, rate: 0.2, scope: global, rewind: weights, rewind_step: 0}
   rigl: {sparsity: 0.9, distribution: auto, regrow: gradient, drop_fraction: 0.3, until: 0.75}
 task:

@@ -14,7 +14,7 @@ FORMAT_VERSION = 3
 FORMAT_1_RECIPES = {"cifar10_resnet18_fast": "cifar10_resnet18_fast_sgd"}
 _LATER_SETTINGS = {
     1: {"full_share", "grow_heads", "keep_stem", "labels_from", "split_by", "pixels", "tf32"},
-    2: {"reader_version", "decay_tokens"},
+    2: {"refit", "reader_version", "decay_tokens"},
 }
 
 # The channels and side that format 1 meant where its config left them unset.

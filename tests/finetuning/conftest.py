@@ -19,7 +19,8 @@ def uneven(tmp_path_factory):
                 pixels = random.integers(0, 160, (8, 8, 3)) + random.integers(0, 45) + 15 * label
                 Image.fromarray(pixels.astype(np.uint8)).save(root / split / name / f"{number}.png")
     data = ("dataset=folder", f"dataset.root={root}", "dataset.image_size=8", "dataset.augment.crop=none")
-    return (*data, "model.width=8", "model.blocks=2", "batch_size=8", "epochs=3", "workers=0", "device=cpu", "amp=O0")
+    training = ("preset=none", "batch_size=8", "epochs=3", "workers=0", "device=cpu", "amp=O0")
+    return (*data, "model.width=8", "model.blocks=2", *training)
 
 
 @pytest.fixture

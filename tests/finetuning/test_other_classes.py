@@ -39,6 +39,7 @@ def test_a_renamed_and_an_added_folder_leave_the_other_classes_their_outputs(run
     root = Path(shutil.copytree(uneven[1].partition("=")[2], tmp_path / "data"))
     for split in ("train", "val"):
         shutil.copytree((root / split / "=ant").rename(root / split / "emmet"), root / split / "fox")
-    after = completed(run_cli(f"weights={weights}", f"dataset.root={root}", "optimizer.lr=0", "steps=1", "workers=0"))
+    still = ("preset=none", "optimizer.lr=0", "steps=1", "workers=0")  # a preset would fit the head anew
+    after = completed(run_cli(f"weights={weights}", f"dataset.root={root}", *still))
     assert after.checkpoint()["classes"] == ["bee", "cat", "dog", "emmet", "fox"]
     assert torch.equal(after.checkpoint()["state_dict"]["head.weight"][:3], before["state_dict"]["head.weight"][1:])

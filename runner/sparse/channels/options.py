@@ -18,6 +18,7 @@ class ChannelsOptions:
     flops: Annotated[float, Interval(gt=0, lt=1)] | None = None  # or the share of the FLOPs to keep; with neither, 0.5
     score: Literal["taylor", "magnitude"] = "taylor"  # what ranks channels; taylor is their effect on the loss
     score_batches: PositiveInt = 16  # for the Taylor score and the refit, before each cut
+    refit: bool = True  # a layer that loses inputs makes up for them with those that it keeps
     cuts: Annotated[int, Interval(ge=1, le=100)] = 1  # each takes the same share of what is left
     start_epoch: NonNegative | None = None  # unset: at once from weights=, else after a quarter of the run
     end_epoch: NonNegative | None = None  # of the last of several cuts; unset: fitted to the run

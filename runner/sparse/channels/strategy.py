@@ -109,8 +109,9 @@ class ChannelPruning(Strategy):
         state.memory["flops_kept"] = kept = channels.flops(sizes) / self._whole
         log.info("Cut to %.1f%% of the FLOPs%s. %s", 100 * kept, faster, _changes(channels, cut, absent))
         best = {name: scores[name].argsort(stable=True)[-size:].tolist() for name, size in cut.items()}
+        grams = {name: gram.cpu() for name, gram in grams.items() if self._options.refit}
         # Each rank saw other images, and all must end with the same weights.
-        return channels.keep(best, absent, self._facts.ranks.broadcast({name: it.cpu() for name, it in grams.items()}))
+        return channels.keep(best, absent, self._facts.ranks.broadcast(grams))
 
     def _scores(self, channels: Channels, state: ModelState, sums: ByAxis) -> dict[str, Tensor]:
         if self._options.score == "magnitude":
