@@ -64,6 +64,8 @@ class ChannelPruning(Strategy):
 
     def begin(self, state: ModelState) -> ModelState:
         state, options, facts = super().begin(state), self._options, self._facts
+        if self._shares[0] == 1 and not (options.speedup or facts.freeze):
+            return state  # nothing to check or cut yet, and analysing a model is slow
         channels, timer = self._channels(state), self._timer()
         if timer and (most := 1 / timer.least_share(channels)) < 1 / options.share:
             sure = math.floor(100 * _SURE * most) / 100
@@ -92,7 +94,8 @@ class ChannelPruning(Strategy):
 
     def _cut(self, state: ModelState, index: int, channels: Channels, timer: Timer | None) -> ModelState:
         sums, grams, share, faster = ByAxis(), Tensors(), self._shares[index], ""
-        self._facts.rehearse(state, lambda live: Taylor(live, sums, grams), self._options.score_batches)
+        if self._options.score == "taylor" or self._options.refit:
+            self._facts.rehearse(state, lambda live: Taylor(live, sums, grams), self._options.score_batches)
         scores = self._scores(channels, state, sums)
         if self._options.score == "taylor" and not (index or self._facts.from_weights):
             _require_gradients(scores)
@@ -103,9 +106,10 @@ class ChannelPruning(Strategy):
             faster = f", which runs {state.memory['speedup']:.2f} times as fast in {self._options.runtime}"
         else:
             sizes = self._sizes(channels, scores, share)
-        absent = [name for name in channels.blocks if sizes.get(name) == 0]
-        gone = {name for block in absent for name in channels.blocks[block]}
-        cut = {name: size for name, size in sizes.items() if name not in gone and size < channels.sizes.get(name, 0)}
+        blocks, whole = channels.blocks, channels.sizes
+        absent = [name for name in blocks if sizes.get(name) == 0]
+        gone = {name for block in absent for name in blocks[block]}
+        cut = {name: size for name, size in sizes.items() if name not in gone and size < whole.get(name, 0)}
         state.memory["flops_kept"] = kept = channels.flops(sizes) / self._whole
         log.info("Cut to %.1f%% of the FLOPs%s. %s", 100 * kept, faster, _changes(channels, cut, absent))
         best = {name: scores[name].argsort(stable=True)[-size:].tolist() for name, size in cut.items()}
