@@ -11,7 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, ParamsT
 
+from runner.hardware.base import Device
 from runner.hardware.capture import Capture
+from runner.hardware.precision import Precision
 from runner.optim.optimizers import OptimizerFactory
 from runner.optim.options import MuonOptions
 from runner.utils.torch_private import Convolution
@@ -33,7 +35,7 @@ _HALVED_ROWS = 128  # from here on, a CPU gains by computing a symmetric product
 _LAYERS = (nn.Linear, Convolution)
 
 
-def muon_factory(options: MuonOptions, model: nn.Module) -> OptimizerFactory:
+def muon_factory(options: MuonOptions, model: nn.Module, device: Device, precision: Precision) -> OptimizerFactory:
     """Splits each of the runner's groups into its two parts. The plain `model` has the names of every stage."""
     chosen = orthogonal_names(model)
 
@@ -45,9 +47,12 @@ def muon_factory(options: MuonOptions, model: nn.Module) -> OptimizerFactory:
     def build(groups: list[dict[str, Any]]) -> Optimizer:
         parts = [each for group in groups for each in (part(group, True), part(group, False)) if each["params"]]
         beta1, beta2 = options.betas
-        return Muon(
+        muon = Muon(
             parts, options.lr, options.momentum, options.weight_decay, (beta1, beta2), options.eps, options.nesterov
         )
+        if precision.dtype == torch.bfloat16 and device.accelerates(torch.bfloat16):
+            muon.cpu_dtype = torch.bfloat16
+        return muon
 
     return build
 
@@ -84,6 +89,7 @@ class Muon(Optimizer):
 
     keeps_fp32_state = True  # whatever the weights' type
     capture = Capture()  # it may record the part of a step that has neither the rate nor a count of steps in it
+    cpu_dtype = torch.float32  # in which a CPU levels large matrices, which is most of the step's work
 
     def __init__(
         self,
@@ -131,7 +137,8 @@ class Muon(Optimizer):
             torch._foreach_mul_(list(kept), list(kept.values()))
         alone = {weight for weight in matrices if weight.is_cpu and weight.numel() >= _LARGE}
         for weight in alone:
-            _descend_alone(weight, self._moments([weight], "momentum_buffer")[0], averaging, groups[weight]["lr"])
+            (momentum,) = self._moments([weight], "momentum_buffer")
+            _descend_alone(weight, momentum, averaging, groups[weight]["lr"], self.cpu_dtype)
         matrices = [weight for weight in matrices if weight not in alone]
         momenta = self._moments(matrices, "momentum_buffer")
         means, squares = self._moments(others, "exp_avg"), self._moments(others, "exp_avg_sq")
@@ -208,14 +215,14 @@ def _advance(
     return updates, roots
 
 
-def _descend_alone(weight: Tensor, momentum: Tensor, averaging: _Averaging, lr: float) -> None:
+def _descend_alone(weight: Tensor, momentum: Tensor, averaging: _Averaging, lr: float, dtype: torch.dtype) -> None:
     """For a large matrix on a CPU, where one at a time stays in the cache, and looking at values costs no wait."""
     (gradient,) = _gradients([weight])
     window = _live_taps(momentum.lerp_(gradient, 1 - averaging.momentum))
     direction = gradient[window].lerp(momentum[window], averaging.past)
     # A dead unit's momentum decays into subnormal numbers, on which a CPU is many times slower.
     torch.hardshrink(direction, _NEGLIGIBLE, out=direction)
-    matrices = _as_slabs([direction], weight.shape)
+    matrices = _as_slabs([direction.to(dtype)], weight.shape)
     update = _levelled(matrices, newton_schulz(_gram(matrices), _NEGLIGIBLE**2), weight.shape)
     weight[window].add_(_shaped_like(direction, update), alpha=-lr)
 
@@ -290,13 +297,13 @@ def newton_schulz(gram: Tensor, floor: float) -> Tensor:
     # The Frobenius norm bounds the eigenvalues. A CPU's matrices are not normalised, so their squares need the range.
     norm = torch.linalg.vector_norm(gram, dim=(1, 2), keepdim=True, dtype=torch.float64 if gram.is_cpu else None)
     bound = norm.float().clamp(min=floor)
-    gram = gram / bound
+    gram = (gram / bound).to(gram.dtype)
     product = factor = _polynomial(gram)
     for _ in range(_ROUNDS - 1):
         gram = factor @ gram @ factor
         factor = _polynomial(gram)
         product = factor @ product
-    return product / bound.sqrt()
+    return (product / bound.sqrt()).to(gram.dtype)
 
 
 def _polynomial(gram: Tensor) -> Tensor:

@@ -48,7 +48,7 @@ def build_components(
     patterns = (group.match for group in config.optimizer.param_groups)
     require_matches("optimizer.param_groups", patterns, list(dict(model.named_parameters())), "parameter")
     check_patterns(model, config.frozen)
-    strategy, optimizer = build_strategy(config), build_optimizer(config, run.device, model)
+    strategy, optimizer = build_strategy(config), build_optimizer(config, run.device, model, precision)
     if base_architecture is None:
         base_architecture = {} if strategy.regrows else _pruned_shape(source, model)
     run.task.prepare_training(

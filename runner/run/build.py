@@ -116,10 +116,10 @@ def build_model(
     return model.to("cpu", torch.float32)
 
 
-def build_optimizer(config: Config, device: Device, model: nn.Module) -> OptimizerFactory:
+def build_optimizer(config: Config, device: Device, model: nn.Module, precision: Precision) -> OptimizerFactory:
     """A factory, since each stage needs an optimizer of its own."""
     if (own := user_class(config, "optimizer")) is None:
-        return build_built_in("optimizer", config.optimizer, device=device, model=model)
+        return build_built_in("optimizer", config.optimizer, device=device, model=model, precision=precision)
     return _own_optimizer(own)
 
 

@@ -1,15 +1,18 @@
 import copy
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from runner.hardware.precision import Precision
 from runner.models.residual import ConvNet
 from runner.models.small import LeNet300
 from runner.optim import muon
 from runner.optim.muon import Muon, orthogonal_names
+from runner.optim.options import MuonOptions
 
 
 @pytest.fixture(autouse=True, params=[0, math.inf], ids=["alone", "stacked"])
@@ -52,6 +55,25 @@ def test_singular_values_forty_times_apart_end_close_to_one():
     values = torch.linalg.svdvals(first_update(left * torch.logspace(0, -1.6, 8) @ right.T))
     assert values.min() > 0.67
     assert values.max() < 1.21
+
+
+@pytest.mark.parametrize("decay", [0, 0.5, 1, 2, 20])
+def test_bfloat16_levels_any_spectrum_nearly_as_float32_does(monkeypatch, decay):
+    monkeypatch.setattr(Muon, "cpu_dtype", torch.bfloat16)
+    left, right = torch.linalg.qr(torch.randn(128, 128)).Q, torch.linalg.qr(torch.randn(600, 128)).Q
+    gradient = left * torch.arange(1.0, 129) ** -decay @ right.T
+    update, exact = first_update(gradient), levelled_by_svd(gradient)
+    assert torch.cosine_similarity(update.flatten(), exact.flatten(), dim=0) > 0.98
+    assert torch.linalg.matrix_norm(update, 2) < 1.25
+
+
+@pytest.mark.parametrize(("dtype", "has_instructions"), [("bfloat16", True), ("bfloat16", False), ("float32", True)])
+def test_only_a_run_in_fast_bfloat16_levels_in_it(dtype, has_instructions):
+    device, model = SimpleNamespace(accelerates=lambda _: has_instructions), LeNet300()
+    names, weights = map(list, zip(*model.named_parameters(), strict=True))
+    build = muon.muon_factory(MuonOptions(), model, device, Precision(dtype=getattr(torch, dtype)))
+    chosen = build([{"params": weights, "param_names": names}]).cpu_dtype
+    assert chosen == (getattr(torch, dtype) if has_instructions else torch.float32)
 
 
 def test_many_rows_are_levelled_in_slabs():
