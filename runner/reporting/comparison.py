@@ -34,13 +34,13 @@ def compare(runs: Sequence[RunResult], folder: Path) -> str:
     folder.mkdir(parents=True, exist_ok=True)
     files = [folder / "results.csv"]
     write_atomically(files[0], _results_csv(runs, folder))
+    verdict, commands, tied = _verdict(groups, objective)
+    ranks = ["1=" if group in tied else str(at + 1) for at, group in enumerate(groups)]
     if any(metrics[0].key in row for run in runs for row in run.metrics):
         files.append(folder / "results.png")
-        _draw(files[1], groups, names, metrics[0])
+        _draw(files[1], groups, names, ranks, metrics[0], verdict)
 
-    verdict, tied = _verdict(groups, objective)
-    ranks = {"rank": ["1=" if group in tied else str(at + 1) for at, group in enumerate(groups)]} if tied else {}
-    columns = names | _figure_columns(groups, objective, metrics) | ranks
+    columns = names | _figure_columns(groups, objective, metrics) | ({"rank": ranks} if tied else {})
     lines = list(settings_left_out)
     if any(len(group.runs) > 1 for group in groups):
         lines.append("Figures are the mean +- the standard deviation over seeds. Time is training time.")
@@ -51,7 +51,7 @@ def compare(runs: Sequence[RunResult], folder: Path) -> str:
             lines.append(f"Failed: {run.folder.name}: {' '.join(str(run.summary.get('error')).split())}")
         elif count := run.figure("val_trained_on"):
             lines.append(f"Flattered: {run.folder.name} was trained on {count:,} of its validation samples.")
-    lines += [*verdict, *(f"Wrote {path}" for path in files)]
+    lines += [*verdict, *commands, *(f"Wrote {path}" for path in files)]
     table = format_table(list(columns), list(zip(*columns.values(), strict=True)))
     return "\n".join([table, "", *map(printable, lines)])
 
@@ -106,24 +106,24 @@ def _figure_columns(groups: Sequence[Group], objective: str, metrics: Sequence[M
     return columns
 
 
-def _verdict(groups: Sequence[Group], objective: str) -> tuple[list[str], list[Group]]:
-    """The closing lines, and the groups that share the first place."""
+def _verdict(groups: Sequence[Group], objective: str) -> tuple[list[str], list[str], list[Group]]:
+    """The sentences, the line with the first row's command, and the groups that share the first place."""
     first = groups[0]
     if len(groups) == 1 or first.status != "completed":
-        return [], []
+        return [], [], []
     rivals = [group for group in groups[1:] if group.status == "completed" and group.has_leak == first.has_leak]
-    first_row = f"First row: {_command(first)}"
+    first_row = [f"First row: {_command(first)}"]
     if first.runs[0].summary.get("val_is_test"):
-        return ["No run is named best, because these are test scores. Add dataset.val_fraction=0.1 to choose."], []
+        return ["No run is named best, because these are test scores. Add dataset.val_fraction=0.1 to choose."], [], []
     if any(group.runs[0].scored_on != first.runs[0].scored_on for group in rivals):
-        return ["No run is named best, because they were not all scored on the same data.", first_row], []
+        return ["No run is named best, because they were not all scored on the same data."], first_row, []
     lead = _lead(first, rivals[0], objective) if rivals else []
     if tied := [group for group in rivals if is_within_noise(first, group, objective)]:
         line = f"No clear best: the {len(tied) + 1} rows ranked 1= are within noise of the first. More seeds may tell."
-        return [*lead, line, first_row], [first, *tied]
+        return [*lead, line], first_row, [first, *tied]
     caveat = "Each row is one run, so another seed may change the order. Try seed=0,1,2."
     is_one_seed = rivals and all(len(group.runs) == 1 for group in groups)
-    return [*lead, *([caveat] if is_one_seed else []), f"Best: {_command(first)}"], []
+    return [*lead, *([caveat] if is_one_seed else [])], [f"Best: {_command(first)}"], []
 
 
 def _lead(first: Group, second: Group, objective: str) -> list[str]:
@@ -131,14 +131,23 @@ def _lead(first: Group, second: Group, objective: str) -> list[str]:
     return [f"The first row leads the second by {abs(one[0] - two[0]):.3g} in {objective}."] if one and two else []
 
 
-def _draw(path: Path, groups: Sequence[Group], names: dict[str, list[str]], headline: Metric) -> None:
-    """The score against training time."""
+def _draw(
+    path: Path,
+    groups: Sequence[Group],
+    names: dict[str, list[str]],
+    ranks: list[str],
+    headline: Metric,
+    verdict: list[str],
+) -> None:
+    """The score against training time, under the verdict. The legend numbers the table's rows."""
     drawn = []
     for at, group in enumerate(groups):
         if any(headline.key in row for run in group.runs for row in run.metrics):
             parts = (f"{key}=" * (key != "folder") + cells[at] for key, cells in names.items() if cells[at] != "-")
             label = shortened(printable(" ".join(parts)), _LONGEST_LABEL) or "all runs"
-            drawn.append((group, label if group.status == "completed" else f"{label} ({group.status})"))
+            drawn.append(
+                (group, f"{ranks[at]}  {label}" if group.status == "completed" else f"{label} ({group.status})")
+            )
     palette = colours(10)
     del palette[7]  # its grey is for the rows that the legend does not name
     labels = [label for _, label in drawn[: len(palette)]]
@@ -159,6 +168,7 @@ def _draw(path: Path, groups: Sequence[Group], names: dict[str, list[str]], head
             seconds, score = group.statistic("train_seconds"), group.statistic(headline.key)
             if group.status == "completed" and seconds and score:
                 ends.errorbar(seconds[0] / unit, score[0], score[1] or 0, (seconds[1] or 0) / unit, "o", **style)
+        figure.suptitle("\n".join(verdict), x=0.125, y=0.95, ha="left", va="bottom")
         curves.set_title("During training, a line a run")
         ends.set_title("At the end: mean and spread over seeds")
         for axes in (curves, ends):

@@ -133,6 +133,17 @@ def test_no_verdict_within_noise(tmp_path, show, first, second, samples, is_clea
     assert f"{'Best' if is_clear else 'First row'}: python -m runner model=a" in output
 
 
+def test_the_picture_gives_the_verdict_and_the_ranks(tmp_path, show):
+    for model, scores in (("a", (81, 83)), ("b", (80, 81)), ("c", (10, 11))):
+        for seed, score in enumerate(scores):
+            leave_run(tmp_path / f"{model}{seed}", [f"model={model}", f"seed={seed}"], epochs=2, val_acc1=score)
+    with drawn_texts(tmp_path / "report/results.png") as texts:
+        show()
+    assert "The first row leads the second by 1.5 in val_acc1." in texts
+    assert {"1=  b0 (+1) model=b", "3  c0 (+1) model=c"} <= set(texts)
+    assert any(text.startswith("No clear best") for text in texts)
+
+
 def test_a_verdict_from_one_seed_says_so(tmp_path, show):
     for name, loss in (("a", 0.5), ("b", 0.49)):
         leave_run(tmp_path / name, [f"model={name}"], config={"objective": "val_loss"}, val_loss=loss, val_samples=9)
@@ -152,7 +163,8 @@ def test_unlike_runs_are_named_by_their_folders_and_none_is_called_best(tmp_path
         leave_run(tmp_path / name, overrides, epochs=2, val_acc1=90 - 10 * at, val_samples=100 + at, train_seconds=3)
     with drawn_texts(tmp_path / "report/results.png") as texts:
         table, _, output = show()
-    assert [row["folder"] for row in table] == list(commands) and set(commands) <= set(texts)
+    assert [row["folder"] for row in table] == list(commands)
+    assert {f"{at}  {name}" for at, name in enumerate(commands, start=1)} <= set(texts)
     assert len(output.splitlines()[1]) <= 80
     assert "\n_grown: sparse=width sparse.epochs_each_stage=[1,1,-1]\n" in output
     assert "Best:" not in output and "not all scored on the same data" in output
