@@ -8,7 +8,7 @@ defaults:
   - scheduler: auto
   - amp: auto
   - device: auto
-  - sparse: none
+  - sparse: auto
   - task: classification
   - logger: none
   - recipe: null

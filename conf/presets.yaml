@@ -12,6 +12,13 @@ scratch:
     label_smoothing: 0.1
     dataset.augment.min_area: {epochs: {0: 0.5, 10: 0.35, 80: 0.08}}
     dataset.augment.padding: {epochs: {0: 1, 10: 2, 20: 4}}
+  # What sparse=resolution means for photos, where none of its settings is given.
+  small_images:
+    least_pixels: 96
+    least_images: 2000  # for it to be chosen unasked. With fewer, it is the data that is short, and not the time
+    longer: 2  # times the epochs, where they are left open. That still costs less than the dense run
+    batch_size: 128  # of the small stages, whose steps would otherwise be mostly Muon's
+    settings: {sparse: resolution, sparse.image_sizes: [0.33, 0.5, 0.67, 1], sparse.full_share: 0.1}
 
 finetune:
   least_images: 2400

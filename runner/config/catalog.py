@@ -19,7 +19,8 @@ _ROOT = _PACKAGE if (_PACKAGE / "conf" / "config.yaml").exists() else _PACKAGE.p
 CONF_DIR = _ROOT / "conf"
 RECIPES_DIR = _ROOT / "recipes"
 AUTO = "auto"
-PLAIN_OPTIONS = {"model": "convnet", "optimizer": "sgd", "scheduler": "cosine"}  # of the groups that a preset chooses
+# Of the groups that a preset chooses.
+PLAIN_OPTIONS = {"model": "convnet", "optimizer": "sgd", "scheduler": "cosine", "sparse": "none"}
 
 
 def option_files(group: str, config_dir: Path | None = None) -> dict[str, Path]:

@@ -35,7 +35,7 @@ def draw_curves(
     epochs = [row["epoch"] for row in history]
     seconds = list(itertools.accumulate(row["train_seconds"] for row in history))
     unit, unit_name = time_unit(seconds[-1])
-    growths = [at for at, row in enumerate(history) if at and row[at_entry] is not None]
+    growths = [at for at, row in enumerate(history) if at and row[f"{headline.key}_before_change"] is not None]
     is_short = len(history) <= _MOST_MARKERS
 
     def plot(axes: "Axes", name: str, xs: Sequence[float] = epochs, **style: Any) -> None:
@@ -48,7 +48,7 @@ def draw_curves(
                 axes.axvline(xs[rows[0] - 1], color="0.6", linestyle="--", linewidth=0.6, zorder=1)
         for at in growths:  # a grown stage's line starts at its boundary
             start, lead_in = ys[at] if name in _JUMPING else ys[at - 1], style
-            if name == headline.key:
+            if name == headline.key and history[at][at_entry] is not None:
                 start, lead_in = history[at][at_entry], style | _HOLLOW | {"markevery": [0]}
             axes.plot(xs[at - 1 : at + 1], [start, ys[at]], color=palette[history[at]["stage"]], **lead_in)
         axes.set_xlabel("epoch" if xs is epochs else f"training time ({unit_name})")
@@ -94,6 +94,6 @@ def draw_curves(
 
         for stage in stages:  # empty lines, for the legend
             rate.plot([], color=palette[stage], linewidth=3, label=f"{stage}: {outline[stage].name}")
-        if growths:
+        if any(history[at][at_entry] is not None for at in growths):
             rate.plot([], color="0.3", linestyle="", label="just after a growth", **_HOLLOW)
         figure.legend(loc="lower center", bbox_to_anchor=(0.5, 0.91), ncols=6)

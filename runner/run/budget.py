@@ -6,7 +6,7 @@ from typing import Any
 
 from runner.config.schema import Config
 from runner.data.source import Data
-from runner.run.presets import trial_parts
+from runner.run.presets import LEAST_PLANNED_STEPS, trial_parts
 from runner.run.rank import Run
 from runner.training.checkpoint import RunIdentity
 from runner.training.forecast import Pace, measure_pace
@@ -14,7 +14,6 @@ from runner.training.timeline import Span
 from runner.utils.typed import shown
 from runner.weights.read import WeightsFile
 
-_LEAST_PLANNED_STEPS = 100  # so that any strategy can lay itself out. The clock refuses a budget that is too short
 _IN_EPOCHS = (
     *("scheduler.warmup_epochs", "scheduler.step_size", "scheduler.milestones", "ema.warmup_epochs"),
     *("dataset.augment.ramp_epochs", "sparse.start_epoch", "sparse.end_epoch"),
@@ -29,7 +28,7 @@ def with_pace(run: Run, data: Data, source: WeightsFile | None, earlier: RunIden
         return run, pace
     left = (config.seconds or 0) - (time.monotonic() - request.began)
     step_seconds = pace.step_seconds + pace.epoch_end_seconds / parts.facts().steps_per_epoch(config.batch_size)
-    steps = run.ranks.broadcast(max(int(left / step_seconds), _LEAST_PLANNED_STEPS))
+    steps = run.ranks.broadcast(max(int(left / step_seconds), LEAST_PLANNED_STEPS))
     return replace(run, request=request.with_values(request.values | {"steps": steps})), pace
 
 
@@ -58,6 +57,9 @@ def repeating_overrides(config: Config, spans: list[Span]) -> list[str]:
 def _growth_schedule(config: Config, spans: list[Span]) -> dict[str, Any]:
     options, steps = config.sparse, [span.stage.steps for span in spans]
     settings: dict[str, Any] = {"sparse.full_share": round(steps[-1] / sum(steps), 4)}
+    if options.image_shares:  # a preset may have chosen these, and would not for a given number of steps
+        settings |= {"sparse": options.kind, "sparse.image_sizes": options.image_sizes}
+        settings["sparse.batch_sizes"] = options.batch_sizes
     if options.rewarm:
         settings["sparse.rewarm_epochs"] = _scaled(options.rewarm_epochs, spans[-1].stretch)
     if options.epochs_each_stage:

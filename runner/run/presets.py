@@ -18,6 +18,7 @@ from runner.run.build import build_task
 from runner.run.folder import record_config
 from runner.run.rank import Run, hparams_of
 from runner.run.request import Request
+from runner.sparse.growth.options import GrowthOptions
 from runner.training.checkpoint import RunIdentity
 from runner.training.components import Components
 from runner.training.timeline import steps_per_epoch
@@ -26,6 +27,7 @@ from runner.weights.read import WeightsFile
 
 log = logging.getLogger(__name__)
 
+LEAST_PLANNED_STEPS = 100  # under time=, so that any strategy can lay itself out. The clock refuses too short a budget
 _MOST_EPOCHS = 100
 _LEAST_MICRO_BATCH = 8
 _MOST_PIXELS = 64 * 224**2  # in a batch that is made larger than the plain one, which must still fit in memory
@@ -80,9 +82,12 @@ def _choose(run: Run, info: DataInfo, source: WeightsFile | None, head_error: fl
     batch_size = config.batch_size
     if "batch_size" in left_open:
         batch_size = _fitted_batch(_value(preset["settings"]["batch_size"], facts), run, info)
+    if (small := preset.get("small_images")) and not _starts_small(run.request, info, left_open, small):
+        small = None
     epochs: float = config.epochs
     if "epochs" in left_open:
         epochs = max(epochs, min(math.ceil(preset["least_images"] / info.train_samples), _MOST_EPOCHS))
+        epochs *= small["longer"] if small else 1
     elif config.steps is not None:
         limits = {"samples": info.train_samples, "world_size": run.ranks.world_size}
         epochs = config.steps / steps_per_epoch(batch_size, **limits, limit=config.limit_train_batches)
@@ -97,10 +102,36 @@ def _choose(run: Run, info: DataInfo, source: WeightsFile | None, head_error: fl
     groups = [group for group in GROUPS if f"{group}.kind" in left_open]
     given = {f"{group}.{key}" for group in groups for key in _given(run.request, group)}
     chosen = {key: wanted[key] for key in wanted.keys() - given if key in left_open or key.partition(".")[0] in groups}
+    if small:
+        chosen |= small["settings"]
+        if "batch_size" in left_open and batch_size < small["batch_size"]:
+            early = [min(2 * batch_size, small["batch_size"])] * (len(chosen["sparse.image_sizes"]) - 1)
+            chosen["sparse.batch_sizes"] = [*early, batch_size]
     if _has_own_rate(run.request):  # spelt out, so that the line means the same when it is pasted back
         unset = {key.removesuffix(".kind") for key in run.request.left_open} - config.user_classes.keys()
         chosen |= {key: value for key, value in _WITH_A_RATE.items() if key in unset}
     return {"preset": config.preset} | dict(sorted(chosen.items()))
+
+
+def _starts_small(request: Request, info: DataInfo, left_open: set[str], small: dict[str, Any]) -> bool:
+    """Whether the run gets the preset's stages of small images."""
+    config, stages = request.config, len(small["settings"]["sparse.image_sizes"])
+    pixels = min(info.input_shape[1:], default=0)
+    has_photos = config.dataset.augment.crop == "resized" and pixels >= small["least_pixels"]
+    has_room = config.steps > LEAST_PLANNED_STEPS if config.steps else config.epochs >= stages
+    is_usual = not (config.origin or config.dataset.train_size or config.task.kind != "classification")
+    if not (has_photos and has_room and is_usual) or _has_own_rate(request):
+        return False
+    if "sparse.kind" not in left_open:
+        has_settings = any(key.startswith("sparse.") for key in request.named)
+        return config.sparse == GrowthOptions("resolution") and not has_settings
+    # They gain at equal time, and not at equal epochs. Other models may take only one size.
+    is_length_free = config.time is not None or "epochs" in left_open
+    takes_any_size = config.model.kind == "convnet" or getattr(config.model, "name", "").startswith("resnet")
+    is_known = takes_any_size and "model" not in config.user_classes
+    # Each stage is validated, which must not use up a short run.
+    can_validate = not config.steps or config.steps * config.batch_size >= (stages - 1) * info.val_samples
+    return is_length_free and is_known and can_validate and info.train_samples >= small["least_images"]
 
 
 def _open_keys(request: Request) -> set[str]:

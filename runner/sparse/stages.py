@@ -54,6 +54,10 @@ class Stage:
         """The size that the model is scored at; None is the dataset's."""
         return None if self.is_cropped else self.scored_size or self.image_size
 
+    def is_scored_on_entry(self, before: "Stage") -> bool:
+        """Larger images alone change no weight, and scoring them would only cost time."""
+        return self.inherits and (self.architecture != before.architecture or self.image_size == before.image_size)
+
 
 def _without_data(*_: object) -> None:
     raise RuntimeError("There is no data to take steps on: only `begin` and `enter` may, in a training run.")

@@ -37,6 +37,9 @@ class Clock:
         # from ending a stage or a ramp, which could not be undone.
         shares = (max(self._flops(stage) * stage.batch_size, 1) / max(pace.step_flops, 1) for stage in stages)
         self._weights = [share**STEP_TIME_POWER for share in shares]
+        # An epoch's end takes no longer for a larger batch.
+        batches = ((stage.batch_size / parts.config.batch_size) ** STEP_TIME_POWER for stage in stages)
+        self._end_weights = [weight / batch for weight, batch in zip(self._weights, batches, strict=True)]
         self._paces = deque([pace.step_seconds], maxlen=5)
         self._epoch_ends = deque([pace.epoch_end_seconds / pace.step_seconds], maxlen=3)
         self._result = pace.result_seconds / pace.step_seconds
@@ -68,13 +71,13 @@ class Clock:
         self._parts.device.synchronize()
         progress, (then, step, stage) = self._progress, self._lap_start
         self._lap_start = self.spent, progress.step, progress.stage
-        seconds = (self._lap_start[0] - then) / self._weights[progress.stage]
+        seconds = self._lap_start[0] - then
         if stage != progress.stage:
             self._is_warm, self._paces = False, deque([self._pace], self._paces.maxlen)
         elif step == progress.step:
-            self._epoch_ends.append(seconds / self._pace)
+            self._epoch_ends.append(seconds / self._end_weights[stage] / self._pace)
         elif self._is_warm:
-            self._paces.append(seconds / (progress.step - step))
+            self._paces.append(seconds / self._weights[stage] / (progress.step - step))
         else:  # a stage's first step also compiles and allocates
             self._is_warm = True
 
@@ -102,13 +105,13 @@ class Clock:
     def _seconds_for(self, steps: list[int]) -> float:
         """From now to the command's end."""
         progress, epoch_end = self._progress, statistics.median_low(self._epoch_ends)
-        work = self._weights[-1] * self._result
+        work = self._end_weights[-1] * self._result
         for index in range(progress.stage, len(steps)):
             is_present = index == progress.stage
             left = steps[index] - progress.stage_step * is_present
             ends = math.ceil((left + progress.tally.batches * is_present) / self._planned[index].steps_per_epoch)
-            ends += not is_present  # a later stage is also scored on entry
-            work += self._weights[index] * (left + ends * epoch_end)
+            ends += not is_present and self._stages[index].is_scored_on_entry(self._stages[index - 1])
+            work += self._weights[index] * left + self._end_weights[index] * ends * epoch_end
         return self._pace * work + _ENDING_SECONDS
 
     def _take(self, steps: list[int]) -> None:

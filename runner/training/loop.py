@@ -107,7 +107,8 @@ class Trainer:
         progress, span, live, tally = self.progress, self._span, self._live, self.progress.tally
         before, after = (f"{self._headline.key}_{when}_change" for when in ("before", "after"))
         if progress.stage and not progress.stage_step and span.stage.inherits:
-            tally.figures = {before: progress.history[-1][self._headline.key]}
+            is_scored = span.stage.is_scored_on_entry(self.spans[progress.stage - 1].stage)
+            tally.figures = {before: progress.history[-1][self._headline.key]} | ({} if is_scored else {after: None})
         if before in tally.figures and after not in tally.figures:
             tally.figures[after] = self._evaluate().figures[self._headline.name]
         batches = self._epoch_steps
@@ -185,7 +186,9 @@ class Trainer:
         row = self._epoch_row() | prefixed("val", scores.figures)
         progress.val_samples = row.pop("val_samples")
         if live.ema:
-            row[f"ema_{headline.key}"] = self._evaluate(weights=live.ema.tensors).figures[headline.name]
+            averaged = self._evaluate(weights=live.ema.tensors)
+            row[f"ema_{headline.key}"] = averaged.figures[headline.name]
+            scores = averaged if progress.best_by == f"ema_{headline.key}" else scores
         is_target = progress.stage == result_stage(self.spans)
         is_target = is_target and self.parts.strategy.is_target(progress.stage, progress.stage_step)
         is_best = is_target and self._beats(row, progress.best_row or {headline.key: progress.best})
@@ -205,7 +208,7 @@ class Trainer:
         if not stage.is_control:
             progress.sparsity_by_layer = by_layer
         if is_best:
-            self.result_scores = None if progress.best_by == f"ema_{headline.key}" else scores
+            self.result_scores = scores
             progress.choose(row, headline)
         self._write(is_best=is_best, ends_stage=ends_stage)
         if self.reporter:

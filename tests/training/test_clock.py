@@ -109,6 +109,24 @@ def test_one_stall_costs_its_own_time_and_ends_nothing_early(run_cli, machine, s
     assert machine.now == pytest.approx(200, abs=5)
 
 
+def test_a_moving_average_that_is_the_result_is_not_validated_again(run_cli, machine, monkeypatch):
+    monkeypatch.setattr("runner.training.results.score_weights", None)
+    run = run_cli(*SMALL, "time=60", "ema.decay=0.9", "objective=ema_val_acc1")
+    assert completed(run)["val_acc1"] == pytest.approx(max(float(row["ema_val_acc1"]) for row in run.metrics))
+
+
+@pytest.mark.slow
+def test_small_images_that_a_preset_chose_end_in_time_and_repeat_by_steps(run_cli, machine, monkeypatch):
+    monkeypatch.setattr("runner.run.budget.measure_pace", lambda parts, _: Pace(1, parts.config.batch_size * 3e6, 2))
+    photos = "dataset.image_size=96", "dataset.augment.crop=resized", "dataset.train_samples=2000", "model.width=4"
+    command = (*SMALL, *photos, "preset=auto", "time=200")
+    timed = completed(run_cli(*command))
+    assert machine.now == pytest.approx(200, abs=10)
+    for summary in (timed, again := completed(run_cli(*command, *timed["repeat"]))):
+        assert [stage["name"] for stage in summary["stages"]] == ["32 px", "48 px", "64 px", "full size"]
+    assert again["steps"] == timed["steps"]
+
+
 def test_a_squeezed_rigl_run_still_rewires(run_cli, machine):
     assert completed(run_cli(*SMALL, "sparse=rigl", "epochs=200", "time=50"))["rewired_weights"] > 0
 

@@ -12,6 +12,7 @@ from tests.support import assert_same_tensors, printed_values
 DATA = ("dataset=synthetic", "dataset.image_size=8", "dataset.train_samples=64", "dataset.val_samples=20")
 SMALL = (*DATA, "workers=0", "device=cpu", "amp=O0")
 SHORT = (*SMALL, "model.width=16", "model.blocks=1", "epochs=2")
+PHOTOS = ("dataset=imagenet", "dataset.train_samples=9000", "dataset.image_size=96")
 OTHER_CLASSES = ("dataset.num_classes=12", "workers=0", "device=cpu", "amp=O0")
 
 
@@ -71,6 +72,43 @@ def test_photos_get_a_model_for_photos_and_no_more_memory_than_the_plain_batch_t
     assert (config["model"]["name"], config["model"]["pretrained"], config["batch_size"]) == ("resnet18", False, 64)
     assert planned("dataset=imagenet", "accumulate=4")["batch_size"] == 256
     assert planned("dataset=imagenet", "model.width=8")["model"]["kind"] == "convnet"
+
+
+@pytest.mark.parametrize(
+    ("settings", "kind", "has_stages", "epochs"),
+    [
+        ("", "resolution", True, 12),
+        ("epochs=10", "none", False, 10),
+        ("sparse=none", "none", False, 6),
+        ("sparse=resolution epochs=10", "resolution", True, 10),
+        ("time=1h epochs=10", "resolution", True, 10),
+        ("sparse=resolution epochs=3", "resolution", False, 3),
+        ("sparse=resolution sparse.full_share=0.6", "resolution", False, 6),
+        ("sparse=resolution preset=none", "resolution", False, 6),
+        ("optimizer.lr=0.1", "none", False, 6),
+        ("dataset.image_size=64", "none", False, 6),
+        ("dataset.train_samples=1500", "none", False, 20),
+        ("model=torchvision model.name=squeezenet1_1", "none", False, 6),
+    ],
+)
+@pytest.mark.slow_after(3)
+def test_photos_start_small_where_the_time_saved_buys_more_epochs(planned, settings, kind, has_stages, epochs):
+    config = planned(*PHOTOS, *settings.split())
+    assert (config["sparse"]["kind"], config["epochs"]) == (kind, epochs)
+    assert config["sparse"].get("batch_sizes") == ([128, 128, 128, 64] if has_stages else None)
+
+
+def test_the_small_stages_keep_a_batch_size_that_was_given(planned):
+    sparse = planned(*PHOTOS, "batch_size=16")["sparse"]
+    assert (sparse["kind"], sparse["batch_sizes"]) == ("resolution", None)
+
+
+def test_small_images_run_in_four_stages_and_the_chosen_line_repeats_them(run_cli):
+    command = *SHORT, "dataset.image_size=96", "dataset.augment.crop=resized", "epochs=4", "sparse=resolution"
+    first = run_cli(*command)
+    assert [row["image_size"] for row in first.metrics] == ["32", "48", "64", "96"]
+    assert [row["val_acc1_after_change"] for row in first.metrics] == [""] * 4
+    assert saved(run_cli(*command, *chosen(first))) == saved(first)
 
 
 def test_asking_for_published_weights_is_enough_to_get_a_model_that_has_them(run_cli):

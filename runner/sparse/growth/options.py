@@ -24,7 +24,7 @@ class GrowthOptions:
     epochs_each_stage: tuple[int, ...] | None = None  # the last may be -1, for the remaining epochs
     widths: tuple[Scale, ...] | None = None  # shares of the channels, ending at 1
     depths: tuple[Scale, ...] | None = None  # shares of the repeated blocks, ending at 1
-    image_sizes: tuple[PositiveInt, ...] | None = None
+    image_sizes: tuple[PositiveInt | Scale, ...] | None = None  # heights in pixels, or shares that end at 1
     batch_sizes: tuple[PositiveInt, ...] | None = None
     lr_scales: tuple[Positive, ...] | None = None
     last_epoch_share: Scale = 1.0  # the part of the run's last epoch to train
@@ -56,12 +56,16 @@ class GrowthOptions:
                     f"sparse.epochs_each_stage={list(self.epochs_each_stage)}: each entry must be 1 or more, "
                     "except that the last may be -1 for the remaining epochs."
                 )
-        for key, scales in (("widths", self.widths), ("depths", self.depths)):
+        for key, scales in (("widths", self.widths), ("depths", self.depths), ("image_sizes", self.image_shares)):
             if scales is not None and (scales[-1] != 1 or list(scales) != sorted(scales)):
                 raise UserError(f"sparse.{key}={list(scales)} must never fall and must end at 1, the full model.")
 
     def _list_lengths(self) -> dict[str, int]:
         return {key: len(getattr(self, key)) for key in _PER_STAGE if getattr(self, key) is not None}
+
+    @property
+    def image_shares(self) -> tuple[float, ...] | None:
+        return self.image_sizes if self.image_sizes and min(self.image_sizes) < 1 else None
 
     @property
     def stage_count(self) -> int | None:

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -150,6 +151,8 @@ class Growth(Strategy):
                 raise UserError("This task reads no images, so their size cannot grow. Grow its width or depth.")
             return [None] * count
         height = self._facts.input_shape[1]
+        if options.image_shares:
+            return self._sides(scratch_copy(model), height, options.image_shares[:-1])
         if options.image_sizes is not None:
             if options.image_sizes[-1] != height:
                 raise UserError(
@@ -158,16 +161,18 @@ class Growth(Strategy):
                 )
             if options.shrink == "crop" and max(options.image_sizes) > height:
                 raise UserError(f"sparse.shrink=crop cannot cut more than an image's {height} pixels. Use resize.")
-            return [None if side == height else side for side in options.image_sizes]
+            return [None if side == height else int(side) for side in options.image_sizes]
         if options.kind in ("width", "depth") or count == 1:
             return [None] * count
-        return self._default_image_sizes(scratch_copy(model), height, count)
-
-    def _default_image_sizes(self, model: nn.Module, height: int, count: int) -> list[int | None]:
-        """Multiples of 4, or else of the least divisor of `height` that the model takes, as a ViT's patch size."""
         shares = [_SMALLEST_IMAGE_SHARE ** (1 - index / (count - 1)) for index in range(count - 1)]
+        return self._sides(scratch_copy(model), height, shares)
+
+    def _sides(self, model: nn.Module, height: int, shares: Sequence[float]) -> list[int | None]:
+        """Multiples of 4, or else of the least divisor of `height` that the model takes, as a ViT's patch size."""
+        # A network that halves its maps five times wastes work on any other side.
+        least = 16 if self._options.image_shares and height >= 96 else 4
         errors = []
-        for step in (4, *(step for step in range(5, height) if height % step == 0)):
+        for step in (least, *(step for step in range(least + 1, height) if height % step == 0)):
             sides = [min(height, max(_SMALLEST_IMAGE, step * round(height * share / step))) for share in shares]
             if sides[0] < height:
                 trials = (record(model, self._probe(side), training=False, operators=False) for side in sides)
@@ -185,7 +190,7 @@ class Growth(Strategy):
             )
         if errors:
             log.warning("Every stage trains on whole images: the model takes no smaller ones.")
-        return [None] * count
+        return [None] * (len(shares) + 1)
 
     def _probe(self, image_size: int | None = None) -> Inputs:
         return Inputs(*as_arguments(self._facts.example_inputs(image_size)))

@@ -76,6 +76,7 @@ def test_an_unset_schedule_fits_the_run_and_says_so(run_cli, arguments, stages, 
         (["sparse=width", "sparse.epochs_each_stage=[1,1,-1]", "steps=8"], "steps=8 does not fit"),
         (["sparse=width", "model.width=8", "sparse.width_multiple=8"], "in multiples of sparse.width_multiple=8"),
         (["sparse=width", "sparse.image_sizes=[4,6]"], "must end at the size"),
+        (["sparse=resolution", "sparse.image_sizes=[0.5,8]"], "must end at 1"),
         (["model=lenet300", "sparse=width", "sparse.image_sizes=[4,8]"], "cannot take 3x4x4 images"),
     ],
 )
