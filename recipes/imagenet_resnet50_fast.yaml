@@ -1,6 +1,6 @@
-# ResNet-50 on ImageNet for about half the compute of torchvision's V1 recipe.
+# ResNet-50 on ImageNet for a fifth of the compute of torchvision's V1 recipe.
 # UNTRAINED: no accuracy is known, and the rates are not tuned.
-# Source: the curriculum of EfficientTrain++ (Wang et al., 2024), with the levers that docs/benchmarks.md measures.
+# Source: the sizes of EfficientTrain++ (Wang et al., 2024), with what paid on Imagenette in docs/benchmarks.md.
 defaults:
   - override /model: resnet50
   - override /dataset: imagenet
@@ -8,18 +8,17 @@ defaults:
   - override /scheduler: wsd
   - override /sparse: resolution
 
-epochs: 100
+epochs: 50
 batch_size: 1024
 label_smoothing: 0.1
 
 sparse:
   image_sizes: [96, 160, 224]
-  epochs_each_stage: [48, 34, -1]  # 20%, 40% and 40% of the compute
+  epochs_each_stage: [24, 22, -1]  # full size only at the end, while the rate dies away
 
 dataset:
   augment:
-    trivial_augment: true
-    ramp_epochs: 82  # at full strength for the last stage
+    min_area: 0.35  # a short run has no time to learn from harder crops
 
 optimizer:  # AdamW's usual values at this batch size, since Muon's updates have AdamW's size
   lr: 0.002
@@ -27,5 +26,5 @@ optimizer:  # AdamW's usual values at this batch size, since Muon's updates have
   weight_decay: 0.05
 
 scheduler:
-  warmup_epochs: 5
+  warmup_epochs: 2.5
   follows: compute

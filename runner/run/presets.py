@@ -118,7 +118,7 @@ def _starts_small(request: Request, info: DataInfo, left_open: set[str], small: 
     config, stages = request.config, len(small["settings"]["sparse.image_sizes"])
     pixels = min(info.input_shape[1:], default=0)
     has_photos = config.dataset.augment.crop == "resized" and pixels >= small["least_pixels"]
-    has_room = config.steps > LEAST_PLANNED_STEPS if config.steps else config.epochs >= stages
+    has_room = config.steps >= LEAST_PLANNED_STEPS if config.steps else config.epochs >= stages
     is_usual = not (config.origin or config.dataset.train_size or config.task.kind != "classification")
     if not (has_photos and has_room and is_usual) or _has_own_rate(request):
         return False
@@ -130,8 +130,9 @@ def _starts_small(request: Request, info: DataInfo, left_open: set[str], small: 
     takes_any_size = config.model.kind == "convnet" or getattr(config.model, "name", "").startswith("resnet")
     is_known = takes_any_size and "model" not in config.user_classes
     # Each stage is validated, which must not use up a short run.
-    can_validate = not config.steps or config.steps * config.batch_size >= (stages - 1) * info.val_samples
-    return is_length_free and is_known and can_validate and info.train_samples >= small["least_images"]
+    least_steps = max(LEAST_PLANNED_STEPS, (stages - 1) * info.val_samples / config.batch_size)
+    is_long_enough = not config.steps or config.steps > least_steps
+    return is_length_free and is_known and is_long_enough and info.train_samples >= small["least_images"]
 
 
 def _open_keys(request: Request) -> set[str]:

@@ -20,7 +20,7 @@ from runner.sweeps.names import job_name
 from runner.sweeps.parallel import stopping_workers_first
 from runner.sweeps.plugins import SLURM_LAUNCHERS, FitPlugins, Refusal, require_plugins
 from runner.sweeps.status_files import Outcome, StatusFiles
-from runner.weights.migration import FORMAT_1_RECIPES
+from runner.weights.migration import FORMER_RECIPES
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +65,7 @@ def run_sweep(arguments: list[str], launch: Callable[[list[str], Mapping[str, st
         stopped = lost = False
         try:
             with chdir(command.cwd), stopping_workers_first(status), relay:
-                launch([*command.arguments(folder), *defaults], FORMAT_1_RECIPES if command.format_version == 1 else {})
+                launch([*command.arguments(folder), *defaults], FORMER_RECIPES.get(command.format_version, {}))
         except KeyboardInterrupt:
             stopped = True
             if launcher in SLURM_LAUNCHERS:

@@ -19,7 +19,7 @@ from runner.utils.units import STEP_TIME_POWER, duration
 log = logging.getLogger(__name__)
 
 _USEFUL_STEPS = 20  # in each stage, on average
-_ENDING_SECONDS = 3.0  # for the pictures, and for Python to start and exit
+_ENDING_SECONDS = 5.0  # for the pictures, and for Python to start and exit
 _LAP = 0.01  # of the budget, between two fits
 _MOST_STEPS = 2**40
 

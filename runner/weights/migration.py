@@ -10,8 +10,11 @@ from runner.utils.typed import filled
 
 FORMAT_VERSION = 3
 
-# A sweep's jobs are composed anew. These are format 1's recipes, and by format, the settings that it did not have yet.
-FORMAT_1_RECIPES = {"cifar10_resnet18_fast": "cifar10_resnet18_fast_sgd"}
+# A sweep's jobs are composed anew. By format, these are the recipes as they were, and the settings that came later.
+FORMER_RECIPES = {
+    1: {"cifar10_resnet18_fast": "cifar10_resnet18_fast_sgd"},
+    2: {name: f"format_2/{name}" for name in ("cifar10_resnet18_fast", "imagenet_resnet50_fast")},
+}
 _LATER_SETTINGS = {
     1: {"full_share", "grow_heads", "keep_stem", "labels_from", "split_by", "pixels", "tf32"},
     2: {"refit", "reader_version", "decay_tokens"},

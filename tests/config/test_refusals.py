@@ -90,4 +90,4 @@ def test_help_and_config_errors_do_not_load_torch(tmp_path):
     *help_lines, verdict = result.stdout.splitlines()
     assert verdict == "[0, 1, 1, 1] []"
     assert len(help_lines) <= 30
-    assert any(line.split()[:2] == ["sparse", "none"] for line in help_lines)
+    assert any(line.split()[:2] == ["sparse", "auto"] for line in help_lines)

@@ -56,6 +56,22 @@ def test_they_get_a_recipe_as_it_was(run_cli, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("recipe", "key", "value"),
+    [
+        ("cifar10_resnet18_fast", "last_epoch_share", 0.05),
+        ("imagenet_resnet50_fast", "epochs_each_stage", [48, 34, -1]),
+    ],
+)
+def test_a_sweep_of_format_2_keeps_its_recipe_too(run_cli, tmp_path, recipe, key, value):
+    no_data = (f"dataset.root={tmp_path}/none", "dataset.download=false")
+    folder = sweep_of_format_1(tmp_path / "sweep", f"recipe={recipe}", *no_data)
+    command = json.loads((folder / "sweep.json").read_text())
+    (folder / "sweep.json").write_text(json.dumps(command | {"format_version": 2}))
+    run_cli(f"resume={folder}")
+    assert yaml.safe_load((folder / "01_seed=1" / ".hydra" / "config.yaml").read_bytes())["sparse"][key] == value
+
+
+@pytest.mark.parametrize(
     ("group", "text", "required"),
     [
         ("dataset", "label_column: species\npixels: 12", {"label_column": "species", "pixels": 12}),

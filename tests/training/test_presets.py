@@ -82,6 +82,10 @@ def test_photos_get_a_model_for_photos_and_no_more_memory_than_the_plain_batch_t
         ("sparse=none", "none", False, 6),
         ("sparse=resolution epochs=10", "resolution", True, 10),
         ("time=1h epochs=10", "resolution", True, 10),
+        ("sparse=resolution steps=100", "resolution", True, 6),  # the fewest that time= plans for
+        ("time=1h steps=100", "none", False, 6),
+        ("time=1h steps=1000", "none", False, 6),  # too few beside four validations of 50,000 images
+        ("time=1h steps=2500", "resolution", True, 6),
         ("sparse=resolution epochs=3", "resolution", False, 3),
         ("sparse=resolution sparse.full_share=0.6", "resolution", False, 6),
         ("sparse=resolution preset=none", "resolution", False, 6),
