@@ -8,6 +8,7 @@ from runner.config.schema import Config
 from runner.data.source import Data
 from runner.run.presets import LEAST_PLANNED_STEPS, trial_parts
 from runner.run.rank import Run
+from runner.sparse.growth.options import GrowthOptions
 from runner.training.checkpoint import RunIdentity
 from runner.training.forecast import Pace, measure_pace
 from runner.training.timeline import Span
@@ -57,7 +58,9 @@ def repeating_overrides(config: Config, spans: list[Span]) -> list[str]:
 def _growth_schedule(config: Config, spans: list[Span]) -> dict[str, Any]:
     options, steps = config.sparse, [span.stage.steps for span in spans]
     settings: dict[str, Any] = {"sparse.full_share": round(steps[-1] / sum(steps), 4)}
-    if options.image_shares:  # a preset may have chosen these, and would not for a given number of steps
+    # A preset may have chosen these, and would not for a given number of steps.
+    rest = replace(options, image_sizes=None, batch_sizes=None, full_share=GrowthOptions.full_share)
+    if options.image_shares and rest == GrowthOptions("resolution"):
         settings |= {"sparse": options.kind, "sparse.image_sizes": options.image_sizes}
         settings["sparse.batch_sizes"] = options.batch_sizes
     if options.rewarm:

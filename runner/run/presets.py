@@ -82,7 +82,7 @@ def _choose(run: Run, info: DataInfo, source: WeightsFile | None, head_error: fl
     batch_size = config.batch_size
     if "batch_size" in left_open:
         batch_size = _fitted_batch(_value(preset["settings"]["batch_size"], facts), run, info)
-    if (small := preset.get("small_images")) and not _starts_small(run.request, info, left_open, small):
+    if (small := preset.get("small_images")) and not _starts_small(run, info, left_open, small):
         small = None
     epochs: float = config.epochs
     if "epochs" in left_open:
@@ -109,30 +109,33 @@ def _choose(run: Run, info: DataInfo, source: WeightsFile | None, head_error: fl
             chosen["sparse.batch_sizes"] = [*early, batch_size]
     if _has_own_rate(run.request):  # spelt out, so that the line means the same when it is pasted back
         unset = {key.removesuffix(".kind") for key in run.request.left_open} - config.user_classes.keys()
-        chosen |= {key: value for key, value in _WITH_A_RATE.items() if key in unset}
+        chosen |= {key: value for key, value in (_WITH_A_RATE | {"sparse": "none"}).items() if key in unset}
     return {"preset": config.preset} | dict(sorted(chosen.items()))
 
 
-def _starts_small(request: Request, info: DataInfo, left_open: set[str], small: dict[str, Any]) -> bool:
+def _starts_small(run: Run, info: DataInfo, left_open: set[str], small: dict[str, Any]) -> bool:
     """Whether the run gets the preset's stages of small images."""
-    config, stages = request.config, len(small["settings"]["sparse.image_sizes"])
+    config, stages = run.config, len(small["settings"]["sparse.image_sizes"])
     pixels = min(info.input_shape[1:], default=0)
     has_photos = config.dataset.augment.crop == "resized" and pixels >= small["least_pixels"]
     has_room = config.steps >= LEAST_PLANNED_STEPS if config.steps else config.epochs >= stages
     is_usual = not (config.origin or config.dataset.train_size or config.task.kind != "classification")
-    if not (has_photos and has_room and is_usual) or _has_own_rate(request):
+    if not (has_photos and has_room and is_usual):
         return False
     if "sparse.kind" not in left_open:
-        has_settings = any(key.startswith("sparse.") for key in request.named)
+        has_settings = any(key.startswith("sparse.") for key in run.request.named)
         return config.sparse == GrowthOptions("resolution") and not has_settings
-    # They gain at equal time, and not at equal epochs. Other models may take only one size.
-    is_length_free = config.time is not None or "epochs" in left_open
-    takes_any_size = config.model.kind == "convnet" or getattr(config.model, "name", "").startswith("resnet")
-    is_known = takes_any_size and "model" not in config.user_classes
-    # Each stage is validated, which must not use up a short run.
     least_steps = max(LEAST_PLANNED_STEPS, (stages - 1) * info.val_samples / config.batch_size)
-    is_long_enough = not config.steps or config.steps > least_steps
-    return is_length_free and is_known and is_long_enough and info.train_samples >= small["least_images"]
+    takes_any_size = config.model.kind == "convnet" or getattr(config.model, "name", "").startswith("resnet")
+    return (
+        run.device.kind == "cpu"  # on a card, the host or the loader may set the pace
+        and info.train_samples >= small["least_images"]
+        and (takes_any_size and "model" not in config.user_classes)
+        and (config.time is not None or "epochs" in left_open)  # they gain at equal time, and not at equal epochs
+        and (not config.steps or config.steps > least_steps)  # each stage is validated, which a short run cannot afford
+        and not config.asks_to_choose  # only the last stage's epochs can be chosen from
+        and not _has_own_rate(run.request)
+    )
 
 
 def _open_keys(request: Request) -> set[str]:

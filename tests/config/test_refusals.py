@@ -13,6 +13,7 @@ from tests.support import ROOT, TINY
     [
         ("sparse=dept", "Did you mean depth?"),
         ("sprase=depth", "Did you mean sparse?"),
+        ("recipe=nope", "--help lists the choices"),
         ("amp=02", "Did you mean O2?"),
         ("amp=o1", "Did you mean O1?"),
         ("model=resnet_50", "Did you mean resnet50?"),

@@ -34,6 +34,7 @@ def planned(run_cli, monkeypatch):
     def config(*settings):
         run = run_cli("mode=plan", "device=cpu", *settings)
         assert run.summary["status"] == "interrupted", run.output
+        config.run = run
         return yaml.safe_load((run.folder / ".hydra/config.yaml").read_text())
 
     return config
@@ -90,6 +91,7 @@ def test_photos_get_a_model_for_photos_and_no_more_memory_than_the_plain_batch_t
         ("sparse=resolution sparse.full_share=0.6", "resolution", False, 6),
         ("sparse=resolution preset=none", "resolution", False, 6),
         ("optimizer.lr=0.1", "none", False, 6),
+        ("early_stopping.patience=3", "none", False, 6),
         ("dataset.image_size=64", "none", False, 6),
         ("dataset.train_samples=1500", "none", False, 20),
         ("model=torchvision model.name=squeezenet1_1", "none", False, 6),
@@ -102,9 +104,27 @@ def test_photos_start_small_where_the_time_saved_buys_more_epochs(planned, setti
     assert config["sparse"].get("batch_sizes") == ([128, 128, 128, 64] if has_stages else None)
 
 
+def test_a_card_gets_small_images_only_when_asked(planned, monkeypatch):
+    monkeypatch.setattr("runner.hardware.base.Device.kind", "cuda")
+    assert planned(*PHOTOS)["sparse"]["kind"] == "none"
+    assert len(planned(*PHOTOS, "sparse=resolution")["sparse"]["image_sizes"]) == 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("settings", ["optimizer.lr=0.05 time=10m epochs=8", "sparse=resolution optimizer=sgd"])
+def test_the_chosen_line_pasted_beside_a_rate_keeps_the_stages(planned, settings):
+    first = planned(*PHOTOS, *settings.split())
+    assert planned(*PHOTOS, *settings.split(), *chosen(planned.run)) == first
+
+
 def test_the_small_stages_keep_a_batch_size_that_was_given(planned):
     sparse = planned(*PHOTOS, "batch_size=16")["sparse"]
     assert (sparse["kind"], sparse["batch_sizes"]) == ("resolution", None)
+
+
+def test_shares_of_the_height_are_rounded_except_for_the_whole(run_cli):
+    run = run_cli(*SHORT, "dataset.image_size=100", "epochs=3", "sparse=width", "sparse.image_sizes=[0.5,1,1]")
+    assert [row["image_size"] for row in run.metrics] == ["48", "100", "100"]
 
 
 def test_small_images_run_in_four_stages_and_the_chosen_line_repeats_them(run_cli):

@@ -173,7 +173,8 @@ class Growth(Strategy):
         least = 16 if self._options.image_shares and height >= 96 else 4
         errors = []
         for step in (least, *(step for step in range(least + 1, height) if height % step == 0)):
-            sides = [min(height, max(_SMALLEST_IMAGE, step * round(height * share / step))) for share in shares]
+            rounded = (step * round(height * share / step) if share < 1 else height for share in shares)
+            sides = [min(height, max(_SMALLEST_IMAGE, side)) for side in rounded]
             if sides[0] < height:
                 trials = (record(model, self._probe(side), training=False, operators=False) for side in sides)
                 if not (error := next((trial.error for trial in trials if trial.error), None)):
@@ -186,7 +187,7 @@ class Growth(Strategy):
             )
         if self._options.kind == "resolution":
             raise UserError(
-                f"Images of {height} pixels are too small to start smaller. Set sparse.image_sizes yourself."
+                f"Images of {height} pixels are too small to start smaller. Give sparse.image_sizes in pixels."
             )
         if errors:
             log.warning("Every stage trains on whole images: the model takes no smaller ones.")
