@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import accuracy, card, channels, growth, levers, presets, speed
+from benchmarks import accuracy, card, channels, growth, imagenette, presets, speed
 from benchmarks.harness import Bench
 
 
@@ -30,7 +30,7 @@ def scale(bench: Bench) -> None:
     bench.show("data_pipeline", "--only", "scale")
 
 
-# Each with the flag for the data that it needs.
+# Each with the flags for the data that it needs.
 BENCHMARKS: dict[Callable[[Bench], None], str | None] = {
     speed.lenet: "mnist",
     speed.resnet50: None,
@@ -48,20 +48,19 @@ BENCHMARKS: dict[Callable[[Bench], None], str | None] = {
     presets.scratch: "photos",
     presets.strategies: None,
     accuracy.inheritance: "cifar10",
-    accuracy.depth: "cifar10",
     accuracy.time_to_accuracy: "cifar10",
     accuracy.quick: "cifar10",
-    growth.growth_short: "cifar10",
-    growth.growth_long: "cifar10",
-    growth.growth_elsewhere: "cifar10",
     growth.from_trained: "cifar10",
-    levers.levers: "cifar10",
+    imagenette.against_timm: "imagenette timm",
+    imagenette.equal_time: "imagenette",
+    imagenette.best_recipe: "imagenette",
     channels.channels: "imagenette",
     channels.speedups: "imagenette",
 }
 # The packages that a benchmark needs beside the runner's own.
 PACKAGES = {"time_to_accuracy": ["msmodelslim"], "channels": ["torch_pruning", "timm", "onnxruntime"]}
 PACKAGES |= {"finetune": ["timm", "fastai"], "recovery": ["timm"], "speedups": ["timm", "onnxruntime"]}
+PACKAGES |= {"against_timm": ["timm"], "best_recipe": ["timm"]}
 
 
 def main() -> None:
@@ -74,6 +73,7 @@ def main() -> None:
     parser.add_argument("--mnist", type=_folder, metavar="DIR")
     parser.add_argument("--cifar10", type=_folder, metavar="DIR")
     parser.add_argument("--imagenette", type=_folder, metavar="DIR")
+    parser.add_argument("--timm", type=_folder, metavar="DIR", help="a checkout of timm, for its train.py")
     parser.add_argument("--photos", type=_folder, metavar="DIR", help="holds the datasets of benchmarks/presets.py")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda", "npu", "mps"])
     parser.add_argument("--repeats", type=int, default=3, help="rounds, each with its own seed (default: 3)")
@@ -83,9 +83,9 @@ def main() -> None:
     flags = parser.parse_args()
 
     def lacks(name: str) -> str | None:
-        data = BENCHMARKS[by_name[name]]
-        if data and getattr(flags, data) is None:
-            return f"{name} needs --{data} DIR"
+        for data in (BENCHMARKS[by_name[name]] or "").split():
+            if getattr(flags, data) is None:
+                return f"{name} needs --{data} DIR"
         if missing := [package for package in PACKAGES.get(name, ()) if importlib.util.find_spec(package) is None]:
             return f"{name} needs more packages: pip install {' '.join(missing)}"
         return None
@@ -98,7 +98,7 @@ def main() -> None:
     flags.out.mkdir(parents=True, exist_ok=True)
     repeats = flags.repeats, flags.slow_repeats or flags.repeats
     data = flags.mnist, flags.cifar10, flags.photos, flags.imagenette
-    bench = Bench(flags.device, *repeats, flags.out, *data, flags.reuse)
+    bench = Bench(flags.device, *repeats, flags.out, *data, flags.reuse, flags.timm)
     for name in flags.names or by_name:
         if problem := lacks(name):
             print(f"Skipped: {problem}", file=sys.stderr)

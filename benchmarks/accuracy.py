@@ -1,18 +1,15 @@
 """What accuracy a given time buys, on CIFAR-10."""
 
 import statistics
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 from omegaconf import OmegaConf
 
 from benchmarks.harness import ROOT, Bench, Result, print_table, spread
-from runner.reporting.plotting import colours, picture
 
-TARGET = 80.0
 # Found on the validation split, with the runner's `sparse=width sparse.init=copy` standing in for msModelSlim.
 MSMODELSLIM_STAGES = (11, 1)
-DENSE_CONTROL_STEPS = 200  # as many of the full model as fit in the fast recipe's time on a CPU
 
 
 def time_to_accuracy(bench: Bench) -> None:
@@ -27,9 +24,14 @@ def time_to_accuracy(bench: Bench) -> None:
     )
     stages = (f"--epochs={sum(MSMODELSLIM_STAGES)}", "--stages", *map(str, MSMODELSLIM_STAGES))
     fast = partial(bench.runner, "recipe=cifar10_resnet18_fast", root)
+
+    def control(seed: int) -> Result:
+        seconds = replace(bench, reuse=True).runner(*fast.args, seed=seed)["wall_seconds"]  # of the run just before
+        return fast("sparse=none", f"time={seconds:.0f}", seed=seed)
+
     contenders = {
         "fast recipe: Muon and growth": fast,
-        "control: Muon, dense": partial(fast, "sparse=none", f"steps={DENSE_CONTROL_STEPS}"),
+        "control: Muon, dense": control,
         "SGD and growth": partial(bench.runner, "recipe=cifar10_resnet18_fast_sgd", root),
         "SGD, dense": partial(bench.runner, "recipe=cifar10_resnet18", root),
         "msModelSlim": partial(bench.script, *script, *stages),
@@ -37,31 +39,12 @@ def time_to_accuracy(bench: Bench) -> None:
     }
     results = bench.alternate("time_to_accuracy", contenders, slow=list(contenders)[1:])
     _print("ResNet-18 on CIFAR-10", results)
-    draw(bench.out / "time_to_accuracy.png", results)
 
 
 def quick(bench: Bench) -> None:
     """The most accuracy that a few minutes of one core buy."""
     recipe = partial(bench.runner, "recipe=cifar10_quick", f"dataset.root={bench.cifar10}")
     _print("quicknet on CIFAR-10", bench.alternate("quick", {"cifar10_quick": recipe}))
-
-
-def depth(bench: Bench) -> None:
-    """Depth growth on a 34-layer net, against a dense run of the same duration."""
-    common = ("recipe=cifar10_resnet18", f"dataset.root={bench.cifar10}", "model=convnet", "model.width=32")
-    common += ("model.blocks=16",)
-    grown: list[Result] = []
-
-    def growth(seed: int) -> Result:
-        grown.append(bench.runner(*common, "sparse=depth", "epochs=10", seed=seed))
-        return grown[-1]
-
-    def dense(seed: int) -> Result:
-        before, last = grown[-1]["epochs"][-2:]
-        steps = grown[-1]["train_seconds"] / last["train_seconds"] * (last["step"] - before["step"])
-        return bench.runner(*common, f"steps={round(steps)}", seed=seed)
-
-    _print("convnet with 16 blocks on CIFAR-10", bench.alternate("depth", {"depth growth": growth, "dense": dense}))
 
 
 def inheritance(bench: Bench) -> None:
@@ -79,22 +62,6 @@ def inheritance(bench: Bench) -> None:
         choice: partial(bench.runner, *common, *(f"sparse.{item}" for item in choice.split())) for choice in choices
     }
     _print("Width growth of a convnet on CIFAR-10", bench.alternate("inheritance", contenders))
-
-
-def draw(path: Path, results: dict[str, list[Result]]) -> None:
-    """Only each run's end: until its learning rate has decayed, a run says little of what that time can buy."""
-    with picture(path, 8, 3.6) as figure:
-        axes = figure.subplots()
-        for colour, (name, runs) in zip(colours(len(results)), results.items(), strict=True):
-            seconds, scores = ([run[key] for run in runs] for key in ("train_seconds", "val_acc1"))
-            label = f"{name} ({statistics.median(seconds):,.0f} s)"
-            axes.plot(seconds, scores, "o", color=colour, markersize=9, label=label)
-        axes.axhline(TARGET, color="0.4", linestyle="--", linewidth=0.8)
-        axes.margins(y=0.15)
-        axes.set(xlabel="training time (seconds)", ylabel="test top-1 (%)", xlim=(0, None))
-        axes.set_title("ResNet-18 from scratch on CIFAR-10; a point is the end of a run")
-        axes.legend(loc="center left", bbox_to_anchor=(1, 0.5))
-        figure.tight_layout()
 
 
 def _print(title: str, results: dict[str, list[Result]]) -> None:

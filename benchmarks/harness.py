@@ -32,6 +32,7 @@ class Bench:
     photos: Path | None
     imagenette: Path | None
     reuse: bool = False
+    timm: Path | None = None  # the folder of its train.py
 
     def runner(self, *overrides: str, seed: int, keep: Path | None = None, of: Sequence[str] = ()) -> Result:
         """A real `python -m runner`: its summary, with metrics.csv's rows as `epochs`. Its folder goes to `keep`.

@@ -1,4 +1,4 @@
-# torchvision's ResNet-18 from scratch to 80% on CIFAR-10, with Muon. Half of the compute goes to a smaller network first.
+# torchvision's ResNet-18 from scratch to about 80% on CIFAR-10, with Muon. A smaller network gets half the compute.
 # Source: our own tuning, on a split of the training images. docs/benchmarks.md has the measured accuracy.
 defaults:
   - cifar10_resnet18
