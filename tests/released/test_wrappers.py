@@ -57,4 +57,7 @@ def test_from_a_trainers_checkpoint(stored, tmp_path, version, name):
     pytest.importorskip(name)
     folder = shutil.copytree(stored / "wrappers" / name, tmp_path / name)
     model = TRAINERS[name](folder, EPOCHS, resume=True)
-    assert norm(model.state_dict()) == pytest.approx(recorded("wrappers", version)[name], rel=1e-5)
+    # The first bias, ahead of a BatchNorm, has only rounding for a gradient. AdamW magnifies that, so CPUs differ by
+    # 2e-4. A lost optimizer state makes 3e-3.
+    tolerance = 1e-3 if name == "transformers" else 1e-5
+    assert norm(model.state_dict()) == pytest.approx(recorded("wrappers", version)[name], rel=tolerance)
