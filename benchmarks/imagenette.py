@@ -15,7 +15,7 @@ from runner.reporting.plotting import colours, picture
 PIXELS = 96
 _BUDGETS = 300, 900  # seconds: within a fifth and a half of timm's times
 _SHARE = 180  # seconds of the core, for each of the runs that share it
-# Our precision, layout and crops. The rest is each optimizer's best of six short runs on held-out training images.
+# Our precision, layout and crops. The rest is chosen, for each optimizer, from six short runs on held-out images.
 _TIMM = (
     f"--model=resnet18 --num-classes=10 --img-size={PIXELS} --val-split=val --amp --amp-dtype=bfloat16 --channels-last "
     "--no-prefetcher --workers=1 --scale 0.35 1 --color-jitter=0 --crop-pct=0.875 --epochs=10 --warmup-epochs=1 "
@@ -23,7 +23,7 @@ _TIMM = (
 )
 _TIMM_OPTIMIZERS = {
     "AdamW": "--opt=adamw --lr=0.002 --batch-size=64",
-    "Muon": "--opt=nmuon --lr=0.01 --momentum=0.8 --batch-size=128",  # nearly as accurate as 64, and a quarter faster
+    "Muon": "--opt=nmuon --lr=0.01 --momentum=0.8 --batch-size=128",  # the best for its time
 }
 _HEADER = ["model", "run", "time", "seed", "top1", "seconds", "tflop"]
 
@@ -41,7 +41,8 @@ def equal_time(bench: Bench) -> None:
     rows = []
     for seed in range(bench.repeats):
         rows += together(bench, "resnet18", ("none", "resolution", "width", "depth"), seed)
-    rows += together(bench, "regnet_x_800mf", ("none", "resolution"), 0)
+    for share in (_SHARE, 2 * _SHARE):
+        rows += together(bench, "regnet_x_800mf", ("none", "resolution"), 0, share)
     save_table(bench, "equal_time", _HEADER, rows)
 
 
@@ -64,10 +65,10 @@ def cold_row(bench: Bench, sparse: str, seconds: int) -> list[str]:
         return _our_row(bench, "resnet18", sparse, seconds, 0)
 
 
-def together(bench: Bench, model: str, kinds: tuple[str, ...], seed: int) -> list[list[str]]:
+def together(bench: Bench, model: str, kinds: tuple[str, ...], seed: int, share: int = _SHARE) -> list[list[str]]:
     """All at once, to be pinned to one core: a change in the machine's speed then meets them alike."""
     with ThreadPoolExecutor(len(kinds)) as pool:
-        return list(pool.map(lambda sparse: _our_row(bench, model, sparse, _SHARE * len(kinds), seed), kinds))
+        return list(pool.map(lambda sparse: _our_row(bench, model, sparse, share * len(kinds), seed), kinds))
 
 
 def _our_row(bench: Bench, model: str, sparse: str, seconds: int, seed: int) -> list[str]:
