@@ -125,7 +125,7 @@ def _starts_small(run: Run, info: DataInfo, left_open: set[str], small: dict[str
     if "sparse.kind" not in left_open:
         has_settings = any(key.startswith("sparse.") for key in run.request.named)
         return config.sparse == GrowthOptions("resolution") and not has_settings
-    least_steps = max(LEAST_PLANNED_STEPS, (stages - 1) * info.val_samples / config.batch_size)
+    least_steps = max(LEAST_PLANNED_STEPS, 2 * info.val_samples / config.batch_size)
     takes_any_size = config.model.kind == "convnet" or getattr(config.model, "name", "").startswith("resnet")
     return (
         run.device.kind == "cpu"  # on a card, the host or the loader may set the pace
