@@ -21,8 +21,7 @@ def explain(error: Exception, config_dir: Path | None) -> str:
         group, _, name = str(error.missing_cfg_file).rpartition("/")
         options = error.options or list(option_files(group, config_dir))
         # `amp=02` has a zero where the level has a letter.
-        hint = suggest(re.sub(r"^0?(?=[0-3]$)", "O", name), options) or "--help lists the choices."
-        return f"There is no {group}={name}. {hint}"
+        return f"There is no {group}={name}. {suggest(re.sub(r'^0?(?=[0-3]$)', 'O', name), options)}"
     if unknown := re.match(r"Could not override '([^']+)'\.\nTo append", text):
         return _unknown_key(unknown[1])
     if ambiguous := re.match(r"(?:Ambiguous value for argument|Sweep parameters) '(.*)'", text):

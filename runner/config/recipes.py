@@ -80,7 +80,7 @@ def _suited_values(group: str, own: str, option: str, values: dict[str, Any]) ->
 def _read(name: str, files: dict[str, Path], within: tuple[str, ...] = ()) -> tuple[dict[str, str], dict[str, Any]]:
     """A recipe's choice for each group and its inline values, on top of those of the recipes it builds on."""
     if name not in files:
-        raise UserError(f"There is no recipe={name}. {suggest(name, files)}")
+        raise UserError(f"There is no recipe={name}. {suggest(name, files) or '--help lists the choices.'}")
     if name in within:
         raise UserError(f"{files[name]} builds on itself. Take {name} out of its defaults list.")
     content = _load_mapping(files[name])
