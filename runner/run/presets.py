@@ -35,7 +35,7 @@ _FEW_IMAGES = 500  # for each class
 _CROPS = {"min_area": "resized", "padding": "padded"}  # the kind of crop that each setting is for
 # A rate is found under one batch size, schedule and kind of normalisation, so a user's own keeps the plain ones.
 _WITH_A_RATE = {
-    key: (PLAIN | PLAIN_OPTIONS)[key] for key in ("optimizer", "scheduler", "batch_size", "freeze_norm_stats")
+    key: (PLAIN | PLAIN_OPTIONS)[key] for key in ("optimizer", "scheduler", "batch_size", "freeze_norm_stats", "sparse")
 }
 
 
@@ -109,7 +109,7 @@ def _choose(run: Run, info: DataInfo, source: WeightsFile | None, head_error: fl
             chosen["sparse.batch_sizes"] = [*early, batch_size]
     if _has_own_rate(run.request):  # spelt out, so that the line means the same when it is pasted back
         unset = {key.removesuffix(".kind") for key in run.request.left_open} - config.user_classes.keys()
-        chosen |= {key: value for key, value in (_WITH_A_RATE | {"sparse": "none"}).items() if key in unset}
+        chosen |= {key: value for key, value in _WITH_A_RATE.items() if key in unset}
     return {"preset": config.preset} | dict(sorted(chosen.items()))
 
 
@@ -134,7 +134,6 @@ def _starts_small(run: Run, info: DataInfo, left_open: set[str], small: dict[str
         and (config.time is not None or "epochs" in left_open)  # they gain at equal time, and not at equal epochs
         and (not config.steps or config.steps > least_steps)  # each stage is validated, which a short run cannot afford
         and not config.asks_to_choose  # only the last stage's epochs can be chosen from
-        and not _has_own_rate(run.request)
     )
 
 
